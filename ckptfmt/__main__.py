@@ -1,0 +1,3 @@
+from ckptfmt._cli.main import main
+
+main(prog_name="ckptfmt")

@@ -1,0 +1,89 @@
+"""What the commands share: options, and the handling of errors."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ckptfmt._cli import terminal
+from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FAILED, WRONG_USAGE = 1, 2
+
+
+def flag(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, is_flag=True, help=help)
+
+
+def choice(name: str, choices: list[str], help: str) -> Callable[[F], F]:
+    kind = click.Choice(choices, case_sensitive=False)
+    return click.option(name, type=kind, default=choices[0], show_default=True, help=help)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda f, option: option(f), options[::-1], command)
+
+
+source_format = click.option(
+    "--from",
+    "source_format",
+    metavar="FORMAT",
+    help="The input's format; by default, its content tells.",
+)
+ignore_manifest = flag("--ignore-manifest", "Read a file that another tool edited as a plain one.")
+
+writing = together(
+    flag("--trust-records", "Write pickled objects back into a torch file; loading it runs them."),
+    flag("--no-fsync", "Don't wait until the output is on the disk."),
+    flag("--force", "Replace the output if it exists."),
+)
+
+reset_policy = together(
+    choice(
+        "--optimizer",
+        ["carry", "ignore", "fresh"],
+        "Carry the source's optimizer state over, leave the target's alone, or start it afresh.",
+    ),
+    choice("--extra", ["error", "ignore"], "For a source's tensor that has no place."),
+    choice("--missing", ["error", "keep"], "For a target's tensor that gets no value."),
+    click.option("--map", multiple=True, metavar="OLD=NEW", help="Put the source's OLD into NEW."),
+)
+
+
+def byte_size(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
+    if not found or float(found[1]) * unit < 1:
+        raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB")
+    return int(float(found[1]) * unit)
+
+
+def check_free(path: str, force: bool) -> None:
+    is_taken = os.path.isfile(path) or (os.path.isdir(path) and os.listdir(path))
+    if is_taken and not force:
+        raise RefusedError("it exists already; --force replaces it", path=path)
+
+
+def reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--json`, and turn our errors into a message and an exit status."""
+
+    @functools.wraps(command)
+    def run(*, as_json: bool, **arguments: Any) -> None:
+        try:
+            command(as_json=as_json, **arguments)
+        except CheckpointError as error:
+            if as_json:
+                report = getattr(error, "report", None)
+                facts = {"path": error.path, "rule": error.rule, "tensor": error.tensor}
+                account = report.to_dict() if report else {}
+                terminal.show_json({**account, "error": {"message": error.message, **facts}})
+            terminal.tell("error", [str(error)])
+            sys.exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED)
+
+    return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(run)

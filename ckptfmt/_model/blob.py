@@ -1,0 +1,170 @@
+"""Runs of bytes that are fetched on demand: what every tensor is made of."""
+
+import threading
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from ckptfmt._model.dtypes import Array
+from ckptfmt._model.errors import InvalidFileError
+
+CHUNK = 4 * 2**20
+
+Bytes = bytes | bytearray | memoryview
+
+
+def allocate(size: int) -> memoryview:
+    """A writable buffer that, unlike a bytearray, is not cleared first."""
+    return np.empty(size, np.uint8).data
+
+
+def bytes_of(array: Array) -> memoryview:
+    """An array's elements in C order, without a copy if they already lie that way."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class Blob(ABC):
+    """A known number of bytes. Reading is safe from several threads."""
+
+    __slots__ = ("size",)
+    size: int
+
+    @property
+    def is_random_access(self) -> bool:
+        """Whether reads in any order, and so from several threads, are as cheap as in turn."""
+        return False
+
+    @abstractmethod
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill the buffer with the bytes from `offset` on, checked if there is a checksum."""
+
+    def read(self, offset: int = 0, size: int | None = None) -> memoryview:
+        """Bytes that the caller must not change."""
+        buffer = allocate(self.size - offset if size is None else size)
+        self.read_into(buffer, offset)
+        return buffer
+
+    def chunks(self) -> Iterator[memoryview]:
+        """All the bytes, CHUNK at a time.
+
+        A checksum that covers the whole blob may fail as late as the last chunk.
+        """
+        for offset in range(0, self.size, CHUNK):
+            yield self.read(offset, min(CHUNK, self.size - offset))
+
+    def window(self, offset: int, size: int) -> "Blob":
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise InvalidFileError(
+                f"bytes {offset} to {offset + size} are needed, but there are only {self.size}; "
+                "the file is cut short or damaged"
+            )
+        return self if size == self.size else _Window(self, offset, size)
+
+
+class _Window(Blob):
+    __slots__ = ("_offset", "_whole")
+
+    def __init__(self, whole: Blob, offset: int, size: int) -> None:
+        self._whole, self._offset, self.size = whole, offset, size
+
+    @property
+    def is_random_access(self) -> bool:
+        return self._whole.is_random_access
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._whole.read_into(buffer, self._offset + offset)
+
+    def read(self, offset: int = 0, size: int | None = None) -> memoryview:
+        return self._whole.read(self._offset + offset, self.size - offset if size is None else size)
+
+
+class InMemory(Blob):
+    __slots__ = ("_view",)
+    is_random_access = True
+
+    def __init__(self, data: Bytes) -> None:
+        self._view = memoryview(data).toreadonly()
+        self.size = len(self._view)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        # NumPy lets other threads run while it copies; memoryview does not.
+        np.copyto(np.asarray(buffer), np.asarray(self.read(offset, len(buffer))))
+
+    def read(self, offset: int = 0, size: int | None = None) -> memoryview:
+        return self._view[offset : None if size is None else offset + size]
+
+
+class Joined(Blob):
+    """Several blobs, end to end."""
+
+    def __init__(self, parts: Sequence[Blob]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(part.size for part in parts)]
+        self.size = self._starts[-1]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        index = bisect_right(self._starts, offset) - 1
+        while buffer:
+            part, within = self._parts[index], offset - self._starts[index]
+            count = min(len(buffer), part.size - within)
+            part.read_into(buffer[:count], within)
+            buffer, offset, index = buffer[count:], offset + count, index + 1
+
+
+class Generated(Blob):
+    """Bytes that come out of a generator, in pieces of any size.
+
+    Reads that move forward share one run of the generator. The run and its current
+    piece are dropped at the end, so a blob that was read through holds no memory.
+    """
+
+    def __init__(self, size: int, generate: Callable[[], Iterable[Bytes]]) -> None:
+        self.size = size
+        self._generate = generate
+        self._lock = threading.Lock()
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._run: Iterator[Bytes] | None = None
+        self._piece, self._start = memoryview(b""), 0
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with self._lock:
+            try:
+                self._advance(buffer, offset)
+            except BaseException:
+                self._rewind()
+                raise
+
+    def _advance(self, buffer: memoryview, offset: int) -> None:
+        if self._run is None or offset < self._start:
+            self._rewind()
+            self._run = iter(self._generate())
+        while buffer:
+            available = self._piece[offset - self._start :][: len(buffer)]
+            buffer[: len(available)] = available
+            buffer, offset = buffer[len(available) :], offset + len(available)
+            if buffer:
+                self._start += len(self._piece)
+                self._piece = memoryview(b"")  # Free one piece before making the next.
+                piece = next(self._run, None)
+                if piece is None:
+                    raise InvalidFileError(f"data ends after {self._start} of {self.size} bytes")
+                self._piece = memoryview(piece)
+        if offset == self.size:
+            if self._start + len(self._piece) > self.size or any(map(len, self._run)):
+                raise InvalidFileError(f"data is longer than its stated {self.size} bytes")
+            self._rewind()
+
+
+def computed(size: int, compute: Callable[[], Array]) -> Blob:
+    """The bytes of an array that is made when it is read, and not kept."""
+    return Generated(size, lambda: [bytes_of(compute())])
+
+
+def mapped(blob: Blob, size: int, convert: Callable[[memoryview], Array]) -> Blob:
+    """Another blob with a function applied to each chunk."""
+    return Generated(size, lambda: (bytes_of(convert(chunk)) for chunk in blob.chunks()))

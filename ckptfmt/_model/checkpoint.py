@@ -1,0 +1,180 @@
+"""The checkpoint: the one model that every format converts to and from."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.optimizer import Group, Optimizer, assign, checked_counter, checked_name
+from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._model.tree import rebuild
+
+KINDS = ("parameter", "buffer")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The format that a checkpoint came from, and what its converter needs to write it back."""
+
+    format: str
+    layout: Any = None
+
+    def __post_init__(self) -> None:
+        checked_name(self.format, "a format")
+        assign(self, layout=rebuild(self.layout, ("origin",)))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Checkpoint:
+    """Weights, optimizers, counters and whatever else resuming needs.
+
+    It is immutable: `dataclasses.replace` makes a changed one. Arrays are not copied, so
+    save it before they change. One that was loaded keeps its file open until it is closed,
+    leaves a `with` block or is collected.
+
+    Attributes:
+        weights: name → tensor. One array under several names is a tied weight.
+        kinds: name → "parameter" or "buffer", for the weights of which that is known.
+        optimizers: name → optimizer. A lone one is called "main".
+        step: the number of completed updates.
+        epoch: the epoch counter.
+        state: all else, as a tree of plain data, arrays and tensors.
+        origin: the foreign format that it was read from, if any.
+    """
+
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
+    step: int | None = None
+    epoch: int | None = None
+    state: Mapping[Any, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            weights: Mapping[str, Any] = ...,
+            kinds: Mapping[str, str] = ...,
+            optimizers: Mapping[str, Optimizer] = ...,
+            step: int | None = ...,
+            epoch: int | None = ...,
+            state: Mapping[Any, Any] = ...,
+            origin: Origin | None = ...,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        for part in ("weights", "kinds", "optimizers", "state"):
+            if not isinstance(getattr(self, part), Mapping):
+                raise UsageError(f"{part} must be a mapping, not {type(getattr(self, part))}")
+        for name, optimizer in self.optimizers.items():
+            checked_name(name, "an optimizer")
+            if not isinstance(optimizer, Optimizer):
+                raise UsageError(f"optimizer {name!r} must be a ckptfmt.Optimizer")
+        if not all(kind in KINDS for kind in self.kinds.values()):
+            raise UsageError(f"a weight's kind must be one of {KINDS}")
+        weights = _tensors(self.weights)
+        assign(
+            self,
+            weights=MappingProxyType(weights),
+            kinds=MappingProxyType({n: k for n, k in self.kinds.items() if n in weights}),
+            optimizers=MappingProxyType(dict(self.optimizers)),
+            step=checked_counter(self.step, "step"),
+            epoch=checked_counter(self.epoch, "epoch"),
+            state=rebuild(dict(self.state), ("state",)),
+        )
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Each further name of a tied weight → its first name."""
+        first: dict[object, str] = {}
+        return {
+            name: first[tensor._identity]
+            for name, tensor in self.weights.items()
+            if first.setdefault(tensor._identity, name) != name
+        }
+
+    def bind(self, parameters: Iterable[str], optimizer: str = "main") -> "Checkpoint":
+        """Name an optimizer's parameters, given in the optimizer's order, group after group."""
+        if optimizer not in self.optimizers:
+            raise UsageError(f"no optimizer {optimizer!r}; there are: {some(self.optimizers)}")
+        old, aliases = self.optimizers[optimizer], self.aliases
+        names = [aliases.get(name, name) for name in parameters]
+        if not len(names) == len(set(names)) == len(old.parameters):
+            raise UsageError(
+                f"optimizer {optimizer!r} has {len(old.parameters)} parameters, but "
+                f"{len(names)} names were given, {len(set(names))} of them distinct"
+            )
+        renamed = dict(zip(old.parameters, names, strict=True))
+        for position, name in renamed.items() if self.weights else ():
+            if name not in self.weights:
+                raise UsageError(f"there is no weight named {name!r}")
+            for slot, value in old.slots.get(position, {}).items():
+                if isinstance(value, Tensor) and not fits(value.shape, self.weights[name].shape):
+                    raise UsageError(
+                        f"slot {slot!r} of parameter {position} is {describe(value)}, which "
+                        f"cannot belong to {name!r}, {describe(self.weights[name])}"
+                    )
+        bound = replace(rename_parameters(old, renamed), binding="recorded")
+        return replace(self, optimizers={**self.optimizers, optimizer: bound})
+
+    def close(self) -> None:
+        """Close the files behind a loaded checkpoint. Its tensors can then not be read."""
+        vars(self).get("_close", lambda: None)()
+
+    def _closing(self, close: Callable[[], None]) -> Self:
+        assign(self, _close=close)
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"Checkpoint({len(self.weights)} weights, optimizers={list(self.optimizers)}, "
+            f"step={self.step}, epoch={self.epoch}, state={list(self.state)})"
+        )
+
+
+def layout_of(checkpoint: Checkpoint, format: str) -> dict[Any, Any]:
+    """What a format's reader recorded, if the checkpoint came from that format."""
+    origin = checkpoint.origin
+    ours = origin is not None and origin.format == format and type(origin.layout) is dict
+    return origin.layout if origin and ours else {}
+
+
+def fits(slot: tuple[int, ...], weight: tuple[int, ...]) -> bool:
+    """Whether a slot can belong to a weight. Only one of the weight's rank can be judged."""
+    return len(slot) != len(weight) or all(s in (1, w) for s, w in zip(slot, weight, strict=True))
+
+
+def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optimizer:
+    return replace(
+        optimizer,
+        groups=[
+            Group([renamed.get(name, name) for name in group.parameters], group.hyperparameters)
+            for group in optimizer.groups
+        ],
+        slots={renamed.get(name, name): slots for name, slots in optimizer.slots.items()},
+    )
+
+
+def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    tensors = {}
+    # The array is kept so that its id is not reused, should the mapping make arrays on demand.
+    wrapped: dict[int, tuple[Any, Tensor]] = {}
+    for name, value in weights.items():
+        if type(value) is not Tensor:
+            if id(value) not in wrapped:
+                try:
+                    wrapped[id(value)] = value, Tensor(value)
+                except UsageError as error:
+                    raise UsageError(f"weight {name!r}: {error.message}") from None
+            value = wrapped[id(value)][1]
+        tensors[checked_name(name, "a weight")] = value
+    return tensors

@@ -1,0 +1,84 @@
+"""Our errors. Each kind calls for a different response from the caller."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class CheckpointError(Exception):
+    """The base of every error that ckptfmt raises.
+
+    Attributes:
+        path: the file concerned, if there is one.
+        rule: the identifier of the broken rule, for rules of the specification.
+        tensor: the tensor concerned, if there is one.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        path: str | None = None,
+        rule: str | None = None,
+        tensor: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.path = path
+        self.rule = rule
+        self.tensor = tensor
+
+    def __str__(self) -> str:
+        path = f"{self.path}: " if self.path else ""
+        rule = f" [{self.rule}]" if self.rule else ""
+        return "\n".join(map(printable, f"{path}{self.message}{rule}".split("\n")))
+
+
+class InvalidFileError(CheckpointError, ValueError):
+    """The file is damaged, or breaks the rules of its format."""
+
+
+class UnsupportedError(CheckpointError):
+    """The file may be valid, but it is of a kind or a size that we don't handle."""
+
+
+class UsageError(CheckpointError, ValueError):
+    """The caller passed something that makes no sense."""
+
+
+class RefusedError(CheckpointError):
+    """Going on would lose or guess something. Nothing was changed.
+
+    Attributes:
+        report: the operation's full account, where it has one.
+    """
+
+    report: Any = None
+
+
+class StorageError(CheckpointError, OSError):
+    """The operating system failed to read or write."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file or folder does not exist."""
+
+
+def storage_error(error: OSError, action: str, path: str) -> StorageError:
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
+    wrapped = kind(f"cannot {action}: {error.strerror or error}", path=path)
+    wrapped.errno = error.errno
+    return wrapped
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """Quote the first few names, for a message."""
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(map(repr, listed[:most])) + more

@@ -1,0 +1,218 @@
+"""Plain data: the classes that are taken apart into records, and built again from them.
+
+Building one calls a constructor chosen here, on arguments checked here. A record that
+doesn't look as expected stays a record.
+"""
+
+import argparse
+import collections
+import datetime
+import decimal
+import pathlib
+import re
+import types
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ckptfmt._model.dtypes import BY_NAME, Array
+from ckptfmt._model.records import Global, Record
+
+TYPES: dict[Global, type] = {
+    Global("builtins", cls.__name__): cls
+    for cls in (bool, bytes, dict, float, int, list, set, str, tuple)
+}
+_TYPE_NAMES = {cls: name for name, cls in TYPES.items()}
+
+_NDARRAY = Global("numpy", "ndarray")
+_RECONSTRUCT = Global("numpy._core.multiarray", "_reconstruct")
+_SCALAR = Global("numpy._core.multiarray", "scalar")
+_DTYPE = Global("numpy", "dtype")
+
+_VALUES: dict[type, str] = {
+    complex: "builtins",
+    range: "builtins",
+    slice: "builtins",
+    datetime.date: "datetime",
+    datetime.datetime: "datetime",
+    datetime.time: "datetime",
+    datetime.timedelta: "datetime",
+    datetime.timezone: "datetime",
+    decimal.Decimal: "decimal",
+}
+_PATHS = (type(pathlib.Path()), pathlib.PurePosixPath, pathlib.PureWindowsPath)
+
+
+def to_record(value: Any) -> Record | None:
+    """Take plain data apart, one level deep; None for any other value."""
+    cls = type(value)
+    name = Global(cls.__module__, cls.__name__)
+    if cls is collections.OrderedDict:
+        return Record(name, state=vars(value) or None, entries=list(value.items()))
+    if cls is collections.defaultdict:
+        factory = value.default_factory
+        return Record(name, (_TYPE_NAMES.get(factory, factory),), entries=list(value.items()))
+    if cls is collections.Counter:
+        return Record(name, (dict(value),))
+    if cls is collections.deque:
+        return Record(name, (list(value), value.maxlen))
+    if cls in (set, frozenset):
+        return Record(name, (sorted(value, key=repr),))
+    if cls is bytearray:
+        return Record(name, (bytes(value),))
+    if cls in (argparse.Namespace, types.SimpleNamespace):
+        return Record(name, state=dict(vars(value)))
+    if cls in _PATHS:
+        return Record(Global("pathlib", cls.__name__), (str(value),))
+    if cls in _VALUES:
+        args = (value.real, value.imag) if cls is complex else value.__reduce_ex__(4)[1]
+        return Record(Global(_VALUES[cls], cls.__name__), args)
+    return _numpy_record(value)
+
+
+def from_record(record: Record) -> Any:
+    """The plain data that a record describes, or else the record itself."""
+    build = _BUILDERS.get(record.cls) if isinstance(record.cls, Global) else None
+    if build is None or record.kwargs:
+        return record
+    # Each builder empties the parts that it uses, so that none can be dropped unseen.
+    rest = Record(record.cls, state=record.state, items=record.items, entries=record.entries)
+    try:
+        value = build(rest, *record.args)
+    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError):
+        return record
+    return record if rest.state is not None or rest.items or rest.entries else value
+
+
+def is_plain_class(name: Global) -> bool:
+    return name in _BUILDERS
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _with_contents(value: Any, rest: Record) -> Any:
+    if isinstance(value, dict):
+        for key, item in rest.entries:
+            value[key] = item
+        rest.entries = []
+    if isinstance(value, collections.deque):
+        value.extend(rest.items)
+        rest.items = []
+    has_attributes = (collections.OrderedDict, argparse.Namespace, types.SimpleNamespace)
+    if type(value) in has_attributes and type(rest.state) is dict:
+        # An attribute named like a method would hide that method from us.
+        _require(all(type(key) is str and not hasattr(type(value), key) for key in rest.state))
+        vars(value).update(rest.state)
+        rest.state = None
+    return value
+
+
+def _constructor(cls: type, *accepted: type) -> Callable[..., Any]:
+    def build(rest: Record, *args: Any) -> Any:
+        _require(all(type(arg) in accepted for arg in args))
+        return _with_contents(cls(*args), rest)
+
+    return build
+
+
+def _defaultdict(rest: Record, factory: Global | None = None) -> Any:
+    return _with_contents(collections.defaultdict(TYPES[factory] if factory else None), rest)
+
+
+def _numpy_record(value: Any) -> Record | None:
+    if isinstance(value, np.dtype):
+        if value.isbuiltin == 2:
+            return Record(_DTYPE, (Global("ml_dtypes", value.name),))
+        parts: Any = value.__reduce__()
+        return Record(_DTYPE, parts[1], state=parts[2])
+    if isinstance(value, np.generic):
+        return Record(_SCALAR, (value.dtype, value.tobytes()))
+    if type(value) is np.ndarray:
+        data = list(value.flat) if value.dtype == object else value.tobytes()
+        state = (1, value.shape, value.dtype, False, data)
+        return Record(_RECONSTRUCT, (_NDARRAY, (0,), b"b"), state=state)
+    return None
+
+
+def _dtype(rest: Record, code: Any, *_flags: Any) -> np.dtype[Any]:
+    # NumPy's own __setstate__ believes the flags and sizes that it is given.
+    state, rest.state = rest.state, None
+    if isinstance(code, Global):
+        _require(code.module == "ml_dtypes")
+        return BY_NAME[code.name].numpy()
+    _require(re.fullmatch(r"[biufcSUVOMm]\d{1,8}", code))
+    _, order, subarray, names, fields = state[:5]
+    if subarray is not None:
+        _require(isinstance(subarray[0], np.dtype))
+        return np.dtype((subarray[0], subarray[1]))
+    if names is not None:
+        formats, offsets = zip(*(fields[name] for name in names), strict=True)
+        _require(all(isinstance(part, np.dtype) and not part.hasobject for part in formats))
+        layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": state[5]}
+        return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
+    if code[0] in "Mm":
+        unit, count = state[8][1][:2]
+        unit = _raw(unit).decode()
+        code += "" if unit == "generic" else f"[{int(count)}{unit}]"
+    dtype: np.dtype[Any] = np.dtype("O" if code[0] == "O" else code)
+    return dtype.newbyteorder(order)
+
+
+def _raw(data: Any) -> bytes:
+    """Python 2 pickled bytes as str, which we read as text if it was valid UTF-8."""
+    _require(type(data) in (bytes, bytearray, str))
+    return data.encode() if isinstance(data, str) else bytes(data)
+
+
+def array_from_bytes(data: Any, dtype: np.dtype[Any], shape: Any, order: Any = "C") -> Array:
+    raw = _raw(data)
+    _require(isinstance(dtype, np.dtype) and not dtype.hasobject)
+    _require(all(type(n) is int and n >= 0 for n in shape))
+    _require(len(raw) == prod(shape) * dtype.itemsize and dtype.itemsize)
+    return np.frombuffer(raw, dtype).reshape(shape, order=order).copy(order)
+
+
+def _array(rest: Record, cls: Global, *_placeholders: Any) -> Array:
+    _require(cls == _NDARRAY)
+    (_, shape, dtype, fortran, data), rest.state = rest.state, None
+    if isinstance(dtype, np.dtype) and dtype.kind == "O":
+        _require(type(data) is list)
+        return np.fromiter(data, object, len(data)).reshape(shape)
+    return array_from_bytes(data, dtype, shape, "F" if fortran is True else "C")
+
+
+def _scalar(rest: Record, dtype: np.dtype[Any], data: Any) -> Any:
+    if isinstance(dtype, np.dtype) and dtype.kind in "SU" and not dtype.itemsize:
+        return dtype.type()
+    return array_from_bytes(data, dtype, ())[()]
+
+
+_NONE = type(None)
+_BUILDERS: dict[Global, Callable[..., Any]] = {
+    Global("collections", "OrderedDict"): _constructor(collections.OrderedDict, list),
+    Global("collections", "defaultdict"): _defaultdict,
+    Global("collections", "Counter"): _constructor(collections.Counter, dict),
+    Global("collections", "deque"): _constructor(collections.deque, list, tuple, int, _NONE),
+    Global("builtins", "set"): _constructor(set, list),
+    Global("builtins", "frozenset"): _constructor(frozenset, list),
+    Global("builtins", "bytes"): _constructor(bytes),
+    Global("builtins", "bytearray"): _constructor(bytearray, bytes, str),
+    Global("argparse", "Namespace"): _constructor(argparse.Namespace),
+    Global("types", "SimpleNamespace"): _constructor(types.SimpleNamespace),
+    **{Global("pathlib", cls.__name__): _constructor(cls, str) for cls in _PATHS},
+    **{
+        Global(module, cls.__name__): _constructor(
+            cls, int, float, str, bytes, _NONE, datetime.timedelta, datetime.timezone
+        )
+        for cls, module in _VALUES.items()
+    },
+    _DTYPE: _dtype,
+    _RECONSTRUCT: _array,
+    _SCALAR: _scalar,
+    Global("numpy._core.numeric", "_frombuffer"): lambda rest, *args: array_from_bytes(*args),
+}

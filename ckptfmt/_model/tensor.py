@@ -1,0 +1,201 @@
+"""The lazy tensor."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ckptfmt._model import limits
+from ckptfmt._model.blob import Blob, Generated, InMemory, bytes_of, computed, mapped
+from ckptfmt._model.dtypes import Array, DType, from_numpy, pack_bits, unpack_bits
+from ckptfmt._model.errors import InvalidFileError, UsageError
+from ckptfmt._model.strides import Shape, blocks, c_strides, strided
+
+
+class Tensor:
+    """An array whose dtype and shape are known, and whose values are read on demand.
+
+    `Tensor(array)` wraps an array without copying it. `numpy.asarray(tensor)` reads all
+    the values, and `tensor[2:4]` reads only those that it selects.
+    """
+
+    __slots__ = ("_blob", "_dtype", "_identity", "_shape", "_tags")
+
+    _dtype: DType
+    _shape: Shape
+    _blob: Blob
+    # Tensors with one identity are tied: they are one piece of memory in the live model.
+    _identity: object
+    # What a framework needs in order to rebuild this use of it, such as "requires_grad".
+    _tags: tuple[str, ...]
+
+    def __init__(self, array: ArrayLike) -> None:
+        try:
+            values = np.asarray(array)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"a {type(array).__name__} is not an array: {error}") from None
+        dtype = from_numpy(values.dtype)
+        if dtype is None or type(array).__name__ == "MaskedArray":
+            raise UsageError(f"a {type(array).__name__} of {values.dtype} cannot be a tensor")
+        self._dtype, self._shape, self._blob = dtype, values.shape, _blob_of(values, dtype)
+        self._identity, self._tags = object(), ()
+
+    @classmethod
+    def _lazy(cls, dtype: DType, shape: Shape, blob: Blob) -> Self:
+        if blob.size != dtype.nbytes(shape):
+            raise InvalidFileError(
+                f"{dtype}{list(shape)} takes {dtype.nbytes(shape)} bytes, not {blob.size}"
+            )
+        tensor = object.__new__(cls)
+        tensor._dtype, tensor._shape, tensor._blob = dtype, shape, blob
+        tensor._identity, tensor._tags = object(), ()
+        return tensor
+
+    def _tagged(self, tags: Iterable[str]) -> "Tensor":
+        """Another use of the same tensor."""
+        other = self._untied()
+        other._identity, other._tags = self._identity, tuple(tags)
+        return other
+
+    def _untied(self) -> "Tensor":
+        """An independent tensor with the same values."""
+        other = Tensor._lazy(self._dtype, self._shape, self._blob)
+        other._tags = self._tags
+        return other
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._blob.size
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The little-endian, C-order bytes, a few megabytes at a time."""
+        return self._blob.chunks()
+
+    def tobytes(self) -> bytes:
+        return bytes(self._blob.read())
+
+    def numpy(self) -> Array:
+        """Read the values into a new array."""
+        data = np.empty(self.nbytes, np.uint8)
+        self._blob.read_into(data.data, 0)
+        if self._dtype.bits < 8:
+            data = unpack_bits(data, self._dtype.bits)[: self.size]
+        return data.view(self._dtype.numpy()).reshape(self._shape)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise UsageError("a Tensor cannot become an array without a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        basic = len(parts) <= self.ndim and all(
+            type(part) is int or (isinstance(part, slice) and (part.step or 1) > 0)
+            for part in parts
+        )
+        if not basic or self._dtype.bits < 8:
+            return self.numpy()[index]
+        offset, shape, strides = 0, [], []
+        parts += (slice(None),) * (self.ndim - len(parts))
+        for part, length, stride in zip(parts, self._shape, c_strides(self._shape), strict=True):
+            chosen = range(length)[part]
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(stride * chosen.step)
+                chosen = chosen.start
+            offset += chosen * stride
+        return self._view(offset, tuple(shape), tuple(strides)).numpy()[()]
+
+    def _view(self, offset: int, shape: Shape, strides: Shape) -> "Tensor":
+        blob = strided(self._blob, self._dtype.bits // 8, offset, shape, strides)
+        return Tensor._lazy(self._dtype, shape, blob)
+
+    def __repr__(self) -> str:
+        return f"Tensor({describe(self)})"
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def has_whole_rows(tensor: Tensor) -> bool:
+    """Whether each run along the last axis fills whole bytes, as some formats require."""
+    return (tensor.shape[-1] if tensor.ndim else 1) * tensor.dtype.bits % 8 == 0
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    pairs = zip(a.chunks(), b.chunks(), strict=True)
+    return a._blob is b._blob or all(bytes(x) == bytes(y) for x, y in pairs)
+
+
+def filled(dtype: DType, shape: Shape, value: float) -> Tensor:
+    return Tensor(np.broadcast_to(np.array(value).astype(dtype.numpy()), shape))
+
+
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    if dtype == tensor.dtype:
+        return tensor
+
+    def convert(chunk: memoryview) -> Array:
+        return np.frombuffer(chunk, tensor.dtype.numpy()).astype(dtype.numpy())
+
+    return Tensor._lazy(
+        dtype, tensor.shape, mapped(tensor._blob, dtype.nbytes(tensor.shape), convert)
+    )
+
+
+def byteswapped(blob: Blob, dtype: DType) -> Blob:
+    """Big-endian elements as little-endian ones."""
+    width = dtype.bits // (16 if dtype.kind == "complex" else 8)
+    if width <= 1:
+        return blob
+    return mapped(blob, blob.size, lambda chunk: np.frombuffer(chunk, f"u{width}").byteswap())
+
+
+def checked_shape(shape: Iterable[Any], name: str) -> Shape:
+    """A shape from a file, refused if no real tensor could have it."""
+    dims = tuple(shape)
+    count = 1
+    for length in dims[: limits.RANK]:
+        count *= (length or 1) if type(length) is int and length >= 0 else limits.ELEMENTS
+    if len(dims) > limits.RANK or count >= limits.ELEMENTS:
+        raise InvalidFileError(
+            f"tensor {name!r} has an impossible shape: at most {limits.RANK} dimensions, "
+            "none negative, and fewer than 2**56 elements are allowed",
+            rule="tensor-shape",
+        )
+    return dims
+
+
+def _blob_of(array: Array, dtype: DType) -> Blob:
+    size = dtype.nbytes(array.shape)
+    if dtype.bits < 8:
+        return computed(size, lambda: pack_bits(np.ascontiguousarray(array), dtype.bits))
+    if array.flags.c_contiguous and array.dtype == dtype.numpy():
+        return InMemory(bytes_of(array))
+
+    def generate() -> Iterator[memoryview]:
+        for index in blocks(array.shape, array.itemsize):
+            yield bytes_of(np.ascontiguousarray(array[index], dtype.numpy()))
+
+    return Generated(size, generate)

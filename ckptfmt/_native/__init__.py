@@ -1,0 +1,1 @@
+"""The native format, and the manifest that every other container carries too."""

@@ -1,0 +1,167 @@
+"""From a checkpoint to the tensors that a container stores, and the manifest that explains them."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.dtypes import BY_NAME, DType
+from ckptfmt._model.flat import Namer, entries, tree_name
+from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.strides import Shape
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.tree import Path
+from ckptfmt._native import schema
+from ckptfmt._native.nodes import Encoder
+from ckptfmt._storage.checksums import BLANK_DIGEST, chunk_count, seal
+
+MANIFEST_START = b'{"ckptfmt":1,"checksum":"'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carrier:
+    """How a container differs from the others.
+
+    Attributes:
+        name: its name in the manifest.
+        holds: whether it can hold a tensor as it is.
+        key: makes a flat name legal in it.
+        reserved: given the keys that are wanted, those that none may have.
+        copies: whether a tied weight is stored under each of its names.
+    """
+
+    name: str
+    holds: Callable[[Tensor], bool] = lambda tensor: True
+    key: Callable[[str], str] = lambda name: name
+    reserved: Callable[[list[str]], Container[str]] = lambda keys: ()
+    copies: bool = True
+
+
+def stand_in(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
+    """How a container that lacks a dtype holds its bytes."""
+    if 8 <= dtype.bits <= 64:
+        return BY_NAME[f"uint{dtype.bits}"], shape
+    return DType.UINT8, (dtype.nbytes(shape),)
+
+
+class Packing:
+    """A checkpoint laid out for one container.
+
+    Attributes:
+        tensors: key → what the container must store under it.
+        stand_ins: key → the true dtype, where the container gets bare bits.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, carrier: Carrier) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.stand_ins: dict[str, DType] = {}
+        self._carrier = carrier
+        self._named: list[tuple[str, Tensor]] = []
+        self._indices: dict[object, int] = {}
+        self._entries: list[schema.TensorEntry] = []
+        for entry in entries(checkpoint):
+            if carrier.copies or entry.tensor._identity not in self._indices:
+                self._add(entry.name, entry.tensor)
+        self._manifest = self._describe(checkpoint)
+        wanted = [carrier.key(name) for name, _ in self._named]
+        self._namer = Namer(carrier.reserved(wanted))
+        for key, (name, tensor) in zip(wanted, self._named, strict=True):
+            self._place(self._namer.claim(key), name, tensor)
+
+    def reserve(self, wanted: str) -> str:
+        """A key that no tensor has."""
+        return self._namer.claim(wanted)
+
+    def include(self, wanted: str, tensor: Tensor) -> str:
+        """Add a tensor of the container's own, so that it is checked too. Returns its key."""
+        key = self.reserve(wanted)
+        self._add(key, tensor)
+        self._place(key, key, tensor)
+        return key
+
+    def key_of(self, tensor: Tensor) -> str | None:
+        index = self._indices.get(tensor._identity)
+        return None if index is None else self._entries[index].key
+
+    def manifest(self, digests: Mapping[str, str] | None = None) -> bytes:
+        """The manifest's text, given each key's digests. Without them it is as long."""
+        if digests is not None:
+            for entry in self._entries:
+                entry.xxh3 = digests[entry.key]
+        return seal(msgspec.json.encode(self._manifest), len(MANIFEST_START))
+
+    def _add(self, name: str, tensor: Tensor) -> int:
+        self._named.append((name, tensor))
+        return self._indices.setdefault(tensor._identity, len(self._indices))
+
+    def _store(self, path: Path, tensor: Tensor) -> int:
+        index = self._indices.get(tensor._identity)
+        return self._add(tree_name(path), tensor) if index is None else index
+
+    def _place(self, key: str, name: str, tensor: Tensor) -> None:
+        index = self._indices[tensor._identity]
+        if index < len(self._entries):
+            self._entries[index].copies += (key,)
+        else:
+            blank = BLANK_DIGEST * chunk_count(tensor.nbytes)
+            entry = schema.TensorEntry(key, tensor.dtype.value, tensor.shape, blank)
+            entry.name = None if name == key else name
+            self._entries.append(entry)
+        if not self._carrier.holds(tensor):
+            self.stand_ins[key] = tensor.dtype
+            tensor = Tensor._lazy(*stand_in(tensor.dtype, tensor.shape), tensor._blob)
+        self.tensors[key] = tensor
+
+    def _describe(self, checkpoint: Checkpoint) -> schema.Manifest:
+        encoder = Encoder(self._store)
+        origin = checkpoint.origin
+        kinds: Mapping[str, Any] = checkpoint.kinds
+        return schema.Manifest(
+            ckptfmt=1,
+            checksum=BLANK_DIGEST,
+            requires=[],
+            container=self._carrier.name,
+            step=checkpoint.step,
+            epoch=checkpoint.epoch,
+            tensors=self._entries,
+            weights=[
+                schema.WeightEntry(
+                    name, self._indices[tensor._identity], kinds.get(name), tensor._tags
+                )
+                for name, tensor in checkpoint.weights.items()
+            ],
+            optimizers=[_optimizer(*item, encoder) for item in checkpoint.optimizers.items()],
+            state=encoder.mapping(checkpoint.state, ("state",)),
+            origin=schema.OriginEntry(origin.format, encoder.node(origin.layout, ("origin",)))
+            if origin
+            else None,
+        )
+
+
+def _optimizer(name: str, optimizer: Optimizer, encoder: Encoder) -> schema.OptimizerEntry:
+    root = ("optimizers", name)
+    return schema.OptimizerEntry(
+        name=name,
+        algorithm=optimizer.algorithm,
+        step=optimizer.step,
+        binding=optimizer.binding,
+        roles=sorted(optimizer.roles.items()),
+        variant=encoder.mapping(optimizer.variant, (*root, "variant")),
+        groups=[
+            schema.GroupEntry(
+                list(group.parameters),
+                encoder.mapping(group.hyperparameters, (*root, "groups", index)),
+            )
+            for index, group in enumerate(optimizer.groups)
+        ],
+        slots=[
+            schema.SlotsEntry(
+                parameter,
+                [(s, encoder.node(value, (*root, parameter, s))) for s, value in slots.items()],
+            )
+            for parameter, slots in optimizer.slots.items()
+        ],
+        shared=encoder.mapping(optimizer.shared, (*root, "shared")),
+    )

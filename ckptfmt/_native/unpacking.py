@@ -1,0 +1,185 @@
+"""From a manifest, and the tensors found beside it, back to the checkpoint."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from ckptfmt._model.blob import Blob
+from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.dtypes import BY_NAME
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError, some
+from ckptfmt._model.optimizer import Group, Optimizer
+from ckptfmt._model.tensor import Tensor, checked_shape, describe
+from ckptfmt._native import schema, strict_json
+from ckptfmt._native.nodes import Decoder
+from ckptfmt._native.packing import MANIFEST_START, stand_in
+from ckptfmt._storage.checksums import DIGEST_LENGTH, Verified, chunk_count, is_sealed
+from ckptfmt._storage.source import Source
+
+T = TypeVar("T")
+
+IF_EDITED = (
+    "If another tool edited the file on purpose, --ignore-manifest reads it as a plain one; "
+    "otherwise fetch or restore it again."
+)
+
+
+def unpack(
+    source: Source, container: str, text: bytes, found: Mapping[str, Tensor | Blob]
+) -> Checkpoint:
+    """`found` is all that the container stores, by key: bare bytes where it keeps no types."""
+    manifest = _parse(text)
+    if manifest.container != container:
+        raise InvalidFileError(
+            f"the manifest was written for a {manifest.container!r} file, and this is a "
+            f"{container!r} one. {IF_EDITED}",
+            rule="manifest-container",
+        )
+    source.has_manifest, source.checksums = True, "xxh3"
+    tensors = _tensors(source, manifest.tensors, found)
+    unused = set(range(len(tensors)))
+
+    def tensor(index: int) -> Tensor:
+        if index >= len(tensors):
+            raise InvalidFileError(f"there is no tensor number {index}", rule="tensor-index")
+        unused.discard(index)
+        return tensors[index]
+
+    try:
+        checkpoint = _checkpoint(manifest, tensor)
+    except UsageError as error:  # The model's own check, which counts from the top.
+        raise InvalidFileError(error.message, rule="tree-depth") from None
+    # Nothing else would ever read the container's own tensors.
+    for index in sorted(unused):
+        for _ in tensors[index].chunks():
+            pass
+    return checkpoint
+
+
+def _parse(text: bytes) -> schema.Manifest:
+    start = re.match(rb'\{"ckptfmt":\d{1,9},"checksum":"', text)
+    if not start or not is_sealed(text, start.end()):
+        raise InvalidFileError(f"the manifest is damaged. {IF_EDITED}", rule="manifest-checksum")
+    if not text.startswith(MANIFEST_START):
+        raise UnsupportedError(
+            f"the file has format version {int(start[0][11:-13])}, and this release reads "
+            f"version {schema.VERSION}; upgrade ckptfmt",
+            rule="version",
+        )
+    try:
+        manifest = strict_json.decode(text, schema.Manifest, "the manifest", "manifest-schema")
+    except InvalidFileError:
+        # A feature may bring members that we don't know, and is then the better reason.
+        preamble = strict_json.decode(text, schema.Preamble, "the manifest", "manifest-schema")
+        _check_features(preamble.requires)
+        raise
+    _check_features(manifest.requires)
+    return manifest
+
+
+def _check_features(required: list[str]) -> None:
+    if unknown := [name for name in required if name not in schema.FEATURES]:
+        raise UnsupportedError(
+            f"the file requires {some(unknown)}, which this release lacks; upgrade ckptfmt",
+            rule="features",
+        )
+
+
+def _tensors(
+    source: Source, listed: list[schema.TensorEntry], found: Mapping[str, Tensor | Blob]
+) -> list[Tensor]:
+    keys = _unique(((k, None) for e in listed for k in (e.key, *e.copies)), "tensor key").keys()
+    if keys != found.keys():
+        lacks, adds = [k for k in keys if k not in found], [k for k in found if k not in keys]
+        raise _mismatch(f"lacks {some(lacks)}" if lacks else f"also holds {some(adds)}")
+    path = source.name
+
+    def damaged(name: str, offset: int) -> InvalidFileError:
+        return InvalidFileError(
+            f"tensor {name!r} is damaged: the chunk at its byte {offset} doesn't match its "
+            f"checksum. {IF_EDITED}",
+            path=path,
+            rule="data-checksum",
+            tensor=name,
+        )
+
+    tensors = []
+    for entry in listed:
+        dtype = BY_NAME.get(entry.dtype)
+        if dtype is None:
+            raise InvalidFileError(
+                f"tensor {entry.key!r} has the unknown dtype {entry.dtype!r}", rule="tensor-dtype"
+            )
+        shape = checked_shape(entry.shape, entry.key)
+        nbytes = dtype.nbytes(shape)
+        copies = []
+        for key in (entry.key, *entry.copies):
+            held = found[key]
+            if isinstance(held, Tensor):
+                form = (held.dtype, held.shape)
+                if form != (dtype, shape) and form != stand_in(dtype, shape):
+                    raise _mismatch(f"has {key!r} as {describe(held)}, not {dtype}{list(shape)}")
+                held = held._blob
+            if held.size != nbytes:
+                raise _mismatch(f"has {held.size} bytes for {key!r}, not {nbytes}")
+            copies.append(held)
+        if len(entry.xxh3) != DIGEST_LENGTH * chunk_count(nbytes):
+            raise InvalidFileError(
+                f"tensor {entry.key!r} lacks one digest for each chunk", rule="tensor-digests"
+            )
+        name = entry.key if entry.name is None else entry.name
+        blob = Verified(copies, entry.xxh3, name, damaged) if source.verify else copies[0]
+        tensors.append(Tensor._lazy(dtype, shape, blob))
+    return tensors
+
+
+def _mismatch(difference: str) -> InvalidFileError:
+    return InvalidFileError(
+        f"the file doesn't match its manifest: it {difference}. {IF_EDITED}", rule="manifest-match"
+    )
+
+
+def _checkpoint(manifest: schema.Manifest, tensor: Callable[[int], Tensor]) -> Checkpoint:
+    decoder = Decoder(tensor)
+    weights = (
+        (w.name, tensor(w.tensor)._tagged(w.tags) if w.tags else tensor(w.tensor))
+        for w in manifest.weights
+    )
+    optimizers = ((entry.name, _optimizer(entry, decoder)) for entry in manifest.optimizers)
+    origin = manifest.origin
+    return Checkpoint(
+        weights=_unique(weights, "weight"),
+        kinds={weight.name: weight.kind for weight in manifest.weights if weight.kind},
+        optimizers=_unique(optimizers, "optimizer"),
+        step=manifest.step,
+        epoch=manifest.epoch,
+        state=decoder.value(manifest.state),
+        origin=Origin(origin.format, decoder.value(origin.layout)) if origin else None,
+    )
+
+
+def _optimizer(entry: schema.OptimizerEntry, decoder: Decoder) -> Optimizer:
+    slots = (
+        (own.parameter, _unique(((s, decoder.value(node)) for s, node in own.values), "slot"))
+        for own in entry.slots
+    )
+    return Optimizer(
+        algorithm=entry.algorithm,
+        step=entry.step,
+        binding=entry.binding,
+        roles=_unique(entry.roles, "role of slot"),
+        variant=decoder.value(entry.variant),
+        groups=[Group(g.parameters, decoder.value(g.hyperparameters)) for g in entry.groups],
+        slots=_unique(slots, "parameter"),
+        shared=decoder.value(entry.shared),
+    )
+
+
+def _unique(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
+    listed = list(pairs)
+    mapping = dict(listed)
+    if len(mapping) != len(listed):
+        [(name, _)] = Counter(name for name, _ in listed).most_common(1)
+        raise InvalidFileError(f"the manifest lists the {what} {name!r} twice", rule="unique-names")
+    return mapping

@@ -1,0 +1,107 @@
+"""Converting between formats."""
+
+import os
+from dataclasses import dataclass
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import RefusedError
+from ckptfmt._model.flat import entries
+from ckptfmt._model.tree import path_text
+from ckptfmt._ops import io, registry
+from ckptfmt._ops.report import Progress, Report, counted, counting
+from ckptfmt._storage.files import Location, name_of, path_of
+from ckptfmt._storage.output import WriteOptions
+from ckptfmt._storage.source import blaming
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport(Report):
+    """What a conversion wrote.
+
+    Attributes:
+        weights: how many weights were written.
+        slots: how many of the optimizers' tensors were written.
+        dropped: what was left out on request, by `weights_only` or `allow_loss`.
+        notes: what was assumed, and what the source holds besides a checkpoint.
+    """
+
+    source: str
+    source_format: str
+    destination: str
+    destination_format: str
+    weights: int
+    slots: int
+    step: int | None
+    dropped: list[str]
+    notes: list[str]
+
+
+def convert(
+    source: Location,
+    destination: Location,
+    *,
+    format: str | None = None,
+    source_format: str | None = None,
+    weights_only: bool = False,
+    allow_loss: bool = False,
+    trust_records: bool = False,
+    ignore_manifest: bool = False,
+    max_shard_size: int | None = None,
+    fsync: bool = True,
+    progress: Progress | None = None,
+) -> ConvertReport:
+    """Copy a checkpoint into another format, a chunk at a time.
+
+    Args:
+        weights_only: for publishing; drop optimizers, counters, state and origin.
+        allow_loss: write what the format can hold, instead of refusing.
+        progress: called with the bytes done and the total.
+
+    The other arguments are those of `load` and `save`.
+    """
+    target = registry.for_output(destination, format)
+    file = io.read(source, format=source_format, ignore_manifest=ignore_manifest)
+    with file.checkpoint as checkpoint, blaming(file.source.name):
+        if file.source.left_out and _is_same_file(source, destination):
+            raise RefusedError(f"converting it onto itself would lose {file.source.left_out[0]}")
+        dropped = []
+        if weights_only:
+            dropped = _besides_weights(checkpoint)
+            checkpoint = Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
+        options = WriteOptions(
+            fsync=fsync,
+            allow_loss=allow_loss,
+            trust_records=trust_records,
+            max_shard_size=max_shard_size,
+            progress=counting(progress, checkpoint),
+        )
+        dropped += io.write(checkpoint, destination, target, options)
+    left_out = [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
+    return ConvertReport(
+        source=name_of(source),
+        source_format=file.format.name,
+        destination=name_of(destination),
+        destination_format=target.name,
+        weights=len(checkpoint.weights),
+        slots=sum(entry.part in ("slot", "optimizer") for entry in entries(checkpoint)),
+        step=checkpoint.step,
+        dropped=dropped,
+        notes=[*file.source.notes, *left_out],
+    )
+
+
+def _is_same_file(a: Location, b: Location) -> bool:
+    first, second = path_of(a), path_of(b)
+    return bool(first and second and os.path.exists(second) and os.path.samefile(first, second))
+
+
+def _besides_weights(checkpoint: Checkpoint) -> list[str]:
+    counters = {"step": checkpoint.step, "epoch": checkpoint.epoch}
+    return [
+        *(
+            f"optimizer {name!r}, with the slots of {counted(len(optimizer.slots), 'parameter')}"
+            for name, optimizer in checkpoint.optimizers.items()
+        ),
+        *(f"{name} {count}" for name, count in counters.items() if count is not None),
+        *(f"state {path_text((key,))!r}" for key in checkpoint.state),
+    ]

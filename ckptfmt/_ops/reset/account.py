@@ -1,0 +1,76 @@
+"""The account of a reset: what becomes of every tensor on both sides."""
+
+from dataclasses import dataclass, field
+
+from ckptfmt._model.errors import RefusedError, printable
+from ckptfmt._ops.report import Report, counted
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tensor by its flat name, and what it is, such as "weight" or "momentum"."""
+
+    name: str
+    role: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    target: str
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResetReport(Report):
+    """Every tensor of the source is in `assigned`, `ignored` or `extra`.
+
+    Attributes:
+        assigned: the target's tensors that take a value from the source.
+        ignored: the source's tensors that are not used, as was asked.
+        kept: the target's tensors that keep their value, as was asked.
+        extra: the source's tensors that have no place in the target.
+        missing: the target's tensors that the source has no value for.
+        conflicts: whatever else stands in the way.
+    """
+
+    assigned: list[Assignment] = field(default_factory=list)
+    ignored: list[Item] = field(default_factory=list)
+    kept: list[Item] = field(default_factory=list)
+    extra: list[Item] = field(default_factory=list)
+    missing: list[Item] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def require_success(report: ResetReport) -> None:
+    lines = []
+    if report.extra:
+        lines += [f"The target has no place for {counted(len(report.extra), 'extra tensor')}:"]
+        lines += _listed(report.extra)
+        optimizer = "--optimizer ignore, " * any(map(_is_optimizer_state, report.extra))
+        lines += [
+            f"Leave them out with {optimizer}--extra ignore, or place one with --map OLD=NEW."
+        ]
+    if report.missing:
+        lines += [f"The source has no value for {counted(len(report.missing), 'missing tensor')}:"]
+        lines += _listed(report.missing)
+        optimizer = "--optimizer ignore or fresh, " * any(map(_is_optimizer_state, report.missing))
+        lines += [
+            f"Go without them with {optimizer}--missing keep, or fill one with --map OLD=NEW."
+        ]
+    if lines or report.conflicts:
+        error = RefusedError(
+            "\n".join(["refused; nothing was changed.", *report.conflicts, *lines])
+        )
+        error.report = report
+        raise error
+
+
+def _is_optimizer_state(item: Item) -> bool:
+    return item.role not in ("weight", "buffer")
+
+
+def _listed(items: list[Item]) -> list[str]:
+    width = min(60, max(len(item.name) for item in items))
+    return [f"  {printable(item.name):{width}}  {printable(item.role)}" for item in items]

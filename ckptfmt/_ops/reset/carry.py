@@ -1,0 +1,202 @@
+"""Carrying a source's optimizer state over to the target's optimizer, by parameter name."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.compare import same
+from ckptfmt._model.errors import some
+from ckptfmt._model.flat import Entry, slot_name
+from ckptfmt._model.optimizer import Group, Optimizer, position_name
+from ckptfmt._model.roles import AVERAGING, Role, role_of
+from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._ops.reset.account import Assignment, Item, ResetReport
+from ckptfmt._ops.reset.sides import Side
+
+_WAY_OUT = "--optimizer ignore or --optimizer fresh takes the weights alone"
+
+
+def counterparts(target: Checkpoint, source: Checkpoint) -> dict[str, str]:
+    """The name of each of the target's optimizers → that of the source's, where it has one."""
+    found = {name: name for name in target.optimizers if name in source.optimizers}
+    for averaging in (False, True):
+        ours, theirs = (
+            [
+                name
+                for name, own in side.optimizers.items()
+                if (own.algorithm == AVERAGING) == averaging
+            ]
+            for side in (target, source)
+        )
+        if len(ours) == len(theirs) == 1:
+            found[ours[0]] = theirs[0]
+    return found
+
+
+@dataclass
+class Carry:
+    """Moves one optimizer at a time, and writes what it does into the report.
+
+    Attributes:
+        feeders: the name of a target's weight → the source's tensor that it takes.
+        mapped_away, mapped_in: the flat names that the user's map has spoken for.
+    """
+
+    target: Side
+    source: Side
+    feeders: Mapping[str, Entry]
+    mapped_away: Set[str]
+    mapped_in: Set[str]
+    report: ResetReport
+
+    def optimizer(
+        self, name: str, source_name: str | None, keep_hyperparameters: bool
+    ) -> Optimizer:
+        ours = self.target.checkpoint.optimizers[name]
+        if source_name is None:
+            self._lack(name, ours)
+            return ours
+        theirs = self.source.checkpoint.optimizers[source_name]
+        if obstacle := _obstacle(name, ours, source_name, theirs):
+            self.report.conflicts.append(f"{obstacle}; {_WAY_OUT}.")
+            return ours
+        owners = self._owners(ours, theirs)
+        slots = {}
+        for parameter in ours.parameters:
+            if parameter in owners:
+                own = self._slots(name, parameter, source_name, owners[parameter])
+                if own or owners[parameter] in theirs.slots:
+                    slots[parameter] = own
+                continue
+            if parameter in ours.slots:
+                slots[parameter] = dict(ours.slots[parameter])
+            self._lack_parameter(name, parameter)
+        for entry in self.source.entries.values():
+            if entry.part == "optimizer" and entry.optimizer == source_name:
+                own_name = entry.name.replace(
+                    f"optimizers/{source_name}/", f"optimizers/{name}/", 1
+                )
+                self.report.assigned.append(Assignment(own_name, entry.name))
+        groups = ours.groups if keep_hyperparameters else self._groups(name, ours, theirs, owners)
+        roles = {**ours.roles, **theirs.roles}
+        return replace(
+            ours, groups=groups, step=theirs.step, slots=slots, roles=roles, shared=theirs.shared
+        )
+
+    def _owners(self, ours: Optimizer, theirs: Optimizer) -> dict[str, str]:
+        """Our parameter → theirs. Slots go wherever their weight goes."""
+        weights = self.source.checkpoint.weights
+        trained = theirs.parameters
+        by_identity = {weights[name]._identity: name for name in trained if name in weights}
+        has_nameless = any(name == position_name(at) for at, name in enumerate(trained))
+        listed, owners = set(trained), {}
+        for parameter in ours.parameters:
+            feeder = self.feeders.get(parameter)
+            if feeder is not None and feeder.tensor._identity in by_identity:
+                owners[parameter] = by_identity[feeder.tensor._identity]
+            elif feeder is not None and has_nameless:  # It is among those that have no state.
+                owners[parameter] = feeder.name
+            elif parameter in listed and parameter not in weights and parameter[:1] != "#":
+                owners[parameter] = parameter
+        return owners
+
+    def _slots(self, name: str, parameter: str, source_name: str, owner: str) -> dict[str, Any]:
+        ours = self.target.checkpoint.optimizers[name]
+        theirs = self.source.checkpoint.optimizers[source_name]
+        old, new = ours.slots.get(parameter, {}), theirs.slots.get(owner, {})
+        # One known algorithm has the slots that its hyperparameters call for, and these come
+        # along. Otherwise the target's own slots show which it has a use for.
+        mine, offered = _lasting(ours, old), _lasting(theirs, new)
+        takes_all = not mine or not offered or None not in (ours.algorithm, theirs.algorithm)
+        slots = {}
+        for slot, value in new.items():
+            entry, flat = (
+                self.source.slot(source_name, owner, slot),
+                slot_name(name, parameter, slot),
+            )
+            if entry is None:
+                slots[slot] = value
+            elif entry.name in self.mapped_away or flat in self.mapped_in:
+                continue
+            elif takes_all or slot in old or slot not in offered:
+                slots[slot] = value
+                self.report.assigned.append(Assignment(flat, entry.name))
+                self._check_shape(flat, old.get(slot), value)
+        for slot in mine:
+            is_lacking = slot not in slots and (slot in new or not takes_all)
+            if is_lacking:
+                slots[slot] = old[slot]
+                self._lack_entry(self.target.slot(name, parameter, slot))
+        return slots
+
+    def _check_shape(self, name: str, old: Any, new: Tensor) -> None:
+        if isinstance(old, Tensor) and old.shape != new.shape and not old.size == new.size == 1:
+            self.report.conflicts.append(
+                f"{name!r} is {describe(old)} in the target, but {describe(new)} in the source."
+            )
+
+    def _groups(
+        self, name: str, ours: Optimizer, theirs: Optimizer, owners: Mapping[str, str]
+    ) -> list[Group]:
+        group_of = {p: index for index, group in enumerate(theirs.groups) for p in group.parameters}
+        groups = []
+        for index, group in enumerate(ours.groups):
+            indices = {group_of[owners[p]] for p in group.parameters if owners.get(p) in group_of}
+            if not indices and len(ours.groups) == len(theirs.groups):
+                # A group that is empty, or whose parameters are nameless, is known by its place.
+                is_named = any(p[:1] != "#" for p in theirs.groups[index].parameters)
+                indices = set() if is_named else {index}
+            first, *others = [theirs.groups[i].hyperparameters for i in sorted(indices)] or [
+                group.hyperparameters
+            ]
+            if not all(same(first, other) for other in others):
+                self.report.conflicts.append(
+                    f"Group {index} of optimizer {name!r} ({some(group.parameters, 3)}) spans "
+                    f"groups of the source with different hyperparameters; {_WAY_OUT}."
+                )
+            groups.append(Group(group.parameters, first))
+        return groups
+
+    def _lack(self, name: str, optimizer: Optimizer) -> None:
+        """The source has no counterpart of a whole optimizer."""
+        own = [entry for entry in self.target.entries.values() if entry.optimizer == name]
+        is_mapped = any(flat.startswith(f"optimizers/{name}/") for flat in self.mapped_in)
+        for entry in own:
+            self._lack_entry(entry)
+        if not own and not is_mapped:
+            self.report.missing.append(Item(f"optimizers/{name}", "optimizer state"))
+
+    def _lack_parameter(self, name: str, parameter: str) -> None:
+        slots = self.target.checkpoint.optimizers[name].slots.get(parameter, {})
+        for slot in slots:
+            self._lack_entry(self.target.slot(name, parameter, slot))
+        if not slots and parameter in self.feeders:
+            self.report.missing.append(Item(f"optimizers/{name}/{parameter}", "optimizer state"))
+
+    def _lack_entry(self, entry: Entry | None) -> None:
+        if entry is not None and entry.name not in self.mapped_in:
+            self.report.missing.append(self.target.item(entry))
+
+
+def _lasting(optimizer: Optimizer, slots: Mapping[str, Any]) -> list[str]:
+    """The slots besides a pending gradient, which comes and goes."""
+    return [slot for slot in slots if role_of(optimizer, slot) != Role.GRADIENT]
+
+
+def _obstacle(name: str, ours: Optimizer, source_name: str, theirs: Optimizer) -> str | None:
+    for side, own, optimizer in (("source", source_name, theirs), ("target", name, ours)):
+        if optimizer.binding == "unbound" and (side == "target" or any(theirs.slots.values())):
+            return (
+                f"The {side}'s optimizer {own!r} is unbound: the file doesn't tell which weight "
+                "each slot belongs to. In Python, `ckptfmt.load(path).bind(names)` takes the "
+                "names in the optimizer's order"
+            )
+    algorithms = {ours.algorithm, theirs.algorithm}
+    may_be_either = "unknown" in (
+        ours.variant.get("weight_decay"),
+        theirs.variant.get("weight_decay"),
+    )
+    if len(algorithms - {None}) == 2 and not (may_be_either and algorithms == {"adam", "adamw"}):
+        return f"The target's optimizer {name!r} is {ours.algorithm}, not {theirs.algorithm}"
+    return None

@@ -1,0 +1,73 @@
+"""Resetting objects in memory."""
+
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import UsageError
+from ckptfmt._ops import io
+from ckptfmt._ops.reset.account import ResetReport, require_success
+from ckptfmt._ops.reset.pairing import pair
+from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
+from ckptfmt._storage.files import Location
+
+# An object as a checkpoint, and the function that puts a changed one back, whole or not at all.
+Live = tuple[Checkpoint, Callable[[Checkpoint], None]]
+
+# A library, its class, and our module with an `open_model` for it. The object's own library
+# is already imported, so none is imported just to ask.
+_ADAPTERS = [("onnx", "ModelProto", "ckptfmt.converters.onnx._memory")]
+
+
+def reset_weights(
+    target: Any,
+    source: Location | Checkpoint,
+    *,
+    optimizer: OptimizerPolicy = "carry",
+    extra: ExtraPolicy = "error",
+    missing: MissingPolicy = "error",
+    map: NameMap = (),
+) -> ResetReport:
+    """Give an `onnx.ModelProto` or a dict of arrays the source's values, in place.
+
+    The arguments are those of `reset`. After any error the target is as it was.
+    """
+    policy = Policy(optimizer=optimizer, extra=extra, missing=missing, map=map)
+    current, put_back = _open(target)
+    with io.opened(source) as (values, notes):
+        result, report = pair(current, values, policy)
+        report.notes.extend(notes)
+        require_success(report)
+        put_back(result)
+    return report
+
+
+def _open(target: Any) -> Live:
+    for library, cls, adapter in _ADAPTERS:
+        if library in sys.modules and isinstance(target, getattr(sys.modules[library], cls)):
+            live: Live = import_module(adapter).open_model(target)
+            return live
+    if isinstance(target, Mapping):
+        return _open_arrays(target)
+    raise UsageError(
+        f"a {type(target).__name__} cannot be reset in place; for a file, use ckptfmt.reset"
+    )
+
+
+def _open_arrays(arrays: Mapping[str, Any]) -> Live:
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or not array.flags.writeable:
+            raise UsageError(f"{name!r} is not a writable NumPy array")
+    current = Checkpoint(weights=arrays)
+
+    def put_back(result: Checkpoint) -> None:
+        # All is read first: the source may be damaged, or be made of these very arrays.
+        changed = {n: t.numpy() for n, t in result.weights.items() if t is not current.weights[n]}
+        for name, values in changed.items():
+            np.copyto(arrays[name], values)
+
+    return current, put_back

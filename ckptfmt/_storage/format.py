@@ -1,0 +1,38 @@
+"""What a format declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._storage.output import Output
+from ckptfmt._storage.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A file format, and its way to and from the model.
+
+    Attributes:
+        name: what `--from`, `--to` and `format=` call it.
+        suffixes: the endings of output names that choose it.
+        summary: one line for `ckptfmt formats`.
+        detect: whether a source is of this format, judged by content. It must be quick.
+        read: opens a source lazily.
+        write: None if the format is only read.
+        shards: whether `write` honours a maximum shard size.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    summary: str
+    detect: Callable[[Source], bool]
+    read: Callable[[Source], Checkpoint]
+    write: Callable[[Checkpoint, Output], None] | None = None
+    shards: bool = False
+
+
+def deferred(module: str, function: str) -> Callable[..., Any]:
+    """A function that is imported when it is first called, to keep detection light."""
+    return lambda *args: getattr(import_module(module), function)(*args)

@@ -1,0 +1,170 @@
+"""What a format's reader is given."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from ckptfmt._model import limits
+from ckptfmt._model.blob import Blob, InMemory
+from ckptfmt._model.errors import (
+    CheckpointError,
+    InvalidFileError,
+    UnsupportedError,
+    UsageError,
+    storage_error,
+)
+from ckptfmt._storage.files import FileBlob, Location, name_of, open_path, open_stream, path_of
+
+T = TypeVar("T")
+
+
+class Source:
+    """An open input: a file, a file object or a folder.
+
+    Attributes:
+        name: what to call it in messages.
+        path: None for a file object.
+        blob: its bytes; empty for a folder.
+        verify: whether to check checksums.
+        use_manifest: False if a manifest in it is to be passed over.
+        has_manifest: whether the reader found a manifest, and used it.
+        checksums: what kind of checksums the reader found, if any.
+        notes: what the reader assumed, or wants the user to know.
+        left_out: what the file holds besides a checkpoint, such as a graph.
+    """
+
+    def __init__(self, location: Location, *, verify: bool = True, use_manifest: bool = True):
+        self.name, self.path = name_of(location), path_of(location)
+        self.verify, self.use_manifest = verify, use_manifest
+        self.has_manifest = False
+        self.checksums: str | None = None
+        self.notes: list[str] = []
+        self.left_out: list[str] = []
+        self.is_folder = self.path is not None and os.path.isdir(self.path)
+        self._closers: list[Callable[[], object]] = []
+        self._siblings: dict[str, Blob] = {}
+        self._unread: set[str] = set()
+        self._parsed: dict[object, Any] = {}
+        self._expanded = 0
+        self.blob: Blob = InMemory(b"")
+        if isinstance(location, str | os.PathLike):
+            if not self.is_folder:
+                self.blob = self._own(open_path(os.fspath(location)))
+        else:
+            blob, start = open_stream(location, self.name)
+            self.blob = self._own(blob).window(start, blob.size - start)
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes, by which a format knows its files."""
+        return bytes(self.blob.read(0, min(self.blob.size, 4096)))
+
+    def listing(self) -> list[str]:
+        """The names in a folder; none for a file."""
+        try:
+            return sorted(os.listdir(self.name)) if self.is_folder else []
+        except OSError as error:
+            raise storage_error(error, "list", self.name) from error
+
+    def enter(self, member: str) -> None:
+        """Turn from a folder to one file in it."""
+        self._unread = set(self.listing())
+        self.blob = self.sibling(member)
+        self.name = self.path = os.path.join(self.name, member)
+        self.is_folder = False
+        vars(self).pop("head", None)
+
+    def sibling(self, relative: str) -> Blob:
+        """A file that this one names, which must lie in the same folder or below it."""
+        if relative not in self._siblings:
+            self._unread.discard(relative)
+            self._siblings[relative] = self._own(open_path(self._locate(relative)))
+        return self._siblings[relative]
+
+    @property
+    def unread_files(self) -> list[str]:
+        """The files of a folder that the reader passed over."""
+        return sorted(name for name in self._unread if not name.startswith("."))
+
+    def _locate(self, relative: str) -> str:
+        if self.path is None:
+            raise UsageError(f"it refers to the file {relative!r}, so it must be opened by path")
+        outside = InvalidFileError(f"it refers to {relative!r}, which is not a file in its folder")
+        if "\0" in relative or os.path.isabs(relative) or ".." in relative.split("/"):
+            raise outside
+        folder = os.path.realpath(self.path if self.is_folder else os.path.dirname(self.path))
+        path = os.path.realpath(os.path.join(folder, relative))
+        # Download caches link every file of a folder into one store, this file included.
+        store = os.path.dirname(os.path.realpath(self.path))
+        inside = os.path.commonpath([folder, path]) == folder
+        if not inside and not self.is_folder and os.path.dirname(path) != store:
+            raise outside
+        try:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise outside
+        except OSError as error:
+            raise storage_error(error, f"read {relative!r}, which it needs", self.name) from error
+        return path
+
+    def expect_expansion(self, nbytes: int, what: str) -> None:
+        """Account for data that is larger than its stored form, and refuse a bomb."""
+        self._expanded += nbytes
+        stored = self.blob.size + sum(blob.size for blob in self._siblings.values())
+        if self._expanded > max(limits.EXPANSION_FREE, limits.EXPANSION_RATIO * stored):
+            raise UnsupportedError(
+                f"with {what}, its {stored:,} bytes would expand to {self._expanded:,}, "
+                f"over the limit of {limits.EXPANSION_RATIO} to 1"
+            )
+
+    def once(self, parse: Callable[["Source"], T]) -> T:
+        """The result of a parse that detection, reading and a reset may all ask for."""
+        if parse not in self._parsed:
+            self._parsed[parse] = parse(self)
+        result: T = self._parsed[parse]
+        return result
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def on_close(self, close: Callable[[], object]) -> None:
+        self._closers.append(close)
+
+    def close(self) -> None:
+        while self._closers:
+            self._closers.pop()()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _own(self, blob: Blob) -> Blob:
+        if isinstance(blob, FileBlob):
+            self.on_close(blob.close)
+        return blob
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Name a file in any of our errors that doesn't name one yet."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.path = error.path or path
+        raise
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Around a library that reads a file for us: whatever it raises, the file is bad."""
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        raise InvalidFileError(f"{what} is damaged or cut short: {error}") from error

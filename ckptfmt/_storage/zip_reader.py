@@ -1,0 +1,124 @@
+"""The members of a zip archive as blobs, checked against their CRC-32."""
+
+import struct
+import threading
+import zipfile
+from collections.abc import Iterator
+
+from zlib_ng import zlib_ng
+
+from ckptfmt._model.blob import CHUNK, Blob, Bytes, Generated
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._storage.files import as_file
+from ckptfmt._storage.source import Source, blaming, parsing
+
+LOCAL_SIGNATURE = b"PK\x03\x04"
+LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+
+_EMPTY_SIGNATURE = b"PK\x05\x06"
+_ENCRYPTED = 0x1
+
+
+def directory(source: Source) -> dict[str, zipfile.ZipInfo]:
+    """The archive's files by name; none if the source is not an archive."""
+    is_archive = source.head.startswith((LOCAL_SIGNATURE, _EMPTY_SIGNATURE))
+    return source.once(_read_directory) if is_archive else {}
+
+
+def _read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
+    with parsing("the zip archive"), zipfile.ZipFile(as_file(source.blob)) as archive:
+        files = [info for info in archive.infolist() if not info.filename.endswith("/")]
+    by_name = {info.filename: info for info in files}
+    if len(by_name) != len(files):
+        raise InvalidFileError("the zip archive has two members of one name")
+    if sum(info.compress_size for info in files) > source.blob.size:
+        raise InvalidFileError("the zip archive's members overlap, or it is cut short")
+    source.expect_expansion(sum(info.file_size for info in files), "its members inflated")
+    return by_name
+
+
+def unchecked_member(source: Source, info: zipfile.ZipInfo) -> Blob:
+    if info.flag_bits & _ENCRYPTED:
+        raise UnsupportedError(f"zip member {info.filename!r} is encrypted")
+    header = LOCAL_HEADER.unpack(source.blob.window(info.header_offset, LOCAL_HEADER.size).read())
+    if header[0] != LOCAL_SIGNATURE:
+        raise InvalidFileError(f"the header of zip member {info.filename!r} is damaged")
+    start = info.header_offset + LOCAL_HEADER.size + header[-2] + header[-1]
+    stored = source.blob.window(start, info.compress_size)
+    if info.compress_type == zipfile.ZIP_STORED:
+        return stored
+    if info.compress_type != zipfile.ZIP_DEFLATED:
+        raise UnsupportedError(f"zip member {info.filename!r} is neither stored nor deflated")
+    what, path = f"zip member {info.filename!r}", source.name
+    return Generated(info.file_size, lambda: _inflate(stored, what, path))
+
+
+def _inflate(deflated: Blob, what: str, path: str) -> Iterator[Bytes]:
+    inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+    for chunk in deflated.chunks():
+        pending: Bytes = chunk
+        while not inflater.eof:
+            with blaming(path), parsing(what):
+                data = inflater.decompress(pending, CHUNK)
+            yield data
+            pending = inflater.unconsumed_tail
+            if not pending and len(data) < CHUNK:
+                break
+
+
+class Member(Blob):
+    """A member that is checked as a whole, before any part of it is handed out.
+
+    Attributes:
+        tensor: the tensor to name if it is damaged.
+    """
+
+    def __init__(
+        self, source: Source, info: zipfile.ZipInfo, *, has_crc: bool = True, skip: int = 0
+    ) -> None:
+        """The first `skip` bytes are left out, but count towards the CRC."""
+        whole = unchecked_member(source, info)
+        self._data = whole.window(skip, whole.size - skip)
+        self._path, self._name, self._crc = source.name, info.filename, info.CRC
+        self._wants_check = self._unproven = source.verify and has_crc
+        self._skipped = whole.window(0, skip)
+        self._lock = threading.Lock()
+        self.size = self._data.size
+        self.tensor: str | None = None
+
+    def _start_crc(self) -> int:
+        return zlib_ng.crc32(self._skipped.read()) if self._skipped.size else 0
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self._wants_check and len(buffer) == self.size:
+            crc = self._start_crc()
+            self._data.read_into(buffer, 0)
+            self._check(zlib_ng.crc32(buffer, crc))
+            return
+        with self._lock:
+            if self._unproven:
+                for _ in self.chunks():
+                    pass
+        self._data.read_into(buffer, offset)
+
+    def chunks(self) -> Iterator[memoryview]:
+        crc, left = self._start_crc(), self.size
+        for chunk in self._data.chunks():
+            left -= len(chunk)
+            if self._wants_check:
+                crc = zlib_ng.crc32(chunk, crc)
+                if not left:
+                    self._check(crc)
+            yield chunk
+
+    def _check(self, crc: int) -> None:
+        if crc != self._crc:
+            what = f"tensor {self.tensor!r}" if self.tensor else f"zip member {self._name!r}"
+            raise InvalidFileError(
+                f"{what} is damaged: its CRC-32 is {crc:08x}, not {self._crc:08x}; "
+                "fetch or restore the file again",
+                path=self._path,
+                rule="data-checksum",
+                tensor=self.tensor,
+            )
+        self._unproven = False

@@ -1,0 +1,22 @@
+"""Reading an ONNX model's weights."""
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._native.unpacking import unpack
+from ckptfmt._storage.source import Source
+from ckptfmt.converters.onnx._document import Document, open_document
+from ckptfmt.converters.onnx._writer import CARRIER, is_bare
+
+
+def read(source: Source) -> Checkpoint:
+    return checkpoint_of(source.once(open_document), source)
+
+
+def checkpoint_of(document: Document, source: Source) -> Checkpoint:
+    if not is_bare(document.model):
+        source.left_out.append("the graph")
+    manifest = document.manifest()
+    if manifest is not None and source.use_manifest:
+        found = {name: site.tensor for name, site in document.sites.items() if site.is_initializer}
+        return unpack(source, CARRIER.name, manifest, found)
+    weights = {name: site.tensor for name, site in document.sites.items()}
+    return Checkpoint(weights=weights, state=document.strings())

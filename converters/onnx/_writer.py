@@ -1,0 +1,99 @@
+"""Writing a checkpoint as initializers, or into the graph that a reset keeps."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from ckptfmt._model.blob import Blob
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.dtypes import DType
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._native.container import MANIFEST_KEY
+from ckptfmt._native.packing import Carrier, Packing
+from ckptfmt._storage.output import Output
+from ckptfmt.converters.onnx._document import Document, open_document
+from ckptfmt.converters.onnx._files import write_model
+from ckptfmt.converters.onnx._tensors import empty_proto
+from ckptfmt.converters.onnx._wire import Payloads
+
+CARRIER = Carrier(name="onnx", key=lambda name: name or "~")
+
+_GRAPH_NAME = "ckptfmt"
+_STEP = "step"
+
+# IR version and opset. onnxruntime lags behind onnx, so they rise only for a dtype's sake.
+_BASELINE = (10, 21)
+_NEEDS = {
+    DType.FLOAT4_E2M1FN: (11, 23),
+    DType.FLOAT8_E8M0FNU: (12, 24),
+    DType.INT2: (13, 25),
+    DType.UINT2: (13, 25),
+}
+
+
+def write(checkpoint: Checkpoint, output: Output) -> None:
+    template = output.options.template
+    if template is None:
+        document = Document(ModelProto(), payloads=Payloads())
+    else:
+        document = template.once(open_document)
+    packing = update(document, checkpoint, in_place=bool(template and not template.has_manifest))
+    write_model(document, output, partial(_trailer, packing) if packing else None)
+
+
+def update(document: Document, checkpoint: Checkpoint, *, in_place: bool) -> Packing | None:
+    """Change a plain graph's weights where they are, or replace all the initializers.
+
+    Returns the packing whose manifest the model then needs.
+    """
+    document.drop_manifest()
+    if in_place:
+        for name, site in document.sites.items():
+            if checkpoint.weights[name] is not site.tensor:
+                document.put(site, checkpoint.weights[name])
+        return None
+    model, packing = document.model, Packing(checkpoint, CARRIER)
+    step = None if checkpoint.step is None else packing.include(_STEP, step_tensor(checkpoint.step))
+    if is_bare(model):
+        _make_bare(model, packing, step)
+    del model.graph.initializer[:]
+    for key, tensor in packing.tensors.items():
+        model.graph.initializer.append(empty_proto(key, tensor))
+        document.fill(model.graph.initializer[-1], tensor)
+    return packing
+
+
+def step_tensor(step: int) -> Tensor:
+    return Tensor(np.array(step, np.int64))
+
+
+def is_bare(model: ModelProto) -> bool:
+    """Whether the model is empty, or no more than our holder of initializers."""
+    ours = model.graph.name == _GRAPH_NAME and all(not node.input for node in model.graph.node)
+    return ours or not model.HasField("graph")
+
+
+def _make_bare(model: ModelProto, packing: Packing, step: str | None) -> None:
+    """onnxruntime wants an output. Identity nodes would make it load every tensor."""
+    output, nodes = step, []
+    if output is None:
+        output = packing.reserve("nothing")
+        zero = helper.make_tensor("", TensorProto.INT64, [], [0])
+        nodes = [helper.make_node("Constant", [], [output], value=zero)]
+    scalar = helper.make_tensor_value_info(output, TensorProto.INT64, [])
+    model.graph.CopyFrom(helper.make_graph(nodes, _GRAPH_NAME, [], [scalar]))
+    needs = [_NEEDS.get(tensor.dtype, _BASELINE) for tensor in packing.tensors.values()]
+    model.ir_version, opset = max(needs, default=_BASELINE)
+    model.producer_name = "ckptfmt"
+    del model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", opset))
+
+
+def _trailer(packing: Packing, digests: Mapping[Blob, str]) -> bytes:
+    """Protobuf merges messages that follow one another, so the manifest can come last."""
+    manifest = packing.manifest({key: digests[t._blob] for key, t in packing.tensors.items()})
+    trailer = ModelProto()
+    trailer.metadata_props.add(key=MANIFEST_KEY, value=manifest.decode())
+    return bytes(trailer.SerializeToString())

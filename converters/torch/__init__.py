@@ -1,0 +1,25 @@
+"""What torch.save writes, read and written without torch."""
+
+from ckptfmt._storage import zip_reader
+from ckptfmt._storage.format import Format, deferred
+from ckptfmt._storage.source import Source
+
+# The legacy format opens with this number, pickled in binary or as text.
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_STARTS = (b"\x8a\x0a" + _LEGACY_MAGIC.to_bytes(10, "little"), b"L%dL" % _LEGACY_MAGIC)
+
+
+def _detect(source: Source) -> bool:
+    if any(start in source.head[:32] for start in _LEGACY_STARTS):
+        return True
+    return any(name.partition("/")[2] == "data.pkl" for name in zip_reader.directory(source))
+
+
+FORMAT = Format(
+    name="torch",
+    suffixes=(".pt", ".pth", ".pth.tar", ".pt.tar", ".th", ".ckpt", ".bin"),
+    summary="torch.save files; the legacy form is read too",
+    detect=_detect,
+    read=deferred(f"{__name__}._reader", "read"),
+    write=deferred(f"{__name__}._writer", "write"),
+)

@@ -1,0 +1,163 @@
+"""Splitting a saved object into a checkpoint, and a layout that says where each part was.
+
+A layout is a tree of nodes, each a dict whose "part" is one of:
+
+- "branch": a container. It has an empty "shell" of its type, and "children" as (position,
+  key, node). Its other entries are the weights whose names start with "prefix", or, if
+  "averages" names an optimizer, their averages.
+- "optimizer", "step", "epoch": that part of the checkpoint.
+- "tensor": the only weight, where the saved object was a bare tensor.
+- "state": whatever the checkpoint's state has at the same keys.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.counters import as_counter, shared_counter
+from ckptfmt._model.flat import Namer, tree_name
+from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.records import Record
+from ckptfmt._model.roles import AVERAGING, Role
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.tree import Path, walk
+from ckptfmt.converters.torch import _vocabulary as words
+from ckptfmt.converters.torch._containers import children, emptied
+from ckptfmt.converters.torch._optimizers import from_state_dict
+from ckptfmt.converters.torch._survey import survey, value_at, weights_in
+
+Node = dict[str, Any]
+
+# The name of the weight, or of the entry in the state, where the root is not a container.
+BARE_TENSOR = "tensor"
+BARE_VALUE = "object"
+
+
+def split(root: Any, note: Callable[[str], None]) -> Checkpoint:
+    if type(root) is Tensor:
+        layout = {"root": {"part": "tensor"}}
+        return Checkpoint(weights={BARE_TENSOR: root}, origin=Origin(words.FORMAT_NAME, layout))
+    return _Splitter(root, note).checkpoint()
+
+
+class _Splitter:
+    def __init__(self, root: Any, note: Callable[[str], None]) -> None:
+        self._root, self._note, self._found = root, note, survey(root)
+        self._models = {
+            prefix: {f"{prefix}{key}": t for key, t in weights_in(self._container(path)).items()}
+            for path, prefix in self._found.models.items()
+        }
+        self._weights = {name: t for own in self._models.values() for name, t in own.items()}
+        self._optimizers: dict[str, Optimizer] = {}
+        self._namer = Namer(set(self._found.optimizers.values()))
+        self._counters = {p: name for name, p in self._found.counters.items() if len(p) == 1}
+        holders = [*self._found.models, *self._found.averages]
+        parts = [*holders, *self._found.optimizers, *self._counters]
+        self._branches = {(), *holders, *(p[:end] for p in parts for end in range(len(p)))}
+
+    def checkpoint(self) -> Checkpoint:
+        if isinstance(self._root, dict | list | tuple):
+            node, state = self._node(self._root, ())
+        else:
+            node, state = {"part": "state"}, {BARE_VALUE: self._root}
+        if not self._weights and any(type(v) is Tensor for _, v in walk(state, ())):
+            self._note("no weights were found, so all of its tensors are in its state")
+        counts = {n: as_counter(value_at(self._root, p)) for n, p in self._found.counters.items()}
+        own_steps = [own.step for own in self._optimizers.values() if _counts_steps(own)]
+        nested = {name: path for name, path in self._found.counters.items() if len(path) > 1}
+        return Checkpoint(
+            weights=self._weights,
+            kinds=self._kinds(),
+            optimizers=self._optimizers,
+            step=counts.get("step", shared_counter(own_steps)),
+            epoch=counts.get("epoch"),
+            state=state,
+            origin=Origin(words.FORMAT_NAME, {"root": node, "counters": nested}),
+        )
+
+    def _container(self, path: Path) -> Any:
+        value = self._root
+        for key in path:
+            value = value[key]
+        return value
+
+    def _node(self, value: Any, path: Path) -> tuple[Node, Any]:
+        """The layout of a value, and the state that is left of it."""
+        if path in self._found.optimizers:
+            name = self._found.optimizers[path]
+            self._optimizers[name], layout = from_state_dict(value, self._models, self._note)
+            return {"part": "optimizer", "name": name, **layout}, {}
+        if path in self._counters:
+            is_tensor = type(value) is Tensor
+            like = {"dtype": value.dtype.value, "shape": value.shape} if is_tensor else value
+            return {"part": self._counters[path], "like": like}, {}
+        if path not in self._branches:
+            return {"part": "state"}, value
+        node: Node = {"part": "branch", "shell": emptied(value), "children": []}
+        taken = self._take_weights(value, path, node)
+        state = {}
+        for position, (key, child) in enumerate(children(value)):
+            if key in taken:
+                if type(child) is Record:
+                    node.setdefault("wrappers", {})[str(key)] = replace(child, args=child.args[1:])
+                continue
+            inner, left = self._node(child, (*path, key))
+            node["children"].append((position, key, inner))
+            if inner["part"] == "state" or left:
+                state[key] = left
+            if path in self._found.models and type(child) is Record:
+                self._note(f"{tree_name((*path, key))!r} is no plain tensor, and is kept as state")
+        return node, state
+
+    def _take_weights(self, container: Any, path: Path, node: Node) -> set[Any]:
+        if path in self._found.models:
+            node["prefix"] = self._found.models[path]
+            return set(weights_in(container))
+        if path not in self._found.averages:
+            return set()
+        tensors = weights_in(container)
+        # torch's AveragedModel keeps its copy as "module".
+        readings = [
+            (prefix, wrapper, matched)
+            for prefix in self._models
+            for wrapper in ("", "module.")
+            if (matched := self._averaged(tensors, prefix, wrapper))
+        ]
+        if len(readings) != 1:
+            return set()
+        [(node["prefix"], node["key_prefix"], names)] = readings
+        node["averages"] = self._namer.claim(tree_name(path).replace("/", "."))
+        self._optimizers[node["averages"]] = Optimizer(
+            algorithm=AVERAGING,
+            slots={name: {Role.AVERAGE.value: tensors[key]} for key, name in names.items()},
+            roles={Role.AVERAGE.value: Role.AVERAGE},
+        )
+        return set(names)
+
+    def _averaged(self, tensors: dict[str, Tensor], prefix: str, wrapper: str) -> dict[str, str]:
+        """Key → the weight that it averages, if every key but the scalars has one."""
+        names = {}
+        for key, tensor in tensors.items():
+            name = prefix + key.removeprefix(wrapper)
+            weight = self._models[prefix].get(name) if key.startswith(wrapper) else None
+            if weight is not None and weight.shape == tensor.shape:
+                names[key] = name
+            elif tensor.ndim:
+                return {}
+        return names
+
+    def _kinds(self) -> dict[str, str]:
+        trained = {
+            name
+            for optimizer in self._optimizers.values()
+            if optimizer.algorithm != AVERAGING
+            for name in optimizer.parameters
+        }
+        tensors = self._weights.items()
+        parameters = {t._identity for n, t in tensors if n in trained or words.PARAMETER in t._tags}
+        return {name: "parameter" for name, tensor in tensors if tensor._identity in parameters}
+
+
+def _counts_steps(optimizer: Optimizer) -> bool:
+    return any("step" in slots for slots in optimizer.slots.values())

@@ -1,0 +1,220 @@
+"""An optimizer's state dict, to and from the model."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ckptfmt._model.checkpoint import fits
+from ckptfmt._model.counters import as_counter, shared_counter
+from ckptfmt._model.optimizer import Group, Optimizer, is_name, position_name
+from ckptfmt._model.strides import Shape
+from ckptfmt._model.tensor import Tensor
+from ckptfmt.converters.torch import _algorithms
+from ckptfmt.converters.torch._binding import possible_owners
+from ckptfmt.converters.torch._containers import emptied, refilled
+from ckptfmt.converters.torch._vocabulary import PARAMETER
+
+# A model's name prefix → its weights, under their full names.
+Models = Mapping[str, Mapping[str, Tensor]]
+
+_BUFFER = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|weight_u|_u|_v)$")
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+_FACTORS = {"row_var", "col_var", "mu_product"}
+_FULL_SHAPED = {slot for roles in _algorithms.ROLES.values() for slot in roles} - _FACTORS
+
+
+def is_optimizer(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("state"), dict):
+        return False
+    state = value["state"]
+    if "param_groups" not in value:
+        numbered = all(re.fullmatch(r"\d{1,18}", str(key)) for key in state if _is_id(key))
+        slots = list(state.values())
+        return (
+            numbered
+            and all(map(_is_id, state))
+            and all(map(_is_slots, slots))
+            and any(type(slot) is Tensor for own in slots for slot in own.values())
+        )
+    groups = value["param_groups"]
+    if type(groups) is not list or not all(map(_is_group, groups)):
+        return False
+    ids = [id for group in groups for id in group["params"]]
+    return len(set(ids)) == len(ids)
+
+
+def _is_id(key: Any) -> bool:
+    return (type(key) is int and key.bit_length() <= 64) or (type(key) is str and is_name(key))
+
+
+def _is_group(group: Any) -> bool:
+    ids = group.get("params") if isinstance(group, dict) else None
+    return type(ids) is list and all(map(_is_id, ids))
+
+
+def _is_slots(slots: Any) -> bool:
+    return isinstance(slots, dict) and all(map(is_name, slots))
+
+
+def from_state_dict(
+    saved: dict[Any, Any], models: Models, note: Callable[[str], None]
+) -> tuple[Optimizer, dict[str, Any]]:
+    """The optimizer, and the layout that gives this state dict back."""
+    groups, state = saved.get("param_groups", []), saved["state"]
+    grouped_ids = [group["params"] for group in groups] or [sorted(state, key=int)]
+    ids = [id for group in grouped_ids for id in group]
+    slots = {id: state[id] for id in ids if _is_slots(state.get(id))}
+    spellings = _recorded_names(groups, ids)
+    if spellings is not None:
+        found = _resolve(spellings, [slots.get(id, {}) for id in ids], models)
+    else:
+        shapes = [[_owner_shape(slots.get(id, {})) for id in group] for group in grouped_ids]
+        owners = possible_owners(shapes, _candidates(models))
+        found = [own.pop() if len(own) == 1 else None for own in owners]
+    named = {id: name for id, name in zip(ids, found, strict=True) if name is not None}
+    # Parameters without state may stay nameless: they have nothing to misplace.
+    bound = (named or not ids) and all(id in named for id in slots if slots[id])
+    names = {
+        id: named[id] if bound and id in named else position_name(position)
+        for position, id in enumerate(ids)
+    }
+    if bound and spellings is None:
+        note("optimizer slots were bound by shape, assuming that groups follow module order")
+
+    listed = ("params", "param_names") if spellings and "param_names" in groups[0] else ("params",)
+    settings = [{k: v for k, v in group.items() if k not in listed} for group in groups]
+    slot_names = {name for own in slots.values() for name in own}
+    algorithm = _algorithms.identify(settings, slot_names)
+    shared = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+    if strays := {key: value for key, value in state.items() if key not in slots}:
+        shared["state"] = strays
+    steps = [own["step"] for own in slots.values() if "step" in own]
+    optimizer = Optimizer(
+        algorithm=algorithm,
+        variant=_algorithms.variant(algorithm, settings),
+        groups=[
+            Group([names[id] for id in group["params"]], own)
+            for group, own in zip(groups, settings, strict=True)
+        ],
+        step=shared_counter(map(as_counter, steps)),
+        slots={names[id]: slots[id] for id in (state if groups else ids) if id in slots},
+        roles={
+            s: r for s, r in _algorithms.ROLES.get(algorithm or "", {}).items() if s in slot_names
+        },
+        shared=shared,
+        binding="unbound" if not bound else "inferred" if spellings is None else "recorded",
+    )
+    layout = {
+        "ids": None if ids == list(range(len(ids))) else ids,
+        "spellings": spellings and dict(zip(names.values(), spellings, strict=True)),
+        "outer": emptied(saved),
+        "keys": list(saved),
+        "state": emptied(state),
+        "groups": [(emptied(group), list(group)) for group in groups],
+    }
+    return optimizer, layout
+
+
+def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> dict[Any, Any]:
+    """`layout` may be empty, or have been made for the optimizer before it was edited."""
+    parameters, spellings = optimizer.parameters, layout.get("spellings") or {}
+    listed = layout.get("ids") or []
+    if spellings and listed == list(spellings.values()):
+        listed = [spellings.get(name, name) for name in parameters]
+    ids = dict(
+        zip(
+            parameters,
+            listed if len(listed) == len(parameters) else range(len(parameters)),
+            strict=True,
+        )
+    )
+    own_groups = list(optimizer.groups) or [Group(parameters)] * (not layout)
+    shapes = layout.get("groups") or [({}, [])]
+    groups = []
+    for index, group in enumerate(own_groups):
+        shell, keys = shapes[min(index, len(shapes) - 1)]
+        items = {**group.hyperparameters, "params": [ids[name] for name in group.parameters]}
+        if spellings and "param_names" in keys:
+            items["param_names"] = [spellings.get(name, name) for name in group.parameters]
+        groups.append(_in_order(shell, keys, items))
+    state = {ids[name]: dict(slots) for name, slots in optimizer.slots.items()}
+    shared = dict(optimizer.shared)
+    strays = shared.pop("state") if isinstance(shared.get("state"), dict) else {}
+    items = {"state": refilled(layout.get("state", {}), (strays | state).items())}
+    if groups or "param_groups" in layout.get("keys", ()):
+        items["param_groups"] = groups
+    others = {key: value for key, value in shared.items() if key not in items}
+    return _in_order(layout.get("outer", {}), layout.get("keys", []), items | others)
+
+
+def _in_order(shell: Any, keys: list[Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    ordered = {key: items[key] for key in keys if key in items} | items
+    return refilled(shell, ordered.items())  # type: ignore[no-any-return]
+
+
+def _recorded_names(groups: list[dict[Any, Any]], ids: list[Any]) -> list[str] | None:
+    listed = [group.get("param_names") for group in groups]
+    lengths = [len(group["params"]) for group in groups]
+    if groups and [type(names) is list and len(names) for names in listed] == lengths:
+        names = [name for own in listed for name in own or []]
+    else:
+        names = [id for id in ids if type(id) is str and not id.isdigit()]
+    return names if ids and len(names) == len(ids) and all(map(is_name, names)) else None
+
+
+def _resolve(names: list[str], slots: list[dict[str, Any]], models: Models) -> Sequence[str | None]:
+    """The weights that recorded names stand for, whatever prefix either side has."""
+    nameless = [None] * len(names)
+    if len(set(names)) < len(names):
+        return nameless
+    weights = {name: tensor for own in models.values() for name, tensor in own.items()}
+    first_names: dict[object, str] = {}
+    canonical = {n: first_names.setdefault(t._identity, n) for n, t in weights.items()}
+    for spell in (str, lambda name: _WRAPPERS.sub("", name)):
+        known = {spell(name): first for name, first in canonical.items()}
+        readings = {tuple(known.get(spell(prefix + n)) for n in names) for prefix in {"", *models}}
+        whole = [
+            reading
+            for reading in readings
+            if len(set(reading) - {None}) == len(names)
+            and all(_all_fit(own, weights[n]) for own, n in zip(slots, reading, strict=True) if n)
+        ]
+        if whole:
+            return whole[0] if len(whole) == 1 else nameless
+    # The file may hold some of the weights, or none. The names are still what was recorded.
+    fitting = all(
+        _all_fit(own, weights[n]) for own, n in zip(slots, names, strict=True) if n in weights
+    )
+    return names if fitting and len(models) <= 1 else nameless
+
+
+def _all_fit(slots: Mapping[str, Any], weight: Tensor) -> bool:
+    return all(fits(s.shape, weight.shape) for s in slots.values() if type(s) is Tensor)
+
+
+def _candidates(models: Models) -> list[list[tuple[str, Shape]]]:
+    seen: set[object] = set()
+    candidates = []
+    for weights in models.values():
+        marked = any(PARAMETER in tensor._tags for tensor in weights.values())
+        own = []
+        for name, tensor in weights.items():
+            trainable = PARAMETER in tensor._tags if marked else not _BUFFER.search(name)
+            if trainable and tensor.dtype.inexact and tensor._identity not in seen:
+                seen.add(tensor._identity)
+                own.append((name, tensor.shape))
+        candidates += [own] if own else []
+    return candidates
+
+
+def _owner_shape(slots: Mapping[str, Any]) -> Shape | None:
+    """The shape of the weight that these slots belong to, if they tell."""
+    shapes = {name: value.shape for name, value in slots.items() if type(value) is Tensor}
+    if full := [shapes[name] for name in shapes if name in _FULL_SHAPED]:
+        return full[0]
+    if "row_var" in shapes and "col_var" in shapes:
+        return shapes["row_var"][:-1] + shapes["col_var"][-1:]
+    if "exp_avg_sq_row" in shapes and "exp_avg_sq_col" in shapes:
+        return shapes["exp_avg_sq_row"] + shapes["exp_avg_sq_col"][-1:]
+    distinct = set(shapes.values()) - {()}
+    return distinct.pop() if len(distinct) == 1 else None

@@ -1,0 +1,185 @@
+"""Running a pickle's opcodes without importing, calling or hashing anything.
+
+The result is a raw graph of atoms, lists, tuples, Globals and Records, in which even dicts
+are Records. It may share and cycle at will; `_pickle_tree` makes a bounded tree of it.
+"""
+
+import pickletools
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.records import Global, Record
+from ckptfmt._storage.source import parsing
+
+DICT = Global("builtins", "dict")
+_SET, _FROZENSET = Global("builtins", "set"), Global("builtins", "frozenset")
+
+_MOVED_MODULES = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core.numeric": "numpy._core.numeric",
+    "pathlib._local": "pathlib",
+}
+_PYTHON2_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
+
+_LITERALS = frozenset(
+    {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"}
+    | {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
+    | {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8"}
+)
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+
+@dataclass(slots=True)
+class Persistent:
+    """A reference to something outside the pickle."""
+
+    id: Any
+
+
+def run(stream: Any) -> tuple[Any, list[Persistent]]:
+    """Read one pickle. Returns its value, and all its persistent references."""
+    machine = _Machine()
+    with parsing("the pickle"):
+        for opcode, argument, _ in pickletools.genops(stream):
+            machine.step(opcode.name, argument)
+        return machine.stack.pop(), machine.persistents
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.persistents: list[Persistent] = []
+        self._below_marks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def step(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        if name in _LITERALS:
+            stack.append(argument)
+        elif name in ("BINPUT", "LONG_BINPUT", "PUT"):
+            self._memo[argument] = stack[-1]
+        elif name in ("BINGET", "LONG_BINGET", "GET"):
+            stack.append(self._memo[argument])
+        elif name in _CONSTANTS:
+            stack.append(_CONSTANTS[name])
+        elif name == "MARK":
+            self._below_marks.append(stack)
+            self.stack = []
+        elif name == "MEMOIZE":
+            self._memo[len(self._memo)] = stack[-1]
+        elif name not in ("PROTO", "FRAME", "STOP") and not self._change(name):
+            value = self._make(name, argument)
+            self.stack.append(value)
+
+    def _take(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def _since_mark(self) -> list[Any]:
+        items, self.stack = self.stack, self._below_marks.pop()
+        return items
+
+    def _make(self, name: str, argument: Any) -> Any:
+        match name:
+            case "TUPLE":
+                return tuple(self._since_mark())
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self._take(int(name[-1])))
+            case "REDUCE" | "NEWOBJ":
+                return _call(*self._take(2), new=name == "NEWOBJ")
+            case "BINPERSID":
+                self.persistents.append(Persistent(self.stack.pop()))
+                return self.persistents[-1]
+            case "EMPTY_LIST" | "LIST":
+                return self._since_mark() if name == "LIST" else []
+            case "EMPTY_DICT" | "DICT":
+                return Record(DICT, entries=_pairs(self._since_mark() if name == "DICT" else []))
+            case "EMPTY_SET":
+                return Record(_SET, ([],))
+            case "FROZENSET":
+                return Record(_FROZENSET, (self._since_mark(),))
+            case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
+                return _python2_string(argument)
+            case "BYTEARRAY8":
+                return Record(Global("builtins", "bytearray"), (bytes(argument),))
+            case "GLOBAL":
+                return _global(*argument.split(" ", 1))
+            case "STACK_GLOBAL":
+                return _global(*self._take(2))
+            case "NEWOBJ_EX":
+                cls, args, kwargs = self._take(3)
+                record = _call(cls, args, new=True)
+                record.kwargs = {_text(key): value for key, value in kwargs.entries}
+                return record
+            case "OBJ":
+                cls, *args = self._since_mark()
+                return _call(cls, tuple(args), new=not args)
+            case "INST":
+                args = self._since_mark()
+                return _call(_global(*argument.split(" ", 1)), tuple(args), new=not args)
+            case "DUP":
+                return self.stack[-1]
+        raise UnsupportedError(f"the pickle uses the opcode {name}, which torch.save never writes")
+
+    def _change(self, name: str) -> bool:
+        """Run an opcode that pushes nothing; False if it is of another kind."""
+        match name:
+            case "APPEND" | "APPENDS":
+                items = self._take(1) if name == "APPEND" else self._since_mark()
+                target = self.stack[-1]
+                (target if type(target) is list else self._record().items).extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2) if name == "SETITEM" else self._since_mark()
+                self._record().entries.extend(_pairs(items))
+            case "ADDITEMS":
+                items = self._since_mark()
+                self._record().args[0].extend(items)
+            case "BUILD":
+                state = self.stack.pop()
+                self._record().state = state
+            case "POP" if self.stack:
+                self.stack.pop()
+            case "POP" | "POP_MARK":
+                self._since_mark()
+            case _:
+                return False
+        return True
+
+    def _record(self) -> Record:
+        target = self.stack[-1]
+        if type(target) is not Record:
+            raise InvalidFileError(f"the pickle would modify a {type(target).__name__}")
+        return target
+
+
+def _call(cls: Any, args: Any, *, new: bool) -> Record:
+    if type(cls) not in (Global, Record, Persistent) or type(args) is not tuple:
+        raise InvalidFileError("the pickle calls something that is not a class or a function")
+    return Record(cls, args, new=new)
+
+
+def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise InvalidFileError("the pickle has a name that is not text")
+    value.encode()
+    return value
+
+
+def _global(module: Any, name: Any) -> Global:
+    if _text(module) == "__builtin__":
+        name = _PYTHON2_BUILTINS.get(_text(name), name)
+    return Global(_MOVED_MODULES.get(module, module), _text(name))
+
+
+def _python2_string(latin1: str) -> str | bytes:
+    raw = latin1.encode("latin1")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw

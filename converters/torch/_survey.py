@@ -1,0 +1,179 @@
+"""Finding the models, optimizers and counters in whatever was passed to torch.save."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptfmt._model.counters import as_counter
+from ckptfmt._model.flat import Namer, tree_name
+from ckptfmt._model.optimizer import is_name
+from ckptfmt._model.records import Record
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.tree import Path
+from ckptfmt.converters.torch._containers import children
+from ckptfmt.converters.torch._optimizers import is_optimizer
+from ckptfmt.converters.torch._vocabulary import tensor_in
+
+_MAIN_MODEL = re.compile(
+    r"(model|net|network|module)?_?(state_dict|state|weights|params)?|model_dict", re.IGNORECASE
+)
+_NEVER_WEIGHTS = re.compile(
+    r"hyper_?param|hparams|^(args|cfg|config|callbacks|loops|metrics)$|extra_state$"
+    r"|(^|_)(rng|random|scheduler|schedulers|scaler)(_|$)"
+)
+_AVERAGED = re.compile(r"(^|[_/.])(ema|swa|avg|averaged?)([_/.]|$)", re.IGNORECASE)
+_WEIGHT_NAME = re.compile(r"(^|\.)(weight|bias)(_|$)")
+
+# In order of preference.
+COUNTERS: dict[str, list[Path]] = {
+    "step": [
+        *(
+            (key,)
+            for key in ("global_step", "step", "num_updates", "iteration", "iter", "iter_num")
+        ),
+        ("optimizer_history", -1, "num_updates"),
+        ("optim", "_step"),
+        ("meta", "iter"),
+    ],
+    "epoch": [
+        ("epoch",),
+        ("current_epoch",),
+        ("extra_state", "train_iterator", "epoch"),
+        ("meta", "epoch"),
+    ],
+}
+
+
+@dataclass
+class Survey:
+    """Where things are.
+
+    Attributes:
+        models: the path of a container of weights → the prefix of their names.
+        averages: the paths of containers of averaged weights.
+        optimizers: path → name.
+        counters: "step" or "epoch" → path.
+    """
+
+    models: dict[Path, str] = field(default_factory=dict)
+    averages: list[Path] = field(default_factory=list)
+    optimizers: dict[Path, str] = field(default_factory=dict)
+    counters: dict[str, Path] = field(default_factory=dict)
+
+
+def survey(root: Any) -> Survey:
+    containers = dict(_containers(root, ()))
+    optimizers = [path for path, value in containers.items() if is_optimizer(value)]
+    holders = {p: v for p, v in containers.items() if p not in optimizers and weights_in(v)}
+    models = [path for path, value in holders.items() if _is_model(path, value)]
+    averages = [path for path in models if _AVERAGED.search(tree_name(path))]
+    if len(averages) == len(models):
+        averages = []
+    if not models:  # Nothing looks like a state dict, so any tensor that isn't a score counts.
+        models = [p for p, v in holders.items() if any(t.ndim for t in weights_in(v).values())]
+        models = models or [path for path in holders if path == () and not optimizers]
+    found = Survey(
+        models=_prefixes({path: holders[path] for path in models if path not in averages}),
+        averages=averages,
+        optimizers=_optimizer_names(optimizers),
+    )
+    for counter, paths in COUNTERS.items():
+        for path in paths:
+            value = value_at(root, path)
+            is_weight = path[:-1] in found.models and type(value) is Tensor
+            if not is_weight and as_counter(value) is not None:
+                found.counters.setdefault(counter, path)
+    return found
+
+
+def weights_in(container: Any) -> dict[Any, Tensor]:
+    """The tensors in a container that can be given a name."""
+    return {
+        key: tensor
+        for key, value in children(container)
+        if (tensor := tensor_in(value)) and (is_name(key) or not isinstance(container, dict))
+    }
+
+
+def fields(value: Any) -> Any:
+    """A record's attributes; anything else as it is."""
+    return value.state if type(value) is Record else value
+
+
+def value_at(root: Any, path: Path) -> Any:
+    for key in path:
+        holder = fields(root)
+        if isinstance(holder, dict):
+            root = holder.get(key)
+        else:
+            root = holder[key] if type(holder) is list and holder and key == -1 else None
+    return root
+
+
+def _containers(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if not children(value):
+        return
+    yield path, value
+    if is_optimizer(value):
+        return
+    for key, child in children(value):
+        if type(key) is int or (is_name(key) and not _NEVER_WEIGHTS.search(key)):
+            yield from _containers(child, (*path, key))
+
+
+def _is_main(path: Path) -> bool:
+    return all(type(key) is str and _MAIN_MODEL.fullmatch(key) for key in path)
+
+
+def _is_model(path: Path, container: Any) -> bool:
+    if not isinstance(container, dict):
+        return False
+    weights = weights_in(container)
+    dotted = [key for key, tensor in weights.items() if "." in key and tensor.ndim]
+    if hasattr(container, "_metadata") or any(map(_WEIGHT_NAME.search, dotted)):
+        return True
+    # Beside other entries, a tensor called "weight" may be anything, such as a loss's.
+    only_tensors = len(weights) == len(container)
+    plausible = bool(dotted) or any(map(_WEIGHT_NAME.search, weights))
+    return (only_tensors and plausible) or (path != () and _is_main(path))
+
+
+def _prefixes(models: dict[Path, Any]) -> dict[Path, str]:
+    """Prefixes as short as can be, such that a weight's name tells which model it is in."""
+    full = {path: "".join(f"{key}." for key in path) for path in models}
+    short = {path: re.sub(r"[._]state(_dict)?\.$", ".", prefix) for path, prefix in full.items()}
+    main = [path for path in models if _is_main(path) or len(models) == 1]
+    unprefixed = short | {main[0]: ""} if len(main) == 1 else short
+    for prefixes in (unprefixed, short, full):
+        if _are_telling(prefixes, models):
+            return prefixes
+    return {path: f"{number}." for number, path in enumerate(models)}
+
+
+def _are_telling(prefixes: dict[Path, str], models: dict[Path, Any]) -> bool:
+    distinct = set(prefixes.values())
+    return len(distinct) == len(prefixes) and all(
+        longest_prefix(f"{prefix}{key}", distinct) == prefix
+        for path, prefix in prefixes.items()
+        for key in weights_in(models[path])
+    )
+
+
+def longest_prefix(name: str, prefixes: set[str]) -> str | None:
+    end = len(name)
+    while end >= 0:
+        end = name.rfind(".", 0, end)
+        if name[: end + 1] in prefixes:
+            return name[: end + 1]
+    return None
+
+
+def _optimizer_names(paths: list[Path]) -> dict[Path, str]:
+    if len(paths) == 1:
+        return {paths[0]: "main"}
+    namer = Namer()
+    names = [re.sub(r"^optimizers?/|[/_]state_dict$", "", tree_name(path)) for path in paths]
+    return {
+        path: namer.claim(name.replace("/", ".")) for path, name in zip(paths, names, strict=True)
+    }

@@ -1,0 +1,71 @@
+"""The names that torch's pickles use for tensors and their parts."""
+
+from typing import Any
+
+from ckptfmt._model.dtypes import DType
+from ckptfmt._model.records import Global, Record
+from ckptfmt._model.tensor import Tensor
+
+FORMAT_NAME = "torch"
+PICKLE = "data.pkl"
+BYTE_ORDER = "byteorder"
+MANIFEST = "ckptfmt.json"
+
+PARAMETER = "parameter"
+REQUIRES_GRAD = "requires_grad"
+
+REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
+REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
+REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
+REBUILD_PARAMETER = Global("torch._utils", "_rebuild_parameter")
+
+# Records of these two wrap a tensor, their first argument, that has attributes or a subclass.
+PARAMETER_WITH_STATE = Global("torch._utils", "_rebuild_parameter_with_state")
+FROM_TYPE = Global("torch._tensor", "_rebuild_from_type_v2")
+
+UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")
+STORAGES = {
+    DType.BOOL: Global("torch", "BoolStorage"),
+    DType.INT8: Global("torch", "CharStorage"),
+    DType.INT16: Global("torch", "ShortStorage"),
+    DType.INT32: Global("torch", "IntStorage"),
+    DType.INT64: Global("torch", "LongStorage"),
+    DType.UINT8: Global("torch", "ByteStorage"),
+    DType.BFLOAT16: Global("torch", "BFloat16Storage"),
+    DType.FLOAT16: Global("torch", "HalfStorage"),
+    DType.FLOAT32: Global("torch", "FloatStorage"),
+    DType.FLOAT64: Global("torch", "DoubleStorage"),
+    DType.COMPLEX64: Global("torch", "ComplexFloatStorage"),
+    DType.COMPLEX128: Global("torch", "ComplexDoubleStorage"),
+}
+STORAGE_ELEMENTS = {
+    **{storage: dtype for dtype, storage in STORAGES.items()},
+    UNTYPED_STORAGE: DType.UINT8,
+    Global("torch", "QInt8Storage"): DType.INT8,
+    Global("torch", "QInt32Storage"): DType.INT32,
+    Global("torch", "QUInt8Storage"): DType.UINT8,
+    Global("torch", "QUInt4x2Storage"): DType.UINT8,
+    Global("torch", "QUInt2x4Storage"): DType.UINT8,
+}
+
+# One element of this type is two of ours, along the last axis.
+FLOAT4_PAIR = "float4_e2m1fn_x2"
+DTYPE_NAMES = {dtype: dtype.value for dtype in DType if dtype.bits >= 8}
+DTYPE_NAMES[DType.FLOAT4_E2M1FN] = FLOAT4_PAIR
+DTYPES = {Global("torch", name): dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def storage_contents(value: Any) -> Tensor | None:
+    """A storage is a record whose one argument is a tensor of its elements."""
+    if type(value) is not Record or len(value.args) != 1 or type(value.cls) is not Global:
+        return None
+    [contents] = value.args
+    fits = type(contents) is Tensor and contents.dtype == STORAGE_ELEMENTS.get(value.cls)
+    return contents if fits else None
+
+
+def tensor_in(value: Any) -> Tensor | None:
+    """A tensor, whether bare or wrapped."""
+    if type(value) is Record and value.cls in (PARAMETER_WITH_STATE, FROM_TYPE) and value.args:
+        value = value.args[0]
+    return value if type(value) is Tensor else None
