@@ -72,7 +72,9 @@ def _allocate(root: Any, key: str, tensor: Tensor) -> int:
         fill_time="never",
         track_times=False,
     )
-    return dataset.id.get_offset() or 0
+    if not tensor.shape:  # h5py drops the properties of a scalar, which gets its place on a write.
+        dataset[()] = 0
+    return int(dataset.id.get_offset()) if tensor.nbytes else 0
 
 
 def _restore_structure(root: Any, layout: dict[str, Any], checkpoint: Checkpoint) -> None:
