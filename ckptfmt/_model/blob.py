@@ -132,6 +132,8 @@ class Generated(Blob):
         self._piece, self._start = memoryview(b""), 0
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        if not buffer:
+            return
         with self._lock:
             try:
                 self._advance(buffer, offset)

@@ -48,14 +48,16 @@ def require_success(report: ResetReport) -> None:
     if report.extra:
         lines += [f"The target has no place for {counted(len(report.extra), 'extra tensor')}:"]
         lines += _listed(report.extra)
-        optimizer = "--optimizer ignore, " * any(map(_is_optimizer_state, report.extra))
+        optimizer = "--optimizer ignore or " * any(map(_is_optimizer_state, report.extra))
         lines += [
             f"Leave them out with {optimizer}--extra ignore, or place one with --map OLD=NEW."
         ]
     if report.missing:
         lines += [f"The source has no value for {counted(len(report.missing), 'missing tensor')}:"]
         lines += _listed(report.missing)
-        optimizer = "--optimizer ignore or fresh, " * any(map(_is_optimizer_state, report.missing))
+        optimizer = "--optimizer ignore, --optimizer fresh or " * any(
+            map(_is_optimizer_state, report.missing)
+        )
         lines += [
             f"Go without them with {optimizer}--missing keep, or fill one with --map OLD=NEW."
         ]
