@@ -5,6 +5,7 @@ The library's writer needs every tensor in memory, and scrambles transposed arra
 
 import struct
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 import msgspec
@@ -95,6 +96,11 @@ def parse(blob: Blob, header: bytes) -> tuple[dict[str, str], dict[str, Tensor]]
             )
         shape = checked_shape(entry.shape, name)
         begin, end = entry.data_offsets
+        if prod(shape) * dtype.bits % 8:
+            raise InvalidFileError(
+                f"tensor {name!r} is {dtype}{list(shape)}, which ends within a byte",
+                rule="tensor-size",
+            )
         if end - begin != dtype.nbytes(shape):
             raise InvalidFileError(
                 f"tensor {name!r} has {end - begin} bytes, but {dtype}{list(shape)} takes "

@@ -2,7 +2,7 @@
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError
-from ckptfmt._native import container
+from ckptfmt._native import container, schema
 from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.checksums import BLANK_DIGEST, is_sealed, seal
@@ -15,7 +15,7 @@ _PREFIX = b'{"__metadata__":{"format":"pt","ckptfmt.checksum":"'
 _CHECKSUM_AT = container.LENGTH.size + len(_PREFIX)
 
 _CARRIER = Carrier(
-    name="ckptfmt", holds=container.holds, reserved=lambda _: {container.METADATA}, copies=False
+    name=schema.NATIVE, holds=container.holds, reserved=lambda _: {container.METADATA}, copies=False
 )
 
 
@@ -50,7 +50,7 @@ def _write(checkpoint: Checkpoint, output: Output) -> None:
 
 
 FORMAT = Format(
-    name="ckptfmt",
+    name=schema.NATIVE,
     suffixes=(".ckptfmt",),
     summary="the native format; also a valid safetensors file",
     detect=_detect,

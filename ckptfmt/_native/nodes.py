@@ -8,19 +8,27 @@ from typing import Any
 import numpy as np
 
 from ckptfmt._model import limits
-from ckptfmt._model.dtypes import BY_NAME, from_numpy
-from ckptfmt._model.errors import InvalidFileError
+from ckptfmt._model.dtypes import BY_NAME, Array, DType, from_numpy
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.plain import array_from_bytes, from_record, to_record
 from ckptfmt._model.records import Global, Record
-from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.tree import Path
+from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._model.tree import Path, path_text
 from ckptfmt._native import schema
 from ckptfmt._native.schema import Node
 from ckptfmt._native.strict_json import too_deep
 
 # Longer byte strings are kept as tensors, since the header has a size limit.
 _INLINE_BYTES = 2**16
+
+# A slot's value lies in its parameter's slots, which count as a level of nesting.
+SLOT_DEPTH = 1
+
+_TYPE_STRING = re.compile(
+    r"[<>|]([biufcSUV][1-9][0-9]{0,7}|[Mm]8(\[([1-9][0-9]{0,8})?([YMWDhm]|[munpfa]?s)\])?)"
+)
+_CONTAINERS = (schema.ListNode, schema.TupleNode, schema.DictNode, schema.RecordNode)
 
 
 class Encoder:
@@ -29,11 +37,21 @@ class Encoder:
     def __init__(self, store: Callable[[Path, Tensor], int]) -> None:
         self._store = store
         self._record_ids: dict[Record, int] = {}
+        self._longest_path = 0
 
-    def mapping(self, value: Mapping[Any, Any], path: Path) -> schema.DictNode:
-        return schema.DictNode(self._pairs(value.items(), path))
+    def tree(self, value: Any, path: Path, depth: int = 0) -> Node:
+        self._begin(path, depth)
+        return self._node(value, path)
 
-    def node(self, value: Any, path: Path) -> Node:
+    def mapping(self, value: Mapping[Any, Any], path: Path) -> schema.DictTree:
+        self._begin(path, 0)
+        return schema.DictTree("dict", self._pairs(value.items(), path))
+
+    def _begin(self, path: Path, depth: int) -> None:
+        self._record_ids = {}
+        self._longest_path = len(path) + limits.NESTING - depth - 1
+
+    def _node(self, value: Any, path: Path) -> Node:
         cls = type(value)
         if value is None or cls is bool:
             return value  # type: ignore[no-any-return]
@@ -56,7 +74,7 @@ class Encoder:
         if cls is tuple:
             return schema.TupleNode(self._items(value, path))
         if cls is dict:
-            return self.mapping(value, path)
+            return schema.DictNode(self._pairs(value.items(), path))
         if cls is Tensor:
             return schema.TensorNode(self._store(path, value), value._tags)
         if cls is Global:
@@ -73,6 +91,7 @@ class Encoder:
         return self._record(record, None, path)
 
     def _numpy(self, value: Any, path: Path) -> Node:
+        check_rank(value.ndim, path)
         known = from_numpy(value.dtype) if value.dtype.isnative else None
         is_array = isinstance(value, np.ndarray)
         if is_array and known:
@@ -82,21 +101,38 @@ class Encoder:
 
     def _record(self, record: Record, id: int | None, path: Path) -> schema.RecordNode:
         return schema.RecordNode(
-            self.node(record.cls, path),
+            self._node(record.cls, (*path, "class")),
             id,
             self._items(record.args, path),
-            [(key, self.node(value, (*path, key))) for key, value in record.kwargs.items()],
+            [(key, self._node(value, (*path, key))) for key, value in record.kwargs.items()],
             record.new,
-            self.node(record.state, (*path, "state")),
+            self._node(record.state, (*path, "state")),
             self._items(record.items, path),
             self._pairs(record.entries, path),
         )
 
     def _items(self, items: Any, path: Path) -> list[Node]:
-        return [self.node(item, (*path, index)) for index, item in enumerate(items)]
+        self._check_depth(path)
+        return [self._node(item, (*path, index)) for index, item in enumerate(items)]
 
     def _pairs(self, pairs: Any, path: Path) -> list[tuple[Node, Node]]:
-        return [(self.node(key, path), self.node(value, (*path, key))) for key, value in pairs]
+        self._check_depth(path)
+        return [(self._node(k, (*path, k)), self._node(v, (*path, k))) for k, v in pairs]
+
+    def _check_depth(self, path: Path) -> None:
+        # The model counts a structured array as a leaf, but here it takes several levels.
+        if len(path) > self._longest_path:
+            raise UnsupportedError(
+                f"{path_text(path[:4])}/... would be nested more than {limits.NESTING} deep"
+            )
+
+
+def check_rank(rank: int, path: Path) -> None:
+    """NumPy allows more dimensions than a reader would."""
+    if rank > limits.RANK:
+        raise UnsupportedError(
+            f"{path_text(path)!r} has {rank} dimensions, over the limit of {limits.RANK}"
+        )
 
 
 def _is_flat(dtype: np.dtype[Any]) -> bool:
@@ -106,25 +142,33 @@ def _is_flat(dtype: np.dtype[Any]) -> bool:
 
 
 class Decoder:
-    """Decodes the trees of one manifest, in the order in which they were encoded."""
+    """Decodes the trees of one manifest. `tensor` looks one up by its index there."""
 
     def __init__(self, tensor: Callable[[int], Tensor]) -> None:
         self._tensor = tensor
         self._records: dict[int, Record] = {}
+        self._stored: set[int] = set()
 
-    def value(self, node: Node, depth: int = 0) -> Any:
+    def tree(self, node: Node, depth: int = 0) -> Any:
+        self._records = {}
+        return self._value(node, depth)
+
+    def mapping(self, root: schema.DictTree) -> Any:
+        return self.tree(schema.DictNode(root.items))
+
+    def _value(self, node: Node, depth: int) -> Any:
         if node is None or isinstance(node, int | str):
             return node
-        if depth > limits.NESTING:
+        if depth >= limits.NESTING and isinstance(node, _CONTAINERS):
             raise too_deep("the manifest")
         match node:
             case schema.TensorNode():
                 tensor = self._tensor(node.tensor)
                 return tensor._tagged(node.tags) if node.tags else tensor
             case schema.FloatNode():
-                return float(node.value)
+                return float(_one_line(node.value))
             case schema.IntNode():
-                return int(node.hex, 16)
+                return int(_one_line(node.hex), 16)
             case schema.BytesNode():
                 return node.data
             case schema.ListNode():
@@ -134,8 +178,7 @@ class Decoder:
             case schema.DictNode():
                 return _unique_dict(self._pairs(node.items, depth))
             case schema.StoredNode():
-                tensor = self._tensor(node.tensor)
-                return tensor.numpy() if node.kind == "array" else tensor.tobytes()
+                return self._read_stored(node)
             case schema.GlobalNode():
                 return Global(node.module, node.name)
             case schema.RecordNode():
@@ -146,25 +189,47 @@ class Decoder:
                 return self._records[node.id]
         return _raw_value(node)
 
+    def _read_stored(self, node: schema.StoredNode) -> Array | bytes:
+        tensor = self._tensor(node.tensor)
+        # Each use is read into memory, so repeating one would be a bomb.
+        if node.tensor in self._stored:
+            raise InvalidFileError(
+                f"tensor number {node.tensor} is used by two stored nodes", rule="tensor-use"
+            )
+        self._stored.add(node.tensor)
+        if node.kind == "array":
+            return tensor.numpy()
+        if tensor.dtype != DType.UINT8 or tensor.ndim != 1:
+            raise _bad_value(f"a byte string is stored as {describe(tensor)}")
+        return tensor.tobytes()
+
     def _record(self, node: schema.RecordNode, depth: int) -> Any:
         record = Record(Global("", ""), new=node.new)
         if node.id is not None and self._records.setdefault(node.id, record) is not record:
             raise _bad_reference(f"record {node.id} is defined twice")
-        record.cls = self.value(node.cls, depth + 1)
-        if not isinstance(record.cls, Global | Record):
-            raise InvalidFileError("a record's class is not a name or a record", rule="tree-value")
+        has_id = isinstance(node.cls, schema.RecordNode) and node.cls.id is not None
+        if not has_id and not isinstance(node.cls, schema.GlobalNode | schema.RefNode):
+            raise _bad_value("a record's class is neither a name nor a record with an id")
+        record.cls = self._value(node.cls, depth + 1)
         record.args = tuple(self._items(node.args, depth))
         record.kwargs = _unique_dict(self._pairs(node.kwargs, depth))
-        record.state = self.value(node.state, depth + 1)
+        record.state = self._value(node.state, depth + 1)
         record.items = self._items(node.items, depth)
         record.entries = self._pairs(node.entries, depth)
         return from_record(record) if node.id is None else record
 
     def _items(self, nodes: list[Node], depth: int) -> list[Any]:
-        return [self.value(node, depth + 1) for node in nodes]
+        return [self._value(node, depth + 1) for node in nodes]
 
     def _pairs(self, pairs: Any, depth: int) -> list[tuple[Any, Any]]:
-        return [(self.value(key, depth + 1), self.value(item, depth + 1)) for key, item in pairs]
+        return [(self._value(key, depth + 1), self._value(item, depth + 1)) for key, item in pairs]
+
+
+def _one_line(number: str) -> str:
+    # The "$" of the schema's patterns lets a final newline pass in Python alone.
+    if number.endswith("\n"):
+        raise InvalidFileError("a number's text ends with a newline", rule="manifest-schema")
+    return number
 
 
 def _raw_value(node: schema.TextNode | schema.NumpyNode) -> Any:
@@ -173,26 +238,34 @@ def _raw_value(node: schema.TextNode | schema.NumpyNode) -> Any:
             return node.data.decode(errors="surrogatepass")
         if node.dtype in BY_NAME:
             dtype = BY_NAME[node.dtype].numpy()
-        elif re.fullmatch(r"[<>|][biufcSUVMm]\d{1,9}(\[\w+\])?", node.dtype):
+        elif _TYPE_STRING.fullmatch(node.dtype):
             dtype = np.dtype(node.dtype)
         else:
             raise ValueError
+        if len(node.shape or ()) > limits.RANK:
+            raise ValueError
         array = array_from_bytes(node.data, dtype, node.shape or ())
+        if dtype.kind == "U":  # NumPy takes any 32 bits for a character, and fails later.
+            node.data.decode(
+                "utf-32-be" if dtype.byteorder == ">" else "utf-32-le", "surrogatepass"
+            )
     except (TypeError, ValueError):
-        raise InvalidFileError(
-            "the data of a text or numpy node doesn't fit its type", rule="tree-value"
-        ) from None
+        raise _bad_value("the data of a text or numpy node doesn't fit its type") from None
     return array[()] if node.shape is None else array
 
 
 def _unique_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     try:
         mapping = dict(pairs)
-    except TypeError:
+    except (TypeError, ValueError):
         mapping = {}
     if len(mapping) != len(pairs):
         raise InvalidFileError("a dict has a repeated key, or a mutable one", rule="tree-keys")
     return mapping
+
+
+def _bad_value(message: str) -> InvalidFileError:
+    return InvalidFileError(message, rule="tree-value")
 
 
 def _bad_reference(message: str) -> InvalidFileError:

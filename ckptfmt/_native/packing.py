@@ -14,7 +14,7 @@ from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt._native import schema
-from ckptfmt._native.nodes import Encoder
+from ckptfmt._native.nodes import SLOT_DEPTH, Encoder, check_rank
 from ckptfmt._storage.checksums import BLANK_DIGEST, chunk_count, seal
 
 MANIFEST_START = b'{"ckptfmt":1,"checksum":"'
@@ -93,6 +93,7 @@ class Packing:
         return seal(msgspec.json.encode(self._manifest), len(MANIFEST_START))
 
     def _add(self, name: str, tensor: Tensor) -> int:
+        check_rank(tensor.ndim, (name,))
         self._named.append((name, tensor))
         return self._indices.setdefault(tensor._identity, len(self._indices))
 
@@ -134,7 +135,7 @@ class Packing:
             ],
             optimizers=[_optimizer(*item, encoder) for item in checkpoint.optimizers.items()],
             state=encoder.mapping(checkpoint.state, ("state",)),
-            origin=schema.OriginEntry(origin.format, encoder.node(origin.layout, ("origin",)))
+            origin=schema.OriginEntry(origin.format, encoder.tree(origin.layout, ("origin",)))
             if origin
             else None,
         )
@@ -159,7 +160,7 @@ def _optimizer(name: str, optimizer: Optimizer, encoder: Encoder) -> schema.Opti
         slots=[
             schema.SlotsEntry(
                 parameter,
-                [(s, encoder.node(value, (*root, parameter, s))) for s, value in slots.items()],
+                [(s, encoder.tree(v, (*root, parameter, s), SLOT_DEPTH)) for s, v in slots.items()],
             )
             for parameter, slots in optimizer.slots.items()
         ],

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 VERSION = 1
+NATIVE = "ckptfmt"
 FEATURES: frozenset[str] = frozenset()
 
 # Larger integers would not survive a parser that holds every number as a double.
@@ -111,6 +112,14 @@ Node: TypeAlias = (
 )
 
 
+class DictTree(_Object):
+    """A tree whose root is a dict node."""
+
+    # Not DictNode itself: outside a union, msgspec lets a tag be left out.
+    type: Literal["dict"]
+    items: list[tuple[Node, Node]]
+
+
 class TensorEntry(_Object):
     key: str
     dtype: str
@@ -129,7 +138,7 @@ class WeightEntry(_Object):
 
 class GroupEntry(_Object):
     parameters: list[str]
-    hyperparameters: DictNode
+    hyperparameters: DictTree
 
 
 class SlotsEntry(_Object):
@@ -143,10 +152,10 @@ class OptimizerEntry(_Object):
     step: Count | None
     binding: Literal["recorded", "inferred", "unbound"]
     roles: list[tuple[str, str]]
-    variant: DictNode
+    variant: DictTree
     groups: list[GroupEntry]
     slots: list[SlotsEntry]
-    shared: DictNode
+    shared: DictTree
 
 
 class OriginEntry(_Object):
@@ -166,7 +175,7 @@ class Manifest(_Object):
     tensors: list[TensorEntry]
     weights: list[WeightEntry]
     optimizers: list[OptimizerEntry]
-    state: DictNode
+    state: DictTree
     origin: OriginEntry | None
 
 

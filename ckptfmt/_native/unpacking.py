@@ -12,12 +12,14 @@ from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.tensor import Tensor, checked_shape, describe
 from ckptfmt._native import schema, strict_json
-from ckptfmt._native.nodes import Decoder
+from ckptfmt._native.nodes import SLOT_DEPTH, Decoder
 from ckptfmt._native.packing import MANIFEST_START, stand_in
 from ckptfmt._storage.checksums import DIGEST_LENGTH, Verified, chunk_count, is_sealed
-from ckptfmt._storage.source import Source
+from ckptfmt._storage.source import Source, parsing
 
 T = TypeVar("T")
+
+_HEX = "0123456789abcdef"
 
 IF_EDITED = (
     "If another tool edited the file on purpose, --ignore-manifest reads it as a plain one; "
@@ -47,9 +49,13 @@ def unpack(
         return tensors[index]
 
     try:
-        checkpoint = _checkpoint(manifest, tensor)
+        with parsing("plain data in the manifest"):
+            checkpoint = _checkpoint(manifest, tensor)
     except UsageError as error:  # The model's own check, which counts from the top.
         raise InvalidFileError(error.message, rule="tree-depth") from None
+    if unused and container == schema.NATIVE:
+        keys = some(manifest.tensors[index].key for index in sorted(unused))
+        raise InvalidFileError(f"nothing in the manifest uses {keys}", rule="tensor-use")
     # Nothing else would ever read the container's own tensors.
     for index in sorted(unused):
         for _ in tensors[index].chunks():
@@ -58,7 +64,7 @@ def unpack(
 
 
 def _parse(text: bytes) -> schema.Manifest:
-    start = re.match(rb'\{"ckptfmt":\d{1,9},"checksum":"', text)
+    start = re.match(rb'\{"ckptfmt":[1-9]\d{0,8},"checksum":"', text)
     if not start or not is_sealed(text, start.end()):
         raise InvalidFileError(f"the manifest is damaged. {IF_EDITED}", rule="manifest-checksum")
     if not text.startswith(MANIFEST_START):
@@ -124,7 +130,7 @@ def _tensors(
             if held.size != nbytes:
                 raise _mismatch(f"has {held.size} bytes for {key!r}, not {nbytes}")
             copies.append(held)
-        if len(entry.xxh3) != DIGEST_LENGTH * chunk_count(nbytes):
+        if len(entry.xxh3) != DIGEST_LENGTH * chunk_count(nbytes) or entry.xxh3.strip(_HEX):
             raise InvalidFileError(
                 f"tensor {entry.key!r} lacks one digest for each chunk", rule="tensor-digests"
             )
@@ -154,14 +160,14 @@ def _checkpoint(manifest: schema.Manifest, tensor: Callable[[int], Tensor]) -> C
         optimizers=_unique(optimizers, "optimizer"),
         step=manifest.step,
         epoch=manifest.epoch,
-        state=decoder.value(manifest.state),
-        origin=Origin(origin.format, decoder.value(origin.layout)) if origin else None,
+        state=decoder.mapping(manifest.state),
+        origin=Origin(origin.format, decoder.tree(origin.layout)) if origin else None,
     )
 
 
 def _optimizer(entry: schema.OptimizerEntry, decoder: Decoder) -> Optimizer:
     slots = (
-        (own.parameter, _unique(((s, decoder.value(node)) for s, node in own.values), "slot"))
+        (own.parameter, _unique(((s, decoder.tree(n, SLOT_DEPTH)) for s, n in own.values), "slot"))
         for own in entry.slots
     )
     return Optimizer(
@@ -169,10 +175,10 @@ def _optimizer(entry: schema.OptimizerEntry, decoder: Decoder) -> Optimizer:
         step=entry.step,
         binding=entry.binding,
         roles=_unique(entry.roles, "role of slot"),
-        variant=decoder.value(entry.variant),
-        groups=[Group(g.parameters, decoder.value(g.hyperparameters)) for g in entry.groups],
+        variant=decoder.mapping(entry.variant),
+        groups=[Group(g.parameters, decoder.mapping(g.hyperparameters)) for g in entry.groups],
         slots=_unique(slots, "parameter"),
-        shared=decoder.value(entry.shared),
+        shared=decoder.mapping(entry.shared),
     )
 
 
