@@ -1,0 +1,1 @@
+"""The definitions of the conformance files."""

@@ -1,0 +1,122 @@
+"""A checkpoint's content as JSON, in the notation that conformance/README.md explains."""
+
+import math
+
+import numpy as np
+
+from ckptfmt import Checkpoint, Global, Record, Tensor
+from ckptfmt._model.dtypes import from_numpy
+from ckptfmt._model.optimizer import is_name
+from ckptfmt._model.plain import to_record
+
+
+def describe(checkpoint: Checkpoint) -> dict:
+    aliases, origin = checkpoint.aliases, checkpoint.origin
+    weights = [
+        {"name": name, **_tensor(tensor)}
+        | _present(kind=checkpoint.kinds.get(name), tied_to=aliases.get(name))
+        for name, tensor in checkpoint.weights.items()
+    ]
+    return {
+        "step": checkpoint.step,
+        "epoch": checkpoint.epoch,
+        "weights": weights,
+        "optimizers": {name: _optimizer(own) for name, own in checkpoint.optimizers.items()},
+        "state": _tree(checkpoint.state),
+        "origin": origin and {"format": origin.format, "layout": _tree(origin.layout)},
+    }
+
+
+def _optimizer(optimizer):
+    return {
+        "algorithm": optimizer.algorithm,
+        "step": optimizer.step,
+        "binding": optimizer.binding,
+        "roles": dict(optimizer.roles),
+        "variant": _tree(optimizer.variant),
+        "groups": [
+            {"parameters": list(group.parameters), "hyperparameters": _tree(group.hyperparameters)}
+            for group in optimizer.groups
+        ],
+        "slots": {
+            parameter: {slot: _tree(value) for slot, value in slots.items()}
+            for parameter, slots in optimizer.slots.items()
+        },
+        "shared": _tree(optimizer.shared),
+    }
+
+
+def _tree(root):
+    numbers = {}
+
+    def show(value):
+        cls = type(value)
+        if cls is list:
+            return [show(item) for item in value]
+        if cls is tuple:
+            return {"tuple": show(list(value))}
+        if cls is dict:
+            return {"dict": pairs(value.items())}
+        if cls is Record:
+            if value in numbers:
+                return {"same": numbers[value]}
+            numbers[value] = len(numbers)
+            return {"object": numbers[value], **parts(value)}
+        is_leaf = isinstance(value, np.ndarray | np.generic) or to_record(value) is None
+        return _leaf(value) if is_leaf else parts(to_record(value))
+
+    def pairs(items):
+        return [[show(key), show(value)] for key, value in items]
+
+    def parts(record):
+        return _present(
+            cls=show(record.cls),
+            new=record.new or None,
+            args=show(list(record.args)),
+            kwargs=pairs(record.kwargs.items()),
+            state=show(record.state),
+            items=show(record.items),
+            entries=pairs(record.entries),
+        )
+
+    return show(root)
+
+
+def _leaf(value):
+    match value:
+        case Tensor():
+            return {"tensor": _tensor(value)}
+        case np.ndarray():
+            return {"array": _array(value)}
+        case np.generic():
+            return {"scalar": _array(np.asarray(value))}
+        case Global():
+            return {"global": [value.module, value.name]}
+        case bytes():
+            return {"bytes": value.hex()}
+        case float():
+            return {"float": "-" * (math.copysign(1, value) < 0) + repr(abs(value))}
+        case int() if abs(value) >= 2**53:
+            return {"int": str(value)}
+        case str() if not is_name(value):
+            return {"code_points": [ord(character) for character in value]}
+    return value
+
+
+def _tensor(tensor):
+    own = {"bytes": tensor.tobytes().hex(), **_present(tags=list(tensor._tags))}
+    return _array(tensor.numpy()) | own
+
+
+def _array(array):
+    known = from_numpy(array.dtype) if array.dtype.isnative else None
+    return {
+        "dtype": known.value if known else array.dtype.str,
+        "shape": list(array.shape),
+        "values": " ".join(map(str, array.reshape(-1).tolist())),
+        "bytes": array.tobytes().hex(),
+    }
+
+
+def _present(**members):
+    return {name: value for name, value in members.items() if value not in (None, [])}

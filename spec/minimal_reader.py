@@ -1,0 +1,296 @@
+"""A reader of native files that needs the standard library and NumPy, and nothing of ckptfmt.
+
+It holds the whole file in memory, and checks every rule of README.md but one: it assumes
+`manifest-schema`, which is a job for a JSON Schema validator and manifest.schema.json.
+"""
+
+import json
+import re
+from base64 import b64decode
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from spec.xxh3 import hexdigest
+
+PREFIX = b'{"__metadata__":{"format":"pt","ckptfmt.checksum":"'
+CHUNK = 4 * 2**20
+TYPE_STRING = r"[<>|]([biufcSUV][1-9]\d{0,7}|[Mm]8(\[([1-9]\d{0,8})?([YMWDhm]|[munpfa]?s)\])?)"
+
+# name: bits, safetensors code
+DTYPES = {
+    **{f"int{n}": (n, f"I{n}" if n >= 8 else None) for n in (2, 4, 8, 16, 32, 64)},
+    **{f"uint{n}": (n, f"U{n}" if n >= 8 else None) for n in (2, 4, 8, 16, 32, 64)},
+    **{f"float{n}": (n, f"F{n}") for n in (16, 32, 64)},
+    "bool": (8, "BOOL"),
+    "float4_e2m1fn": (4, "F4"),
+    "float8_e4m3fn": (8, "F8_E4M3"),
+    "float8_e4m3fnuz": (8, "F8_E4M3FNUZ"),
+    "float8_e5m2": (8, "F8_E5M2"),
+    "float8_e5m2fnuz": (8, "F8_E5M2FNUZ"),
+    "float8_e8m0fnu": (8, "F8_E8M0"),
+    "bfloat16": (16, "BF16"),
+    "complex64": (64, "C64"),
+    "complex128": (128, None),
+}
+CODE_BITS = {code: bits for bits, code in DTYPES.values() if code}
+
+
+class Refused(Exception):
+    """Its argument is the rule that the file breaks."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`values` has unsigned bit patterns if NumPy lacks the dtype. Tied tensors share it."""
+
+    dtype: str
+    values: np.ndarray
+    tags: tuple = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Array(Tensor):
+    """A value that was a NumPy array or scalar."""
+
+    scalar: bool = False
+
+
+@dataclass(frozen=True)
+class Global:
+    module: str
+    name: str
+
+
+class Record(SimpleNamespace):
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+def read(path) -> dict:
+    metadata, stored = read_container(Path(path).read_bytes())
+    manifest = read_manifest(metadata.get("ckptfmt.manifest", "").encode())
+    keys = [key for entry in manifest["tensors"] for key in keys_of(entry)]
+    require(len(set(keys)) == len(keys), "unique-names")
+    require(set(keys) == stored.keys(), "manifest-match")
+    trees = Trees([read_tensor(entry, stored) for entry in manifest["tensors"]])
+    origin = manifest["origin"]
+    checkpoint = {
+        "step": manifest["step"],
+        "epoch": manifest["epoch"],
+        "weights": named((w["name"], trees.tensor(w)) for w in manifest["weights"]),
+        "kinds": {w["name"]: w["kind"] for w in manifest["weights"] if w.get("kind")},
+        "optimizers": named((o["name"], read_optimizer(o, trees)) for o in manifest["optimizers"]),
+        "state": trees.read(manifest["state"]),
+        "origin": origin and (origin["format"], trees.read(origin["layout"])),
+    }
+    require(len(trees.used) == len(trees.tensors), "tensor-use")
+    return checkpoint
+
+
+def read_container(file):
+    length = int.from_bytes(file[:8], "little")
+    require(length <= min(100_000_000, len(file) - 8), "header-size")
+    header, data = file[: 8 + length], file[8 + length :]
+    require(header.startswith(PREFIX, 8), "header-prefix")
+    require(is_sealed(header, 8 + len(PREFIX)), "header-checksum")
+    entries = parse_json(header[8:], "header-json")
+    metadata = entries.pop("__metadata__")
+    require(all(type(value) is str for value in metadata.values()), "header-json")
+    stored, spans = {}, []
+    for key, entry in entries.items():
+        match entry:
+            case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if all(
+                type(number) is int for number in (*shape, begin, end)
+            ):
+                stored[key] = code, shape, data[begin:end]
+                spans.append((begin, end))
+            case _:
+                raise Refused("header-json")
+    edges = [0, *(edge for span in sorted(spans) for edge in span), len(data)]
+    require(edges == sorted(edges) and edges[::2] == edges[1::2], "data-layout")
+    for code, shape, raw in stored.values():
+        require(code in CODE_BITS, "tensor-dtype")
+        require(count(shape) * CODE_BITS[code] == 8 * len(raw), "tensor-size")
+    return metadata, stored
+
+
+def read_manifest(text):
+    start = re.match(rb'\{"ckptfmt":([1-9]\d{0,8}),"checksum":"', text)
+    require(start and is_sealed(text, start.end()), "manifest-checksum")
+    require(start[1] == b"1", "version")
+    manifest = parse_json(text, "manifest-schema")
+    require(not manifest["requires"], "features")
+    require(manifest["container"] == "ckptfmt", "manifest-container")
+    return manifest
+
+
+def read_tensor(entry, stored):
+    require(entry["dtype"] in DTYPES, "tensor-dtype")
+    (bits, code), shape = DTYPES[entry["dtype"]], entry["shape"]
+    size = (count(shape) * bits + 7) // 8
+    stand_in = (f"U{bits}", shape) if 8 <= bits <= 64 else ("U8", [size])
+    for key in keys_of(entry):
+        require(stored[key][:2] in ((code, shape), stand_in), "manifest-match")
+        raw, starts = stored[key][2], range(0, size, CHUNK)
+        require(re.fullmatch(f"[0-9a-f]{{{16 * len(starts)}}}", entry["xxh3"]), "tensor-digests")
+        digests = "".join(hexdigest(raw[start : start + CHUNK]) for start in starts)
+        require(digests == entry["xxh3"], "data-checksum")
+    if bits < 8:
+        lanes = np.frombuffer(raw, np.uint8)[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
+        raw = (lanes % 2**bits).tobytes()[: prod(shape)]
+    return Tensor(entry["dtype"], np.frombuffer(raw, numpy_type(entry["dtype"])).reshape(shape))
+
+
+def read_optimizer(entry, trees):
+    def slots(own):
+        return named((slot, trees.read(node, depth=1)) for slot, node in own["values"])
+
+    return {
+        **{member: entry[member] for member in ("algorithm", "step", "binding")},
+        "roles": named(entry["roles"]),
+        "variant": trees.read(entry["variant"]),
+        "groups": [(g["parameters"], trees.read(g["hyperparameters"])) for g in entry["groups"]],
+        "slots": named((own["parameter"], slots(own)) for own in entry["slots"]),
+        "shared": trees.read(entry["shared"]),
+    }
+
+
+class Trees:
+    def __init__(self, tensors):
+        self.tensors, self.used, self.stored, self.records = tensors, set(), set(), {}
+
+    def tensor(self, node):
+        require(node["tensor"] < len(self.tensors), "tensor-index")
+        self.used.add(node["tensor"])
+        return replace(self.tensors[node["tensor"]], tags=tuple(node.get("tags", ())))
+
+    def read(self, root, depth=0):
+        self.records = {}
+        return self.value(root, depth)
+
+    def value(self, node, depth):
+        if type(node) is not dict:
+            return node
+        kind = node["type"]
+        require(depth < 100 or kind not in ("list", "tuple", "dict", "record"), "tree-depth")
+        match kind:
+            case "list":
+                return self.values(node["items"], depth)
+            case "tuple":
+                return tuple(self.values(node["items"], depth))
+            case "dict":
+                return self.mapping(node["items"], depth)
+            case "tensor":
+                return self.tensor(node)
+            case "stored":
+                tensor = self.tensor(node)
+                require(node["tensor"] not in self.stored, "tensor-use")
+                self.stored.add(node["tensor"])
+                if node["kind"] == "array":
+                    return Array(tensor.dtype, tensor.values)
+                require(tensor.dtype == "uint8" and tensor.values.ndim == 1, "tree-value")
+                return tensor.values.tobytes()
+            case "record":
+                return self.record(node, depth)
+            case "ref":
+                require(node["id"] in self.records, "tree-refs")
+                return self.records[node["id"]]
+        try:
+            return leaf(node)
+        except (TypeError, ValueError):
+            raise Refused("tree-value") from None
+
+    def record(self, node, depth):
+        record = Record(id=node.get("id"), new=node.get("new", False))
+        if record.id is not None:
+            require(self.records.setdefault(record.id, record) is record, "tree-refs")
+        cls = record.cls = self.value(node["cls"], depth + 1)
+        require(type(cls) is Global or (type(cls) is Record and cls.id is not None), "tree-value")
+        record.args = tuple(self.values(node.get("args", []), depth))
+        record.kwargs = self.mapping(node.get("kwargs", []), depth)
+        record.state = self.value(node.get("state"), depth + 1)
+        record.items = self.values(node.get("items", []), depth)
+        record.entries = [tuple(self.values(pair, depth)) for pair in node.get("entries", [])]
+        return record
+
+    def values(self, nodes, depth):
+        return [self.value(node, depth + 1) for node in nodes]
+
+    def mapping(self, pairs, depth):
+        pairs = [self.values(pair, depth) for pair in pairs]
+        require(all(is_key(key) for key, _ in pairs), "tree-keys")
+        return named(pairs, "tree-keys")
+
+
+def leaf(node):
+    match node["type"]:
+        case "int":
+            return int(node["hex"], 16)
+        case "float":
+            return float(node["value"])
+        case "bytes":
+            return b64decode(node["data"])
+        case "text":
+            return b64decode(node["data"]).decode(errors="surrogatepass")
+        case "global":
+            return Global(node["module"], node["name"])
+    name, shape = node["dtype"], node["shape"] or []
+    require(name in DTYPES or re.fullmatch(TYPE_STRING, name, re.ASCII), "tree-value")
+    values = np.frombuffer(b64decode(node["data"]), numpy_type(name) if name in DTYPES else name)
+    is_text = values.dtype.kind == "U"
+    require(not is_text or (values.view(name[0] + "u4") <= 0x10FFFF).all(), "tree-value")
+    require(len(shape) <= 32, "tree-value")
+    return Array(name, values.reshape(shape), scalar=node["shape"] is None)
+
+
+def is_key(value):
+    if type(value) is tuple:
+        return all(map(is_key, value))
+    return value.scalar if type(value) is Array else type(value) not in (list, dict)
+
+
+def numpy_type(name):
+    bits = DTYPES[name][0]
+    is_lacking = bits < 8 or name.startswith(("float8", "bfloat"))
+    return np.dtype(f"uint{max(bits, 8)}" if is_lacking else name).newbyteorder("<")
+
+
+def count(shape):
+    is_sane = len(shape) <= 32 and min(shape, default=0) >= 0
+    require(is_sane and prod(length or 1 for length in shape) < 2**56, "tensor-shape")
+    return prod(shape)
+
+
+def keys_of(entry):
+    return [entry["key"], *entry.get("copies", [])]
+
+
+def is_sealed(text, at):
+    return text[at : at + 16] == hexdigest(text[:at] + b"0" * 16 + text[at + 16 :]).encode()
+
+
+def parse_json(text, rule):
+    try:
+        return json.loads(
+            text.decode(),
+            object_pairs_hook=lambda pairs: named(pairs, "json-keys"),
+            parse_constant=lambda _: require(False, rule),
+        )
+    except ValueError:
+        raise Refused(rule) from None
+    except RecursionError:
+        raise Refused("tree-depth") from None
+
+
+def named(pairs, rule="unique-names"):
+    pairs = list(pairs)
+    require(len(dict(pairs)) == len(pairs), rule)
+    return dict(pairs)
+
+
+def require(condition, rule):
+    if not condition:
+        raise Refused(rule)
