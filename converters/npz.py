@@ -13,13 +13,14 @@ import numpy as np
 
 from ckptfmt._model.blob import Blob, InMemory
 from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
-from ckptfmt._model.dtypes import DType, from_numpy
+from ckptfmt._model.compare import same
+from ckptfmt._model.dtypes import Array, DType, from_numpy
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.strides import c_strides
 from ckptfmt._model.tensor import Tensor, byteswapped, checked_shape
 from ckptfmt._native.packing import Carrier, Packing
-from ckptfmt._native.unpacking import unpack
+from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.files import as_file
 from ckptfmt._storage.format import Format
@@ -49,6 +50,8 @@ def _detect(source: Source) -> bool:
 
 
 def _read(source: Source) -> Checkpoint:
+    if not _detect(source):
+        raise InvalidFileError("the file is not a zip archive of npy files")
     directory = zip_reader.directory(source)
     has_manifest = _MANIFEST + _SUFFIX in directory and source.use_manifest
     arrays: dict[str, Any] = {}
@@ -62,12 +65,20 @@ def _read(source: Source) -> Checkpoint:
     weights = {key: value for key, value in arrays.items() if isinstance(value, Tensor)}
     state |= {key: value for key, value in arrays.items() if key not in weights}
     if has_manifest:
-        manifest = weights.pop(_MANIFEST, None)
-        others = {key: InMemory(b"") for key in state if key != _NAMES}
-        text = manifest.tobytes() if manifest else b""
-        return unpack(source, _CARRIER.name, text, {**weights, **others})
+        return _unpack(source, weights, state)
     source.checksums = "crc32"
     return _with_listed_names(Checkpoint(weights=weights, state=state))
+
+
+def _unpack(source: Source, tensors: dict[str, Tensor], others: dict[str, Any]) -> Checkpoint:
+    manifest, names = tensors.pop(_MANIFEST, None), others.pop(_NAMES, None)
+    found = tensors | dict.fromkeys(others, InMemory(b""))
+    checkpoint = unpack(source, _CARRIER.name, manifest.tobytes() if manifest else b"", found)
+    if not same(names, _listed_names(checkpoint)):
+        raise InvalidFileError(
+            f"the array {_NAMES!r} doesn't match the manifest. {IF_EDITED}", rule="manifest-match"
+        )
+    return checkpoint
 
 
 def _read_array(source: Source, info: Any, key: str, *, has_crc: bool) -> Any:
@@ -91,6 +102,8 @@ def _read_array(source: Source, info: Any, key: str, *, has_crc: bool) -> Any:
         source.note("arrays of type V2 were read as bfloat16, which numpy.savez writes that way")
         element = DType.BFLOAT16
     if element is None:
+        if dtype.kind in "Vfc":
+            source.note(f"array {key!r} is of the type {dtype}, so it is state and not a weight")
         with parsing(f"array {key!r}"):
             return np.frombuffer(data.read(), dtype).reshape(shape, order="F" if fortran else "C")
     blob = byteswapped(data, element) if dtype.byteorder == ">" else data
@@ -114,14 +127,19 @@ def _with_listed_names(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
+def _listed_names(checkpoint: Checkpoint) -> Array | None:
+    is_numbered = layout_of(checkpoint, _CARRIER.name).get("numbered")
+    return np.array(list(checkpoint.weights), str) if is_numbered else None
+
+
 def _write(checkpoint: Checkpoint, output: Output) -> None:
     archive = ZipWriter(output.main_file())
     carrier = _CARRIER
-    if layout_of(checkpoint, _CARRIER.name).get("numbered"):
+    if (names := _listed_names(checkpoint)) is not None:
         numbers = {name: str(number) for number, name in enumerate(checkpoint.weights)}
         carrier = replace(carrier, key=lambda name: numbers.get(name) or _key(name))
         listing = io.BytesIO()
-        np.save(listing, np.array(list(numbers), str))
+        np.save(listing, names)
         archive.add_bytes(_NAMES + _SUFFIX, listing.getvalue())
     packing = Packing(checkpoint, carrier)
     sums = archive.add(_members(packing.tensors))

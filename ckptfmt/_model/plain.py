@@ -10,6 +10,7 @@ import datetime
 import decimal
 import pathlib
 import re
+import sys
 import types
 from collections.abc import Callable
 from math import prod
@@ -160,7 +161,8 @@ def _dtype(rest: Record, code: Any, *_flags: Any) -> np.dtype[Any]:
         unit = _raw(unit).decode()
         code += "" if unit == "generic" else f"[{int(count)}{unit}]"
     dtype: np.dtype[Any] = np.dtype("O" if code[0] == "O" else code)
-    return dtype.newbyteorder(order)
+    ordered = dtype.newbyteorder(order)
+    return dtype if ordered.isnative else ordered
 
 
 def _raw(data: Any) -> bytes:
@@ -174,7 +176,20 @@ def array_from_bytes(data: Any, dtype: np.dtype[Any], shape: Any, order: Any = "
     _require(isinstance(dtype, np.dtype) and not dtype.hasobject)
     _require(all(type(n) is int and n >= 0 for n in shape))
     _require(len(raw) == prod(shape) * dtype.itemsize and dtype.itemsize)
+    _require(dtype.kind != "U" or _is_text(np.frombuffer(raw, dtype.byteorder + "u4")))
     return np.frombuffer(raw, dtype).reshape(shape, order=order).copy(order)
+
+
+def _is_text(code_points: Array) -> bool:
+    return bool((code_points <= sys.maxunicode).all())
+
+
+def _from_buffer(
+    rest: Record, data: Any, dtype: np.dtype[Any], shape: Any, order: Any, axes: Any = None
+) -> Array:
+    if axes is None:
+        return array_from_bytes(data, dtype, shape, order)
+    return array_from_bytes(data, dtype, shape).transpose(axes)
 
 
 def _array(rest: Record, cls: Global, *_placeholders: Any) -> Array:
@@ -214,5 +229,5 @@ _BUILDERS: dict[Global, Callable[..., Any]] = {
     _DTYPE: _dtype,
     _RECONSTRUCT: _array,
     _SCALAR: _scalar,
-    Global("numpy._core.numeric", "_frombuffer"): lambda rest, *args: array_from_bytes(*args),
+    Global("numpy._core.numeric", "_frombuffer"): _from_buffer,
 }

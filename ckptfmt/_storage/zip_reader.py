@@ -14,20 +14,26 @@ from ckptfmt._storage.source import Source, blaming, parsing
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+UTF8_NAMES = 0x800
 
-_EMPTY_SIGNATURE = b"PK\x05\x06"
+_END_SIGNATURE = b"PK\x05\x06"
 _ENCRYPTED = 0x1
+_LONGEST_ENDING = 22 + 0xFFFF
 
 
 def directory(source: Source) -> dict[str, zipfile.ZipInfo]:
     """The archive's files by name; none if the source is not an archive."""
-    is_archive = source.head.startswith((LOCAL_SIGNATURE, _EMPTY_SIGNATURE))
+    is_archive = source.head.startswith((LOCAL_SIGNATURE, _END_SIGNATURE))
     return source.once(_read_directory) if is_archive else {}
 
 
 def _read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
     with parsing("the zip archive"), zipfile.ZipFile(as_file(source.blob)) as archive:
-        files = [info for info in archive.infolist() if not info.filename.endswith("/")]
+        listed = archive.infolist()
+    # One bad length in the directory hides the members after it, and zipfile doesn't count them.
+    if _stated_count(source.blob) not in (len(listed) % 2**16, 0xFFFF):
+        raise InvalidFileError("the zip archive's directory is damaged")
+    files = [info for info in listed if info.file_size or not info.filename.endswith("/")]
     by_name = {info.filename: info for info in files}
     if len(by_name) != len(files):
         raise InvalidFileError("the zip archive has two members of one name")
@@ -37,14 +43,27 @@ def _read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
     return by_name
 
 
+def _stated_count(archive: Blob) -> int:
+    tail = bytes(archive.read(max(0, archive.size - _LONGEST_ENDING)))
+    at = tail.rindex(_END_SIGNATURE, 0, len(tail) - 18) + 10
+    return int.from_bytes(tail[at : at + 2], "little")
+
+
+def data_offset(source: Source, info: zipfile.ZipInfo) -> int:
+    """Where a member's data starts. No CRC covers its name, so its two copies must agree."""
+    name = info.orig_filename.encode("utf-8" if info.flag_bits & UTF8_NAMES else "cp437")
+    header = source.blob.window(info.header_offset, LOCAL_HEADER.size + len(name)).read()
+    signature, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
+    local_name = bytes(header[LOCAL_HEADER.size :])
+    if (signature, name_size, local_name) != (LOCAL_SIGNATURE, len(name), name):
+        raise InvalidFileError(f"the header of zip member {info.filename!r} is damaged")
+    return info.header_offset + len(header) + int(extra_size)
+
+
 def unchecked_member(source: Source, info: zipfile.ZipInfo) -> Blob:
     if info.flag_bits & _ENCRYPTED:
         raise UnsupportedError(f"zip member {info.filename!r} is encrypted")
-    header = LOCAL_HEADER.unpack(source.blob.window(info.header_offset, LOCAL_HEADER.size).read())
-    if header[0] != LOCAL_SIGNATURE:
-        raise InvalidFileError(f"the header of zip member {info.filename!r} is damaged")
-    start = info.header_offset + LOCAL_HEADER.size + header[-2] + header[-1]
-    stored = source.blob.window(start, info.compress_size)
+    stored = source.blob.window(data_offset(source, info), info.compress_size)
     if info.compress_type == zipfile.ZIP_STORED:
         return stored
     if info.compress_type != zipfile.ZIP_DEFLATED:

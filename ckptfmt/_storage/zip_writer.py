@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import Blob, InMemory
-from ckptfmt._storage.output import TemporaryFile
 from ckptfmt._storage.pump import Sums, pump
-from ckptfmt._storage.zip_reader import LOCAL_HEADER, LOCAL_SIGNATURE
+from ckptfmt._storage.temporary import TemporaryFile
+from ckptfmt._storage.zip_reader import LOCAL_HEADER, LOCAL_SIGNATURE, UTF8_NAMES
 
 _CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _ALIGNMENT = 64
@@ -20,7 +20,6 @@ _ZIP64_FROM = 2**32 - 1
 _SEE_ZIP64 = 2**32 - 1
 _ZIP64_VERSION = 45
 _UNIX = 3 << 8
-_UTF8_NAMES = 0x800
 _JANUARY_1980 = 0x21
 _REGULAR_FILE = 0o100644 << 16
 
@@ -34,7 +33,7 @@ class _Member:
 
     def _common(self) -> tuple[int, ...]:
         size = _SEE_ZIP64 if self.size >= _ZIP64_FROM else self.size
-        fixed = (_ZIP64_VERSION, _UTF8_NAMES, 0, 0, _JANUARY_1980)
+        fixed = (_ZIP64_VERSION, UTF8_NAMES, 0, 0, _JANUARY_1980)
         return (*fixed, self.crc32, size, size, len(self.name))
 
     def local_header(self, skew: int) -> bytes:

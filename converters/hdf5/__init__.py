@@ -5,12 +5,15 @@ from ckptfmt._storage.source import Source
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
-# The signature may follow a user block of one of these sizes.
-_SIGNATURE_OFFSETS = (0, 512, 1024, 2048)
+# The signature may follow a user block, whose size is a power of two.
+_SIGNATURE_OFFSETS = (0, *(2**power for power in range(9, 21)))
 
 
 def _detect(source: Source) -> bool:
-    return any(source.head.startswith(_SIGNATURE, offset) for offset in _SIGNATURE_OFFSETS)
+    blob, size = source.blob, len(_SIGNATURE)
+    return any(
+        blob.read(at, size) == _SIGNATURE for at in _SIGNATURE_OFFSETS if at + size <= blob.size
+    )
 
 
 FORMAT = Format(

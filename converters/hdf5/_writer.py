@@ -1,5 +1,6 @@
 """Writing HDF5: h5py lays the file out, and the data is then streamed into its places."""
 
+import os
 from typing import Any
 from urllib.parse import quote
 
@@ -22,9 +23,11 @@ ATTRIBUTES = "attributes"
 DATASETS = "datasets"
 
 _DEEPEST = 32
+_LONGEST = 4096
 
 
 def _key(name: str) -> str:
+    name = name[:_LONGEST]
     parts = name.split("/")
     is_path = all(part not in ("", ".", "..") for part in parts) and parts[0] != MANIFEST
     if is_path and len(parts) <= _DEEPEST and "\0" not in name:
@@ -47,7 +50,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     packing, file = Packing(checkpoint, CARRIER), output.main_file()
     manifest = Tensor(np.frombuffer(packing.manifest(), np.uint8))
     try:
-        with h5py.File(file.path, "w", locking=False) as root:
+        with _create(file.path) as root:
             offsets = {key: _allocate(root, key, t) for key, t in packing.tensors.items()}
             for key, dtype in packing.stand_ins.items():
                 root[key].attrs[DTYPE_TAG] = dtype.value
@@ -61,7 +64,26 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     file.write_at(manifest_offset, packing.manifest(digests))
 
 
+def _create(path: str) -> Any:
+    """A file in the format of HDF5 1.8, the first with checksums on its structure."""
+    access, creation = (h5py.h5p.create(c) for c in (h5py.h5p.FILE_ACCESS, h5py.h5p.FILE_CREATE))
+    access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V18)
+    access.set_file_locking(False, False)
+    creation.set_obj_track_times(False)
+    return h5py.File(h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_TRUNC, creation, access))
+
+
+def _require_groups(root: Any, path: str) -> None:
+    """Older releases of h5py would stamp each group with the time."""
+    if path and path not in root:
+        _require_groups(root, path.rpartition("/")[0])
+        properties = h5py.h5p.create(h5py.h5p.GROUP_CREATE)
+        properties.set_obj_track_times(False)
+        h5py.h5g.create(root.id, path.encode(), gcpl=properties)
+
+
 def _allocate(root: Any, key: str, tensor: Tensor) -> int:
+    _require_groups(root, key.rpartition("/")[0])
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     dataset = root.create_dataset(
@@ -81,8 +103,9 @@ def _restore_structure(root: Any, layout: dict[str, Any], checkpoint: Checkpoint
     """Put a plain file's empty groups, text and attributes back where other tools find them."""
     try:
         for path in layout["groups"]:
-            root.require_group(path)
+            _require_groups(root, path)
         for path, value in checkpoint.state.get(DATASETS, {}).items():
+            _require_groups(root, path.rpartition("/")[0])
             root.create_dataset(path, data=_storable(value), track_times=False)
         for path, attributes in checkpoint.state.get(ATTRIBUTES, {}).items():
             for name, value in attributes.items() if path in root else ():

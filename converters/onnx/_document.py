@@ -116,7 +116,6 @@ class Document:
                 yield from self._constant(node, body)
 
     def _constant(self, node: NodeProto, body: Body) -> Iterator[Site]:
-        """Integers and scalars in Constant nodes are shapes, axes and settings of the graph."""
         name, attribute = _name(node.output[0]), node.attribute[0]
         dense, sparse = attribute.t, attribute.sparse_tensor
         if attribute.HasField("t") and _may_be_weight(dense.data_type, dense.dims):
@@ -150,7 +149,11 @@ def _with_subgraphs(body: Body) -> Iterator[Body]:
 
 
 def _may_be_weight(code: int, dims: Iterable[int]) -> bool:
-    return code in DTYPES and DTYPES[code].inexact and min(dims, default=0) > 0
+    """Scalars, masks and wide integers in Constant nodes are shapes and settings of the graph."""
+    dtype = DTYPES.get(code)
+    if dtype is None or min(dims, default=0) <= 0:
+        return False
+    return dtype.inexact or (dtype.kind == "int" and dtype.bits <= 8)
 
 
 def _is_manifest(entry: Any) -> bool:

@@ -11,9 +11,10 @@ from onnx import ModelProto, TensorProto
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.errors import CheckpointError, UnsupportedError
 from ckptfmt._storage.checksums import digest
-from ckptfmt._storage.output import Output, TemporaryFile
+from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import end_to_end, pump
 from ckptfmt._storage.source import Source
+from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._tensors import DTYPES, clear_data
 from ckptfmt.converters.onnx._wire import PROTOBUF_LIMIT, RAW_DATA, Payload

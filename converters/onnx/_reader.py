@@ -1,5 +1,6 @@
 """Reading an ONNX model's weights."""
 
+from ckptfmt._model.blob import InMemory
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage.source import Source
@@ -14,9 +15,12 @@ def read(source: Source) -> Checkpoint:
 def checkpoint_of(document: Document, source: Source) -> Checkpoint:
     if not is_bare(document.model):
         source.left_out.append("the graph")
+    if document.model.training_info:
+        source.left_out.append("its training_info")
     manifest = document.manifest()
     if manifest is not None and source.use_manifest:
         found = {name: site.tensor for name, site in document.sites.items() if site.is_initializer}
-        return unpack(source, CARRIER.name, manifest, found)
+        strings = dict.fromkeys(document.strings(), InMemory(b""))
+        return unpack(source, CARRIER.name, manifest, found | strings)
     weights = {name: site.tensor for name, site in document.sites.items()}
     return Checkpoint(weights=weights, state=document.strings())

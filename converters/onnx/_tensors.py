@@ -149,8 +149,13 @@ class TensorReader:
             with self._reading(name):
                 for values in _varints(payload):
                     data = bytes_of(values.astype(f"<u{width}"))
-                    yield data[:-2] if width == 4 and len(data) == left + 2 else data
+                    data = data[:-2] if width == 4 and len(data) == left + 2 else data
                     left -= len(data)
+                    if left < 0:
+                        break
+                    yield data
+                if left:
+                    raise ValueError("it has too few or too many values for its shape")
 
         return Generated(size, generate)
 

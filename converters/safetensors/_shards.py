@@ -114,10 +114,10 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
 
 
 def _split(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
-    shards: list[dict[str, Tensor]] = [{}]
+    shards: list[dict[str, Tensor]] = []
     size = 0
     for key, tensor in tensors.items():
-        if shards[-1] and size + tensor.nbytes > limit:
+        if not shards or size + tensor.nbytes > limit:
             shards.append({})
             size = 0
         shards[-1][key] = tensor

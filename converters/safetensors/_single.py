@@ -30,15 +30,20 @@ def read(source: Source) -> Checkpoint:
 
 
 def find_manifest(metadata: Mapping[str, Any]) -> bytes | None:
+    return next((str(v).encode() for k, v in metadata.items() if _is_manifest(k, str(v))), None)
+
+
+def _is_manifest(key: str, value: str) -> bool:
     # Known by its key or by its text, so that damage to one can't make the file look plain.
-    for key, value in metadata.items():
-        if key == container.MANIFEST_KEY or str(value).startswith('{"ckptfmt":'):
-            return str(value).encode()
-    return None
+    return key == container.MANIFEST_KEY or value.startswith('{"ckptfmt":')
 
 
 def origin(metadata: Mapping[str, str]) -> Origin | None:
-    theirs = {key: value for key, value in metadata.items() if not key.startswith("ckptfmt.")}
+    theirs = {
+        key: value
+        for key, value in metadata.items()
+        if not key.startswith("ckptfmt.") and not _is_manifest(key, value)
+    }
     return Origin(CARRIER.name, dict(sorted(theirs.items()))) if theirs else None
 
 

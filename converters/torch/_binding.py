@@ -12,7 +12,8 @@ from itertools import chain, permutations
 
 from ckptfmt._model.strides import Shape
 
-Candidate = tuple[str, Shape]
+# The name is None for a tensor that may be trained, but is no weight.
+Candidate = tuple[str | None, Shape]
 # How far each group has got.
 Progress = tuple[int, ...]
 
@@ -24,12 +25,12 @@ _STEPS_PER_WEIGHT = 20
 
 def possible_owners(
     groups: Sequence[Sequence[Shape | None]], models: Sequence[Sequence[Candidate]]
-) -> list[set[str]]:
+) -> list[set[str | None]]:
     """For each position, the weights that it may belong to. A shape of None fits any weight.
 
     The sets are empty if nothing fits, or if too much does to tell.
     """
-    owners: list[set[str]] = [set() for group in groups for _ in group]
+    owners: list[set[str | None]] = [set() for group in groups for _ in group]
     if len(models) > _MOST_MODELS:
         return owners
     # The order of several models in a file says nothing of their order in the optimizer.
@@ -55,7 +56,7 @@ class _Search:
             for position, shape in enumerate(shapes):
                 self._needs[shape].setdefault(group, []).append(position)
 
-    def links(self) -> set[tuple[int, str]] | None:
+    def links(self) -> set[tuple[int, str | None]] | None:
         """Each position and weight that are paired in some complete assignment."""
         left = Counter(shape for _, shape in self._weights)
         reached: set[Progress] = {(0,) * len(self._groups)}
@@ -90,7 +91,7 @@ class _Search:
 
     def _trace_back(
         self, layers: list[list[tuple[Progress, int | None, Progress]]], alive: set[Progress]
-    ) -> set[tuple[int, str]]:
+    ) -> set[tuple[int, str | None]]:
         starts = [sum(self._goal[:group]) for group in range(len(self._goal))]
         links = set()
         for layer, (name, _) in zip(reversed(layers), reversed(self._weights), strict=True):

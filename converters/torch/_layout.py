@@ -14,8 +14,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter, shared_counter
+from ckptfmt._model.errors import some
 from ckptfmt._model.flat import Namer, tree_name
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.records import Record
@@ -50,6 +53,8 @@ class _Splitter:
         }
         self._weights = {name: t for own in self._models.values() for name, t in own.items()}
         self._optimizers: dict[str, Optimizer] = {}
+        # What a user may take for weights, though it goes to the state.
+        self._passed_over = list(self._found.strays)
         self._namer = Namer(set(self._found.optimizers.values()))
         self._counters = {p: name for name, p in self._found.counters.items() if len(p) == 1}
         holders = [*self._found.models, *self._found.averages]
@@ -61,8 +66,11 @@ class _Splitter:
             node, state = self._node(self._root, ())
         else:
             node, state = {"part": "state"}, {BARE_VALUE: self._root}
-        if not self._weights and any(type(v) is Tensor for _, v in walk(state, ())):
+        if not self._weights and _holds_arrays(state):
             self._note("no weights were found, so all of its tensors are in its state")
+        elif self._passed_over:
+            names = some(map(tree_name, self._passed_over), 20)
+            self._note(f"kept as state, and not as weights: {names}")
         counts = {n: as_counter(value_at(self._root, p)) for n, p in self._found.counters.items()}
         own_steps = [own.step for own in self._optimizers.values() if _counts_steps(own)]
         nested = {name: path for name, path in self._found.counters.items() if len(path) > 1}
@@ -86,7 +94,10 @@ class _Splitter:
         """The layout of a value, and the state that is left of it."""
         if path in self._found.optimizers:
             name = self._found.optimizers[path]
-            self._optimizers[name], layout = from_state_dict(value, self._models, self._note)
+            strays = [tensor.shape for tensor in self._found.strays.values()]
+            self._optimizers[name], layout = from_state_dict(
+                value, self._models, strays, self._note
+            )
             return {"part": "optimizer", "name": name, **layout}, {}
         if path in self._counters:
             is_tensor = type(value) is Tensor
@@ -106,8 +117,8 @@ class _Splitter:
             node["children"].append((position, key, inner))
             if inner["part"] == "state" or left:
                 state[key] = left
-            if path in self._found.models and type(child) is Record:
-                self._note(f"{tree_name((*path, key))!r} is no plain tensor, and is kept as state")
+            if path in self._found.models and inner["part"] == "state" and _holds_arrays(child):
+                self._passed_over.append((*path, key))
         return node, state
 
     def _take_weights(self, container: Any, path: Path, node: Node) -> set[Any]:
@@ -125,6 +136,7 @@ class _Splitter:
             if (matched := self._averaged(tensors, prefix, wrapper))
         ]
         if len(readings) != 1:
+            self._passed_over.append(path)
             return set()
         [(node["prefix"], node["key_prefix"], names)] = readings
         node["averages"] = self._namer.claim(tree_name(path).replace("/", "."))
@@ -157,6 +169,13 @@ class _Splitter:
         tensors = self._weights.items()
         parameters = {t._identity for n, t in tensors if n in trained or words.PARAMETER in t._tags}
         return {name: "parameter" for name, tensor in tensors if tensor._identity in parameters}
+
+
+def _holds_arrays(tree: Any) -> bool:
+    return any(
+        type(value) in (Tensor, np.ndarray) or (type(value) is Record and value.cls == words.META)
+        for _, value in walk(tree, ())
+    )
 
 
 def _counts_steps(optimizer: Optimizer) -> bool:

@@ -10,7 +10,7 @@ from ckptfmt._model.optimizer import Group, Optimizer, is_name, position_name
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.torch import _algorithms
-from ckptfmt.converters.torch._binding import possible_owners
+from ckptfmt.converters.torch._binding import Candidate, possible_owners
 from ckptfmt.converters.torch._containers import emptied, refilled
 from ckptfmt.converters.torch._vocabulary import PARAMETER
 
@@ -57,9 +57,12 @@ def _is_slots(slots: Any) -> bool:
 
 
 def from_state_dict(
-    saved: dict[Any, Any], models: Models, note: Callable[[str], None]
+    saved: dict[Any, Any], models: Models, strays: Sequence[Shape], note: Callable[[str], None]
 ) -> tuple[Optimizer, dict[str, Any]]:
-    """The optimizer, and the layout that gives this state dict back."""
+    """The optimizer, and the layout that gives this state dict back.
+
+    `strays` are the shapes of tensors outside the models that it may be training as well.
+    """
     groups, state = saved.get("param_groups", []), saved["state"]
     grouped_ids = [group["params"] for group in groups] or [sorted(state, key=int)]
     ids = [id for group in grouped_ids for id in group]
@@ -69,7 +72,7 @@ def from_state_dict(
         found = _resolve(spellings, [slots.get(id, {}) for id in ids], models)
     else:
         shapes = [[_owner_shape(slots.get(id, {})) for id in group] for group in grouped_ids]
-        owners = possible_owners(shapes, _candidates(models))
+        owners = possible_owners(shapes, _candidates(models, strays))
         found = [own.pop() if len(own) == 1 else None for own in owners]
     named = {id: name for id, name in zip(ids, found, strict=True) if name is not None}
     # Parameters without state may stay nameless: they have nothing to misplace.
@@ -86,8 +89,8 @@ def from_state_dict(
     slot_names = {name for own in slots.values() for name in own}
     algorithm = _algorithms.identify(settings, slot_names)
     shared = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
-    if strays := {key: value for key, value in state.items() if key not in slots}:
-        shared["state"] = strays
+    if unowned := {key: value for key, value in state.items() if key not in slots}:
+        shared["state"] = unowned
     steps = [own["step"] for own in slots.values() if "step" in own]
     optimizer = Optimizer(
         algorithm=algorithm,
@@ -110,6 +113,8 @@ def from_state_dict(
         "outer": emptied(saved),
         "keys": list(saved),
         "state": emptied(state),
+        "state_keys": list(state) if unowned or not groups else [],
+        "slots": emptied(next(iter(slots.values()), {})),
         "groups": [(emptied(group), list(group)) for group in groups],
     }
     return optimizer, layout
@@ -130,17 +135,21 @@ def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> dict[Any, 
     )
     own_groups = list(optimizer.groups) or [Group(parameters)] * (not layout)
     shapes = layout.get("groups") or [({}, [])]
+    # Without a layout, nothing says that the positions follow module order.
+    has_names = not layout and optimizer.binding != "unbound"
     groups = []
     for index, group in enumerate(own_groups):
         shell, keys = shapes[min(index, len(shapes) - 1)]
         items = {**group.hyperparameters, "params": [ids[name] for name in group.parameters]}
-        if spellings and "param_names" in keys:
+        if has_names or (spellings and "param_names" in keys):
             items["param_names"] = [spellings.get(name, name) for name in group.parameters]
         groups.append(_in_order(shell, keys, items))
-    state = {ids[name]: dict(slots) for name, slots in optimizer.slots.items()}
+    shell = layout.get("slots", {})
+    state = {ids[name]: refilled(shell, slots.items()) for name, slots in optimizer.slots.items()}
     shared = dict(optimizer.shared)
-    strays = shared.pop("state") if isinstance(shared.get("state"), dict) else {}
-    items = {"state": refilled(layout.get("state", {}), (strays | state).items())}
+    unowned = shared.pop("state") if isinstance(shared.get("state"), dict) else {}
+    state = _in_order(layout.get("state", {}), layout.get("state_keys", []), unowned | state)
+    items = {"state": state}
     if groups or "param_groups" in layout.get("keys", ()):
         items["param_groups"] = groups
     others = {key: value for key, value in shared.items() if key not in items}
@@ -170,9 +179,15 @@ def _resolve(names: list[str], slots: list[dict[str, Any]], models: Models) -> S
     weights = {name: tensor for own in models.values() for name, tensor in own.items()}
     first_names: dict[object, str] = {}
     canonical = {n: first_names.setdefault(t._identity, n) for n, t in weights.items()}
-    for spell in (str, lambda name: _WRAPPERS.sub("", name)):
+    # The optimizer was given the names of a whole model, or else those of one of its modules.
+    ending = _unwrapped(names[0])
+    modules = {n.removesuffix(ending) for n in map(_unwrapped, weights) if n.endswith(f".{ending}")}
+    whole_models = {"", *models}
+    attempts: list[tuple[set[str], Callable[[str], str]]]
+    attempts = [(whole_models, str), (whole_models, _unwrapped), (modules, _unwrapped)]
+    for prefixes, spell in attempts:
         known = {spell(name): first for name, first in canonical.items()}
-        readings = {tuple(known.get(spell(prefix + n)) for n in names) for prefix in {"", *models}}
+        readings = {tuple(known.get(spell(prefix + n)) for n in names) for prefix in prefixes}
         whole = [
             reading
             for reading in readings
@@ -188,23 +203,27 @@ def _resolve(names: list[str], slots: list[dict[str, Any]], models: Models) -> S
     return names if fitting and len(models) <= 1 else nameless
 
 
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def _all_fit(slots: Mapping[str, Any], weight: Tensor) -> bool:
     return all(fits(s.shape, weight.shape) for s in slots.values() if type(s) is Tensor)
 
 
-def _candidates(models: Models) -> list[list[tuple[str, Shape]]]:
+def _candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]]:
     seen: set[object] = set()
-    candidates = []
+    candidates: list[list[Candidate]] = [[(None, shape) for shape in strays]]
     for weights in models.values():
         marked = any(PARAMETER in tensor._tags for tensor in weights.values())
-        own = []
+        own: list[Candidate] = []
         for name, tensor in weights.items():
             trainable = PARAMETER in tensor._tags if marked else not _BUFFER.search(name)
             if trainable and tensor.dtype.inexact and tensor._identity not in seen:
                 seen.add(tensor._identity)
                 own.append((name, tensor.shape))
-        candidates += [own] if own else []
-    return candidates
+        candidates.append(own)
+    return [own for own in candidates if own]
 
 
 def _owner_shape(slots: Mapping[str, Any]) -> Shape | None:

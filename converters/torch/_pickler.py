@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.plain import to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.strides import c_strides
@@ -13,6 +14,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.torch import _vocabulary as words
 
 _ENCODE = Global("_codecs", "encode")
+_TENSOR = Global("torch", "Tensor")
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 
 # For a tensor: the key of its storage, and the tensor as it is stored there.
@@ -31,6 +33,7 @@ class _Pickler:
         self.out = bytearray()
         self._locate, self._withhold = locate, withhold
         self._memo: dict[Any, int] = {}
+        self._begun: set[Record] = set()
 
     def value(self, value: Any, *, own: bool = False) -> None:
         """`own` marks the names that we chose, as opposed to those from the checkpoint."""
@@ -131,19 +134,30 @@ class _Pickler:
             self.out += pickle.BUILD
 
     def _foreign_record(self, record: Record) -> None:
-        contents, wrapped = words.storage_contents(record), words.tensor_in(record)
-        if contents is not None:
+        if self._recalled(record):
+            return
+        if record in self._begun:
+            raise UnsupportedError(f"{record} is among its own arguments, so it cannot be pickled")
+        self._begun.add(record)
+        if contents := words.storage_contents(record):
             self._storage(record.cls, self._locate(contents)[0], contents.size)
-        elif wrapped is not None and record.cls == words.FROM_TYPE and len(record.args) == 3:
-            self._global(words.FROM_TYPE)
-            self.out += pickle.MARK
-            self._rebuilder(wrapped)
-            self.value(record.args[1])
-            self._rebuild_arguments(wrapped)
-            self.value(record.args[2])
-            self.out += pickle.TUPLE + pickle.REDUCE
-        elif not self._recalled(record):
+            self._remember(record)
+        elif words.tensor_in(record) and record.cls == words.FROM_TYPE and len(record.args) == 3:
+            self._from_type(*record.args)
+            self._remember(record)
+        else:
             self._record(record, key=record)
+
+    def _from_type(self, tensor: Tensor, subclass: Any, attributes: Any) -> None:
+        self._global(words.FROM_TYPE)
+        self.out += pickle.MARK
+        self._rebuilder(tensor)
+        # Without its subclass it is still a tensor.
+        withheld = type(subclass) is Global and self._withhold(subclass)
+        self.value(_TENSOR if withheld else subclass)
+        self._rebuild_arguments(tensor)
+        self.value(attributes)
+        self.out += pickle.TUPLE + pickle.REDUCE
 
     def _storage(self, cls: Any, key: str, count: int) -> None:
         self.value(("storage", cls, key, "cpu", count), own=True)

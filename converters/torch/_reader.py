@@ -42,6 +42,10 @@ def read(source: Source) -> Checkpoint:
         return unpack(source, words.FORMAT_NAME, manifest, found)
     if "constants.pkl" in members:
         raise UnsupportedError("this is a TorchScript archive; save the module's state_dict()")
+    # A manifest whose name is damaged would pass for a member that nothing refers to.
+    for name, info in directory.items():
+        if not name.startswith(root + "data/"):
+            zip_reader.data_offset(source, info)
     return _read_zip(source, members)
 
 

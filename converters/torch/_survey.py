@@ -13,7 +13,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt.converters.torch._containers import children
 from ckptfmt.converters.torch._optimizers import is_optimizer
-from ckptfmt.converters.torch._vocabulary import tensor_in
+from ckptfmt.converters.torch._vocabulary import PARAMETER, REQUIRES_GRAD, tensor_in
 
 _MAIN_MODEL = re.compile(
     r"(model|net|network|module)?_?(state_dict|state|weights|params)?|model_dict", re.IGNORECASE
@@ -52,12 +52,14 @@ class Survey:
     Attributes:
         models: the path of a container of weights → the prefix of their names.
         averages: the paths of containers of averaged weights.
+        strays: path → a tensor that seems to be trained, but is in no model.
         optimizers: path → name.
         counters: "step" or "epoch" → path.
     """
 
     models: dict[Path, str] = field(default_factory=dict)
     averages: list[Path] = field(default_factory=list)
+    strays: dict[Path, Tensor] = field(default_factory=dict)
     optimizers: dict[Path, str] = field(default_factory=dict)
     counters: dict[str, Path] = field(default_factory=dict)
 
@@ -76,6 +78,7 @@ def survey(root: Any) -> Survey:
     found = Survey(
         models=_prefixes({path: holders[path] for path in models if path not in averages}),
         averages=averages,
+        strays=_strays(holders, models),
         optimizers=_optimizer_names(optimizers),
     )
     for counter, paths in COUNTERS.items():
@@ -137,6 +140,18 @@ def _is_model(path: Path, container: Any) -> bool:
     only_tensors = len(weights) == len(container)
     plausible = bool(dotted) or any(map(_WEIGHT_NAME.search, weights))
     return (only_tensors and plausible) or (path != () and _is_main(path))
+
+
+def _strays(holders: dict[Path, Any], models: list[Path]) -> dict[Path, Tensor]:
+    placed = {tensor._identity for path in models for tensor in weights_in(holders[path]).values()}
+    return {
+        (*path, key): tensor
+        for path, container in holders.items()
+        for key, tensor in weights_in(container).items()
+        # A scalar that only requires a gradient is a loss.
+        if PARAMETER in tensor._tags or (REQUIRES_GRAD in tensor._tags and tensor.ndim)
+        if tensor._identity not in placed
+    }
 
 
 def _prefixes(models: dict[Path, Any]) -> dict[Path, str]:

@@ -15,6 +15,7 @@ from ckptfmt._storage.source import Source, parsing
 from ckptfmt.converters.torch import _vocabulary as words
 
 _REBUILDERS = (words.REBUILD_V1, words.REBUILD_V2, words.REBUILD_V3)
+_PARAMETERS = (words.REBUILD_PARAMETER, words.PARAMETER_WITH_STATE)
 
 
 def storage_class(name: Any) -> tuple[Global, DType]:
@@ -35,7 +36,8 @@ class TensorBuilder:
     def __init__(self, source: Source, data: Callable[[str], Blob], *, big_endian: bool = False):
         self._source, self._data, self._big_endian = source, data, big_endian
         self._storages: dict[tuple[Any, ...], Record] = {}
-        self._keys: dict[Record, str] = {}
+        # A storage → its key, and its bytes as they are in the file.
+        self._stored: dict[Record, tuple[str, Blob]] = {}
         self._views: dict[tuple[Any, ...], Tensor] = {}
         self.storage_keys: dict[Blob, str] = {}
 
@@ -54,8 +56,9 @@ class TensorBuilder:
             if identity not in self._storages:
                 size = dtype.bits // 8
                 blob = self._data(key).window(start * size, length * size)
-                storage = Record(cls, (Tensor._lazy(dtype, (length,), blob),))
-                self._storages[identity], self._keys[storage] = storage, key
+                elements = byteswapped(blob, dtype) if self._big_endian else blob
+                storage = Record(cls, (Tensor._lazy(dtype, (length,), elements),))
+                self._storages[identity], self._stored[storage] = storage, (key, blob)
             return self._storages[identity]
 
     def build(self, record: Record) -> Any:
@@ -66,10 +69,11 @@ class TensorBuilder:
         with parsing(f"a call of {str(cls)!r} in the pickle"):
             if cls in _REBUILDERS:
                 return self._tensor(cls, *args) or record
-            if cls == words.REBUILD_PARAMETER and type(args[0]) is Tensor:
-                return args[0]._tagged(
-                    [words.PARAMETER] + [words.REQUIRES_GRAD] * (args[1] is True)
-                )
+            if cls in _PARAMETERS and type(args[0]) is Tensor:
+                tags = [words.PARAMETER] + [words.REQUIRES_GRAD] * (args[1] is True)
+                if cls == words.REBUILD_PARAMETER:
+                    return args[0]._tagged(tags)
+                record.args = (args[0]._tagged(tags), *args[1:])
             if cls == words.FROM_TYPE and type(args[0]) is Global and args[0] in _REBUILDERS:
                 function, subclass, inner, state = args
                 if tensor := self._tensor(function, *inner):
@@ -80,9 +84,9 @@ class TensorBuilder:
         self, function: Global, storage: Any, offset: int, shape: Any, strides: Any, *more: Any
     ) -> Tensor | None:
         contents = words.storage_contents(storage)
-        if contents is None or storage not in self._keys:
+        if contents is None or storage not in self._stored:
             raise ValueError("it is given no storage")
-        key, dtype = self._keys[storage], contents.dtype
+        (key, data), dtype = self._stored[storage], contents.dtype
         requires_grad, extras = more[:1] == (True,), more[2:]
         if function == words.REBUILD_V3:
             if extras[0] not in words.DTYPES:
@@ -96,7 +100,7 @@ class TensorBuilder:
         identity = (storage, dtype, offset, shape, strides, flags)
         tensor = self._views.get(identity)
         if tensor is None:
-            tensor = self._view(contents._blob, dtype, offset, shape, strides, flags)
+            tensor = self._view(data, dtype, offset, shape, strides, flags)
             self.storage_keys[tensor._blob] = key
             self._source.expect_expansion(tensor.nbytes, f"a view of storage {key!r}")
             if tensor.size:

@@ -14,10 +14,10 @@ from ckptfmt.converters.torch import _vocabulary as words
 _CALLABLES = {
     Global("torch", "Size"),
     Global("torch", "device"),
-    Global("torch._utils", "_rebuild_meta_tensor_no_storage"),
     Global("torch._utils", "_rebuild_qtensor"),
     Global("torch._utils", "_rebuild_sparse_tensor"),
     Global("torch.serialization", "_get_layout"),
+    words.META,
     words.REBUILD_V3,
 }
 _CONSTANT = re.compile(

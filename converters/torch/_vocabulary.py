@@ -18,6 +18,7 @@ REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
 REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
 REBUILD_PARAMETER = Global("torch._utils", "_rebuild_parameter")
+META = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
 
 # Records of these two wrap a tensor, their first argument, that has attributes or a subclass.
 PARAMETER_WITH_STATE = Global("torch._utils", "_rebuild_parameter_with_state")
