@@ -2,10 +2,11 @@
 
 from ckptfmt._model.blob import InMemory
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._native.unpacking import unpack
+from ckptfmt._model.errors import InvalidFileError
+from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx._document import Document, open_document
-from ckptfmt.converters.onnx._writer import CARRIER, is_bare
+from ckptfmt.converters.onnx._writer import CARRIER, is_holder
 
 
 def read(source: Source) -> Checkpoint:
@@ -13,11 +14,17 @@ def read(source: Source) -> Checkpoint:
 
 
 def checkpoint_of(document: Document, source: Source) -> Checkpoint:
-    if not is_bare(document.model):
+    if not is_holder(document.model):
         source.left_out.append("the graph")
     if document.model.training_info:
         source.left_out.append("its training_info")
     manifest = document.manifest()
+    # The manifest comes last, and a model that is cut off just before it still parses.
+    if manifest is None and source.use_manifest and is_holder(document.model):
+        raise InvalidFileError(
+            f"ckptfmt wrote this model, but its manifest is gone. {IF_EDITED}",
+            rule="manifest-checksum",
+        )
     if manifest is not None and source.use_manifest:
         found = {name: site.tensor for name, site in document.sites.items() if site.is_initializer}
         strings = dict.fromkeys(document.strings(), InMemory(b""))

@@ -49,15 +49,15 @@ def update(document: Document, checkpoint: Checkpoint, *, in_place: bool) -> Pac
     Returns the packing whose manifest the model then needs.
     """
     document.drop_manifest()
-    if in_place:
+    if in_place and not is_holder(document.model):
         for name, site in document.sites.items():
             if checkpoint.weights[name] is not site.tensor:
                 document.put(site, checkpoint.weights[name])
         return None
     model, packing = document.model, Packing(checkpoint, CARRIER)
     step = None if checkpoint.step is None else packing.include(_STEP, step_tensor(checkpoint.step))
-    if is_bare(model):
-        _make_bare(model, packing, step)
+    if is_holder(model) or not model.HasField("graph"):
+        _make_holder(model, packing, step)
     del model.graph.initializer[:]
     for key, tensor in packing.tensors.items():
         model.graph.initializer.append(empty_proto(key, tensor))
@@ -69,13 +69,12 @@ def step_tensor(step: int) -> Tensor:
     return Tensor(np.array(step, np.int64))
 
 
-def is_bare(model: ModelProto) -> bool:
-    """Whether the model is empty, or no more than our holder of initializers."""
-    ours = model.graph.name == _GRAPH_NAME and all(not node.input for node in model.graph.node)
-    return ours or not model.HasField("graph")
+def is_holder(model: ModelProto) -> bool:
+    """Whether the model is no more than our holder of initializers."""
+    return model.graph.name == _GRAPH_NAME and all(not node.input for node in model.graph.node)
 
 
-def _make_bare(model: ModelProto, packing: Packing, step: str | None) -> None:
+def _make_holder(model: ModelProto, packing: Packing, step: str | None) -> None:
     """onnxruntime wants an output. Identity nodes would make it load every tensor."""
     output, nodes = step, []
     if output is None:

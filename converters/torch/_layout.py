@@ -54,7 +54,7 @@ class _Splitter:
         self._weights = {name: t for own in self._models.values() for name, t in own.items()}
         self._optimizers: dict[str, Optimizer] = {}
         # What a user may take for weights, though it goes to the state.
-        self._passed_over = list(self._found.strays)
+        self._passed_over = [*self._found.doubtful, *self._found.strays]
         self._namer = Namer(set(self._found.optimizers.values()))
         self._counters = {p: name for name, p in self._found.counters.items() if len(p) == 1}
         holders = [*self._found.models, *self._found.averages]
@@ -140,6 +140,7 @@ class _Splitter:
             return set()
         [(node["prefix"], node["key_prefix"], names)] = readings
         node["averages"] = self._namer.claim(tree_name(path).replace("/", "."))
+        self._note(f"{tree_name(path)!r} was taken, by its name, for averages of the weights")
         self._optimizers[node["averages"]] = Optimizer(
             algorithm=AVERAGING,
             slots={name: {Role.AVERAGE.value: tensors[key]} for key, name in names.items()},

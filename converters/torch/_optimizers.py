@@ -18,6 +18,7 @@ from ckptfmt.converters.torch._vocabulary import PARAMETER
 Models = Mapping[str, Mapping[str, Tensor]]
 
 _BUFFER = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|weight_u|_u|_v)$")
+_PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _FACTORS = {"row_var", "col_var", "mu_product"}
 _FULL_SHAPED = {slot for roles in _algorithms.ROLES.values() for slot in roles} - _FACTORS
@@ -215,7 +216,9 @@ def _candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]
     seen: set[object] = set()
     candidates: list[list[Candidate]] = [[(None, shape) for shape in strays]]
     for weights in models.values():
-        marked = any(PARAMETER in tensor._tags for tensor in weights.values())
+        # keep_vars=True marks every parameter. A few that were added by hand say nothing.
+        unmarked = [name for name, tensor in weights.items() if PARAMETER not in tensor._tags]
+        marked = len(unmarked) < len(weights) and not any(map(_PARAMETER.search, unmarked))
         own: list[Candidate] = []
         for name, tensor in weights.items():
             trainable = PARAMETER in tensor._tags if marked else not _BUFFER.search(name)

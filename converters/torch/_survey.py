@@ -52,6 +52,7 @@ class Survey:
     Attributes:
         models: the path of a container of weights → the prefix of their names.
         averages: the paths of containers of averaged weights.
+        doubtful: the paths of other dicts that hold nothing but arrays of floats.
         strays: path → a tensor that seems to be trained, but is in no model.
         optimizers: path → name.
         counters: "step" or "epoch" → path.
@@ -59,6 +60,7 @@ class Survey:
 
     models: dict[Path, str] = field(default_factory=dict)
     averages: list[Path] = field(default_factory=list)
+    doubtful: list[Path] = field(default_factory=list)
     strays: dict[Path, Tensor] = field(default_factory=dict)
     optimizers: dict[Path, str] = field(default_factory=dict)
     counters: dict[str, Path] = field(default_factory=dict)
@@ -78,6 +80,7 @@ def survey(root: Any) -> Survey:
     found = Survey(
         models=_prefixes({path: holders[path] for path in models if path not in averages}),
         averages=averages,
+        doubtful=[p for p, v in holders.items() if p not in models and _is_all_floats(v)],
         strays=_strays(holders, models),
         optimizers=_optimizer_names(optimizers),
     )
@@ -121,8 +124,19 @@ def _containers(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if is_optimizer(value):
         return
     for key, child in children(value):
-        if type(key) is int or (is_name(key) and not _NEVER_WEIGHTS.search(key)):
+        if type(key) is int or (is_name(key) and _may_hold_weights(key, child)):
             yield from _containers(child, (*path, key))
+
+
+def _may_hold_weights(key: str, value: Any) -> bool:
+    if not _NEVER_WEIGHTS.search(key):
+        return True
+    # A module may be called "random_projection" or "feature_scaler".
+    return isinstance(value, dict) and hasattr(value, "_metadata") and _has_layers(value)
+
+
+def _has_layers(container: dict[Any, Any]) -> bool:
+    return any(map(_WEIGHT_NAME.search, weights_in(container)))
 
 
 def _is_main(path: Path) -> bool:
@@ -138,8 +152,13 @@ def _is_model(path: Path, container: Any) -> bool:
         return True
     # Beside other entries, a tensor called "weight" may be anything, such as a loss's.
     only_tensors = len(weights) == len(container)
-    plausible = bool(dotted) or any(map(_WEIGHT_NAME.search, weights))
+    plausible = bool(dotted) or _has_layers(container)
     return (only_tensors and plausible) or (path != () and _is_main(path))
+
+
+def _is_all_floats(container: Any) -> bool:
+    floats = [t for t in weights_in(container).values() if t.ndim and t.dtype.inexact]
+    return isinstance(container, dict) and len(floats) == len(container)
 
 
 def _strays(holders: dict[Path, Any], models: list[Path]) -> dict[Path, Tensor]:

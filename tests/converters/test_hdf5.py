@@ -100,7 +100,7 @@ def structure(path):
         visit("/", file)
         file.visititems(visit)
     # The manifest keeps its own copy of numeric attributes under "state".
-    return {k: v for k, v in found.items() if k.split("/")[0] not in ("__ckptfmt__", "state")}
+    return {k: v for k, v in found.items() if not k.startswith(("__ckptfmt__", "state"))}
 
 
 @pytest.fixture

@@ -272,6 +272,18 @@ def test_a_model_that_onnx_saves_again_keeps_its_checkpoint(tmp_path, external):
     assert_same_checkpoint(ckptfmt.load(tmp_path / "again.onnx"), external)
 
 
+def test_our_model_cut_off_just_before_its_manifest(tmp_path):
+    path = save(Checkpoint(weights={"w": np.ones(2)}), tmp_path / "out.onnx")
+    model, data = onnx.load(path), path.read_bytes()
+    del model.metadata_props[:]
+    path.write_bytes(data[: model.ByteSize()])
+    with pytest.raises(InvalidFileError, match="manifest is gone.*--ignore-manifest"):
+        ckptfmt.load(path)
+    source = Checkpoint(weights={"w": np.zeros(2)})
+    ckptfmt.reset(path, source, tmp_path / "reset.onnx", ignore_manifest=True)
+    assert_same_checkpoint(ckptfmt.load(tmp_path / "reset.onnx"), source)
+
+
 def test_initializers_for_an_exporters_graph(tmp_path):
     checkpoint = training_checkpoint()
     protos = ckptfmt.onnx.initializers(checkpoint)

@@ -69,6 +69,7 @@ LAYOUTS = {
     "list": (lambda sd: {"nets": [sd(), sd()]}, prefixed("nets.0.") + prefixed("nets.1.")),
     "clashing": (lambda sd: {"model": sd(), "0": sd()}, prefixed("model.") + prefixed("0.")),
     "settings": (lambda sd: {"state_dict": sd(), "hyper_parameters": {"loss": sd()}}, NAMES),
+    "odd name": (lambda sd: {"model": sd(), "random_fc": sd()}, NAMES + prefixed("random_fc.")),
     "tensor": (lambda sd: torch.ones(2), ["tensor"]),
     "tensors": (lambda sd: [torch.ones(2), None, torch.ones(3)], ["0", "2"]),
     "ad hoc": (lambda sd: {"w": torch.ones(2), "b": torch.tensor(1.0), 3: "x"}, ["w", "b"]),
@@ -91,10 +92,11 @@ def test_where_weights_are_found(tmp_path, layout):
         ({"model": {"fc.weight": np.ones(2)}}, "no weights were found"),
         ({"fc.weight": torch.ones(2), "fc.bias": np.ones(2)}, "'fc.bias'"),
         ({"model": mlp().state_dict(), "prompt": nn.Parameter(torch.ones(2))}, "'prompt'"),
+        ({"model": mlp().state_dict(), "head": {"w": torch.ones(2)}}, "'head'"),
         ({"model": mlp(3).state_dict(), "other_ema": mlp(6).state_dict()}, "'other_ema'"),
         ({"fc.weight": torch.ones(2), "fc.bias": torch.ones(2, device="meta")}, "'fc.bias'"),
     ],
-    ids=["all arrays", "one array", "parameter", "average of no model", "meta"],
+    ids=["all arrays", "one array", "parameter", "dict of tensors", "average of no model", "meta"],
 )
 def test_what_may_be_a_weight_is_not_left_in_the_state_silently(tmp_path, saved, note):
     assert_returns_as_saved(saved, tmp_path, weights_only=False)
@@ -147,6 +149,7 @@ def test_averaged_weights_are_slots_of_their_weights(tmp_path, wrapped):
     saved = {"ema": holder.state_dict(), "model": model.state_dict(), "opt": optimizer.state_dict()}
     checkpoint = assert_returns_as_saved(saved, tmp_path)
     assert list(checkpoint.weights) == NAMES
+    assert "'ema' was taken" in notes_on(tmp_path / "source.pt")
     for name, tensor in average.state_dict().items():
         assert_is_torch_tensor(checkpoint.weights[name], model.state_dict()[name])
         assert_is_torch_tensor(checkpoint.optimizers["ema"].slots[name]["average"], tensor)

@@ -182,6 +182,13 @@ def test_a_tensor_trained_beside_the_model_does_not_lend_its_slots_to_a_weight(t
     assert_unbound(read(tmp_path, model, stepped(optim.Adam([prompt])), prompt=prompt))
 
 
+def test_one_parameter_added_by_hand_does_not_make_buffers_of_the_rest(tmp_path):
+    model = layers(2, 3)
+    weights = {**model.state_dict(), "extra": nn.Parameter(torch.ones(3))}
+    saved = {"model": weights, "optimizer": stepped(optim.Adam([model[0].bias])).state_dict()}
+    assert_unbound(assert_returns_as_saved(saved, tmp_path).optimizers["main"])
+
+
 def test_a_loss_beside_the_model_is_no_rival(tmp_path):
     model = layers(2, 3)
     model.register_parameter("temperature", nn.Parameter(torch.tensor(1.0)))
