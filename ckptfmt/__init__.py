@@ -7,6 +7,7 @@ from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import (
     CheckpointError,
+    CheckpointWarning,
     InvalidFileError,
     RefusedError,
     StorageError,
@@ -17,7 +18,9 @@ from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.convert import ConvertReport, convert
+from ckptfmt._ops.fingerprint import fingerprint
 from ckptfmt._ops.io import load, save
+from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.reset.files import reset
 from ckptfmt._ops.reset.live import reset_weights
@@ -28,11 +31,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "CheckpointWarning",
     "ConvertReport",
     "DType",
     "Global",
     "Group",
     "InvalidFileError",
+    "Manager",
     "Optimizer",
     "Origin",
     "Record",
@@ -44,6 +49,7 @@ __all__ = [
     "UsageError",
     "ValidationReport",
     "convert",
+    "fingerprint",
     "load",
     "reset",
     "reset_weights",

@@ -2,10 +2,11 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
-import tempfile
 import warnings
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -42,7 +43,7 @@ def predict(path: str, points: torch.Tensor) -> np.ndarray:
     return onnxruntime.InferenceSession(path).run(None, {"points": points.numpy()})[0]
 
 
-def main() -> None:
+def prepare() -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
     points = torch.randn(512, 2, generator=torch.Generator().manual_seed(0))
     labels = (points.norm(dim=1) > 1.2).long()
     print("Training a classifier with SGD momentum; torch.save writes run.pt.")
@@ -51,7 +52,11 @@ def main() -> None:
     with warnings.catch_warnings(action="ignore"):
         untrained = new_model(seed=2).eval()
         torch.onnx.export(untrained, (points,), "graph.onnx", input_names=["points"], dynamo=False)
+    return trained, points, labels
 
+
+def main() -> None:
+    trained, points, labels = prepare()
     ckptfmt("convert run.pt run.onnx")
     ckptfmt("inspect run.onnx")
     ckptfmt("reset graph.onnx run.onnx -o trained.onnx", status=1)
@@ -67,6 +72,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+    folder = Path(__file__).parents[1] / "build" / "demo"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    os.chdir(folder)
+    print(f"Working in {folder}, where the files stay for you to try the docs on.")
+    main()

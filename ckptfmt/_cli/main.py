@@ -90,14 +90,19 @@ def reset(
 
 @cli.command()
 @click.argument("path")
+@options.flag("--fingerprint", "Read the weights, and print their SHA-256 fingerprint.")
 @options.source_format
 @options.ignore_manifest
 @options.reporting
-def inspect(path: str, source_format: str | None, ignore_manifest: bool, as_json: bool) -> None:
+def inspect(
+    path: str, fingerprint: bool, source_format: str | None, ignore_manifest: bool, as_json: bool
+) -> None:
     """Show what a checkpoint holds."""
     file = io.read(path, format=source_format, ignore_manifest=ignore_manifest)
     with file.checkpoint:
         facts = summary(file)
+        if fingerprint:
+            facts["fingerprint"] = ckptfmt.fingerprint(file.checkpoint)
     terminal.show_json(facts) if as_json else terminal.show(views.inspection(facts))
 
 

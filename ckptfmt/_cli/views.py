@@ -65,6 +65,8 @@ def inspection(facts: Facts) -> Iterator[str]:
     origin = f" (from {facts['origin']})" if facts["origin"] not in (None, facts["format"]) else ""
     counters = "".join(f", {n} {facts[n]}" for n in ("step", "epoch") if facts[n] is not None)
     yield f"{facts['path']}: {facts['format']}{origin}{counters}"
+    if "fingerprint" in facts:
+        yield f"fingerprint {facts['fingerprint']}"
     stored = [own for own in facts["weights"].values() if own["alias_of"] is None]
     values = sum(prod(own["shape"]) for own in stored)
     yield ""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptfmt._model.plain import to_record
+from ckptfmt._model.plain import label, to_record
 from ckptfmt._model.records import Record
 from ckptfmt._model.tensor import Tensor, same_bits
 from ckptfmt._model.tree import Path, is_leaf
@@ -60,7 +60,7 @@ def same(a: Any, b: Any) -> bool:
 def _by_key(mapping: dict[Any, Any]) -> dict[Any, tuple[Any, Any]]:
     """Keys that are equal only to themselves are matched by their position."""
     return {
-        (position,) if type(key) in (Record, Tensor) else repr(key): (key, value)
+        (position,) if type(key) in (Record, Tensor) else label(key): (key, value)
         for position, (key, value) in enumerate(mapping.items())
     }
 

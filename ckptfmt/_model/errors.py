@@ -1,5 +1,7 @@
 """Our errors. Each kind calls for a different response from the caller."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,6 +63,18 @@ class StorageError(CheckpointError, OSError):
 
 class MissingFileError(StorageError, FileNotFoundError):
     """A file or folder does not exist."""
+
+
+class CheckpointWarning(UserWarning):
+    """The operation went on, but its result may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn, in the name of the nearest caller outside ckptfmt."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ckptfmt."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), CheckpointWarning, stacklevel=level)
 
 
 def storage_error(error: OSError, action: str, path: str) -> StorageError:

@@ -46,6 +46,14 @@ _VALUES: dict[type, str] = {
 _PATHS = (type(pathlib.Path()), pathlib.PurePosixPath, pathlib.PureWindowsPath)
 
 
+def label(key: Any) -> str:
+    """A key's repr, which Python refuses to make of a very long integer."""
+    try:
+        return repr(key)
+    except ValueError:
+        return f"{type(key).__name__}#{hash(key):x}"
+
+
 def to_record(value: Any) -> Record | None:
     """Take plain data apart, one level deep; None for any other value."""
     cls = type(value)
@@ -60,7 +68,7 @@ def to_record(value: Any) -> Record | None:
     if cls is collections.deque:
         return Record(name, (list(value), value.maxlen))
     if cls in (set, frozenset):
-        return Record(name, (sorted(value, key=repr),))
+        return Record(name, (sorted(value, key=label),))
     if cls is bytearray:
         return Record(name, (bytes(value),))
     if cls in (argparse.Namespace, types.SimpleNamespace):

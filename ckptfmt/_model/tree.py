@@ -8,7 +8,7 @@ import numpy as np
 
 from ckptfmt._model import limits
 from ckptfmt._model.errors import UsageError
-from ckptfmt._model.plain import from_record, to_record
+from ckptfmt._model.plain import from_record, label, to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 
@@ -25,23 +25,26 @@ def is_leaf(value: Any) -> bool:
 
 
 def path_text(path: Path) -> str:
-    return "/".join(key if type(key) is str else repr(key) for key in path)
+    return "/".join(key if type(key) is str else label(key) for key in path)
 
 
 def rebuild(
     tree: Any,
     path: Path,
     change: Callable[[Any], Any] = lambda value: value,
+    *,
+    is_final: Callable[[Any], bool] = is_leaf,
 ) -> Any:
     """Copy a tree's containers, refusing any value that a tree cannot hold.
 
-    `change` sees every value first, and returns it or a replacement.
+    `change` sees every value first, and returns it or a replacement. What `is_final` accepts
+    is taken as it is.
     """
     records: dict[int, tuple[Record, Record]] = {}
 
     def visit(original: Any, path: Path) -> Any:
         value = change(original)
-        if is_leaf(value):
+        if is_final(value):
             return value
         if len(path) > limits.NESTING:
             raise UsageError(

@@ -16,7 +16,7 @@ from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.tensor import Tensor, checked_shape, has_whole_rows
 from ckptfmt._native import strict_json
-from ckptfmt._storage.output import TemporaryFile
+from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt._storage.pump import end_to_end, pump
 
 METADATA = "__metadata__"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._model.compare import ABSENT
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor, describe
@@ -86,5 +87,7 @@ def brief(value: Any) -> str:
         return str(value)
     if isinstance(value, str):
         return repr(value) if len(value) <= 60 else f"{value[:57]!r}..."
+    if value is ABSENT:
+        return "absent"
     sized = isinstance(value, bytes | list | tuple | set | Mapping)
     return type(value).__name__ + (f" of {len(value):,}" if sized else "")

@@ -45,13 +45,13 @@ def read(
 
 @contextmanager
 def opened(
-    source: Location | Checkpoint, *, format: str | None = None, ignore_manifest: bool = False
+    source: Location | Checkpoint, *, verify: bool = True, ignore_manifest: bool = False
 ) -> Iterator[tuple[Checkpoint, list[str]]]:
     """A checkpoint and its reader's notes. One that the caller opened is the caller's to close."""
     if isinstance(source, Checkpoint):
         yield source, []
         return
-    file = read(source, format=format, ignore_manifest=ignore_manifest)
+    file = read(source, verify=verify, ignore_manifest=ignore_manifest)
     with file.checkpoint, blaming(file.source.name):
         yield file.checkpoint, file.source.notes
 

@@ -1,12 +1,11 @@
 """The formats. Each is imported when it is first considered, and plug-ins come last."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
-from ckptfmt._model.errors import UnsupportedError, UsageError, some
+from ckptfmt._model.errors import UnsupportedError, UsageError, some, warn
 from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._ops.lookalikes import explain
 from ckptfmt._storage.files import Location, path_of
@@ -38,7 +37,7 @@ def _plug_ins() -> list[Format]:
                 raise TypeError(f"it is a {type(format).__name__}, not a Format")
             found.append(format)
         except Exception as error:  # One broken plug-in must not take the others with it.
-            warnings.warn(f"the format plug-in {entry.value} is skipped: {error}", stacklevel=2)
+            warn(f"the format plug-in {entry.value} is skipped: {error}")
     return found
 
 

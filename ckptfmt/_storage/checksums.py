@@ -50,6 +50,10 @@ class Verified(Blob):
         self._copies, self._digests, self._name, self._damaged = copies, digests, name, damaged
         self.size = copies[0].size
 
+    @property
+    def is_random_access(self) -> bool:
+        return all(copy.is_random_access for copy in self._copies)
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         end = offset + len(buffer)
 
@@ -67,7 +71,7 @@ class Verified(Blob):
                 wanted[:] = chunk[start - first : stop - first]
 
         indices = range(offset // CHUNK, chunk_count(end) if buffer else 0)
-        if len(indices) > 2 and all(copy.is_random_access for copy in self._copies):
+        if len(indices) > 2 and self.is_random_access:
             for_each(read_chunk, indices)
         else:
             for index in indices:

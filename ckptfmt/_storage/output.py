@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,14 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ckptfmt._model.blob import CHUNK, Bytes
+from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError, storage_error
 from ckptfmt._storage.files import Location, check_stream, name_of, path_of
 from ckptfmt._storage.source import Source
-
-Progress = Callable[[int], None]
-
-TEMPORARY = re.compile(r"\.(?P<target>.*)\.[0-9a-f]{12}\.ckptfmt-tmp", re.DOTALL)
+from ckptfmt._storage.temporary import Progress, TemporaryFile, sync_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,30 +24,7 @@ class WriteOptions:
     max_shard_size: int | None = None
     # The file whose structure a reset keeps.
     template: Source | None = None
-    # Told the number of bytes each time that some are written.
     progress: Progress | None = None
-
-
-class TemporaryFile:
-    """A file that takes its real name only once it is whole."""
-
-    def __init__(self, folder: str, target: str, mode: int, progress: Progress | None) -> None:
-        stem = os.fsencode(target)[:200].decode(errors="ignore")
-        self.path = os.path.join(folder, f".{stem}.{os.urandom(6).hex()}.ckptfmt-tmp")
-        self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
-        self.progress = progress
-
-    def write_at(self, offset: int, data: Bytes) -> None:
-        view = memoryview(data)
-        while view:
-            count = os.pwrite(self.descriptor, view, offset)
-            view, offset = view[count:], offset + count
-
-    def discard(self) -> None:
-        with suppress(OSError):
-            os.close(self.descriptor)
-        with suppress(OSError):
-            os.unlink(self.path)
 
 
 class Output:
@@ -162,16 +135,8 @@ class Output:
         os.replace(side_file.path, path)
 
     def _sync_folder(self, folder: str) -> None:
-        if not self.options.fsync:
-            return
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can.
-                raise
-        finally:
-            os.close(descriptor)
+        if self.options.fsync:
+            sync_folder(folder)
 
     def _send(self, file: TemporaryFile) -> None:
         if isinstance(self._stream, str | os.PathLike):

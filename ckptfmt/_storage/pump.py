@@ -7,7 +7,7 @@ from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
 from ckptfmt._storage.checksums import digest
-from ckptfmt._storage.output import TemporaryFile
+from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt._storage.threads import for_each
 
 # Smaller pieces are gathered into one write: a system call each would cost more than the copy.

@@ -14,7 +14,7 @@ def full(value, shape=(2,), dtype=np.float32):
     return np.full(shape, value, dtype)
 
 
-def training(base, names="ab", step=5, lr=0.1, algorithm="adam"):
+def training(base, names="ab", step=5, lr=0.1, algorithm="lion"):
     """The nth weight is base + n, and its moment the negative of that."""
     values = {name: base + "abc".index(name) for name in names}
     optimizer = Optimizer(
@@ -201,7 +201,7 @@ def test_setting_nothing_is_always_refused():
 
 
 def test_what_cannot_be_carried():
-    assert "is adam, not sgd" in str(refusal(training(10), training(20, algorithm="sgd")))
+    assert "is lion, not sgd" in str(refusal(training(10), training(20, algorithm="sgd")))
     split = with_optimizer(training(20), groups=[Group("a", {"lr": 1}), Group("b", {"lr": 2})])
     assert "different hyperparameters" in str(refusal(training(10), split))
     slots = {"#0": {"m": full(1)}, "#1": {"m": full(2)}}

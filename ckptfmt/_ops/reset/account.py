@@ -70,7 +70,7 @@ def require_success(report: ResetReport) -> None:
 
 
 def _is_optimizer_state(item: Item) -> bool:
-    return item.role not in ("weight", "buffer")
+    return item.role not in ("weight", "buffer", "state")
 
 
 def _listed(items: list[Item]) -> list[str]:

@@ -9,7 +9,7 @@ from ckptfmt._model.compare import same
 from ckptfmt._model.errors import some
 from ckptfmt._model.flat import Entry, slot_name
 from ckptfmt._model.optimizer import Group, Optimizer, position_name
-from ckptfmt._model.roles import AVERAGING, Role, role_of
+from ckptfmt._model.roles import AVERAGING, PENDING, Role, half_present, role_of
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._ops.reset.account import Assignment, Item, ResetReport
 from ckptfmt._ops.reset.sides import Side
@@ -93,7 +93,9 @@ class Carry:
         listed, owners = set(trained), {}
         for parameter in ours.parameters:
             feeder = self.feeders.get(parameter)
-            if feeder is not None and feeder.tensor._identity in by_identity:
+            if feeder is not None and feeder.name in listed:
+                owners[parameter] = feeder.name
+            elif feeder is not None and feeder.tensor._identity in by_identity:
                 owners[parameter] = by_identity[feeder.tensor._identity]
             elif feeder is not None and has_nameless:  # It is among those that have no state.
                 owners[parameter] = feeder.name
@@ -108,7 +110,10 @@ class Carry:
         # One known algorithm has the slots that its hyperparameters call for, and these come
         # along. Otherwise the target's own slots show which it has a use for.
         mine, offered = _lasting(ours, old), _lasting(theirs, new)
-        takes_all = not mine or not offered or None not in (ours.algorithm, theirs.algorithm)
+        unstepped = any(
+            all(_is_master(o, s) for s in own) for o, own in ((ours, mine), (theirs, offered))
+        )
+        takes_all = unstepped or None not in (ours.algorithm, theirs.algorithm)
         slots = {}
         for slot, value in new.items():
             entry, flat = (
@@ -119,12 +124,14 @@ class Carry:
                 slots[slot] = value
             elif entry.name in self.mapped_away or flat in self.mapped_in:
                 continue
-            elif takes_all or slot in old or slot not in offered:
+            elif slot in old or slot not in offered or (takes_all and not _is_master(theirs, slot)):
                 slots[slot] = value
                 self.report.assigned.append(Assignment(flat, entry.name))
                 self._check_shape(flat, old.get(slot), value)
         for slot in mine:
-            is_lacking = slot not in slots and (slot in new or not takes_all)
+            is_lacking = slot not in slots and (
+                slot in new or not takes_all or _is_master(ours, slot)
+            )
             if is_lacking:
                 slots[slot] = old[slot]
                 self._lack_entry(self.target.slot(name, parameter, slot))
@@ -155,6 +162,13 @@ class Carry:
                     f"Group {index} of optimizer {name!r} ({some(group.parameters, 3)}) spans "
                     f"groups of the source with different hyperparameters; {_WAY_OUT}."
                 )
+            # Without an algorithm's name to go by, its hyperparameters tell it from another.
+            lacking = group.hyperparameters.keys() - first.keys() - {"initial_lr"}
+            if lacking and None in (ours.algorithm, theirs.algorithm):
+                self.report.conflicts.append(
+                    f"Group {index} of optimizer {name!r} has {some(sorted(lacking))}, and the "
+                    f"source's doesn't, so it may be of another algorithm; {_WAY_OUT}."
+                )
             groups.append(Group(group.parameters, first))
         return groups
 
@@ -180,8 +194,13 @@ class Carry:
 
 
 def _lasting(optimizer: Optimizer, slots: Mapping[str, Any]) -> list[str]:
-    """The slots besides a pending gradient, which comes and goes."""
-    return [slot for slot in slots if role_of(optimizer, slot) != Role.GRADIENT]
+    """The slots besides pending gradients, which come and go."""
+    return [slot for slot in slots if role_of(optimizer, slot) not in PENDING]
+
+
+def _is_master(optimizer: Optimizer, slot: str) -> bool:
+    """Whether there is a master copy is the training loop's choice, not the algorithm's."""
+    return role_of(optimizer, slot) == Role.MASTER
 
 
 def _obstacle(name: str, ours: Optimizer, source_name: str, theirs: Optimizer) -> str | None:
@@ -192,6 +211,8 @@ def _obstacle(name: str, ours: Optimizer, source_name: str, theirs: Optimizer) -
                 "each slot belongs to. In Python, `ckptfmt.load(path).bind(names)` takes the "
                 "names in the optimizer's order"
             )
+    if lacking := [slot_name(source_name, *slot) for slot in half_present(theirs) if theirs.roles]:
+        return f"The source's optimizer has only half of some state: it lacks {some(lacking)}"
     algorithms = {ours.algorithm, theirs.algorithm}
     may_be_either = "unknown" in (
         ours.variant.get("weight_decay"),

@@ -20,7 +20,10 @@ Live = tuple[Checkpoint, Callable[[Checkpoint], None]]
 
 # A library, its class, and our module with an `open_model` for it. The object's own library
 # is already imported, so none is imported just to ask.
-_ADAPTERS = [("onnx", "ModelProto", "ckptfmt.converters.onnx._memory")]
+_ADAPTERS = [
+    ("onnx", "ModelProto", "ckptfmt.converters.onnx._memory"),
+    ("torch.nn", "Module", "ckptfmt.torch._apply"),
+]
 
 
 def reset_weights(
@@ -32,7 +35,7 @@ def reset_weights(
     missing: MissingPolicy = "error",
     map: NameMap = (),
 ) -> ResetReport:
-    """Give an `onnx.ModelProto` or a dict of arrays the source's values, in place.
+    """Give an `onnx.ModelProto`, a torch module or a dict of arrays the source's values, in place.
 
     The arguments are those of `reset`. After any error the target is as it was.
     """

@@ -7,6 +7,7 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import Entry
 from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor, describe, same_bits
 from ckptfmt._model.tree import rebuild
 from ckptfmt._ops.reset.account import Assignment, ResetReport
@@ -22,6 +23,12 @@ def pair(target: Checkpoint, source: Checkpoint, policy: Policy) -> tuple[Checkp
     A weight that keeps its value is the very same Tensor in the result.
     """
     return _Pairing(Side(target), Side(source), policy).run()
+
+
+def _stale(optimizer: Optimizer) -> str:
+    if Role.MASTER in optimizer.roles.values():
+        return "master copies of the old weights, which its next step will put back"
+    return "slots that were gathered for the old weights"
 
 
 class _Pairing:
@@ -121,8 +128,7 @@ class _Pairing:
             self._target.item(e) for e in self._target.entries.values() if e.optimizer
         )
         report.warnings.extend(
-            f"optimizer {name!r} keeps moments that were gathered for the old weights; "
-            "--optimizer fresh clears them"
+            f"optimizer {name!r} keeps {_stale(optimizer)}; --optimizer fresh starts it anew"
             for name, optimizer in optimizers.items()
             if any(optimizer.slots.values())
         )

@@ -1,0 +1,1 @@
+"""Numbered saves in a folder."""

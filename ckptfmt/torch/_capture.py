@@ -1,0 +1,93 @@
+"""From a live run to a checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+import ckptfmt
+from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.counters import shared_counter
+from ckptfmt._model.errors import UsageError, warn
+from ckptfmt._ops.manager.folder import Manager
+from ckptfmt._ops.manager.snapshot import Snapshots
+from ckptfmt._storage.files import Location
+from ckptfmt.torch import _objects, _rng
+from ckptfmt.torch._run import Run
+from ckptfmt.torch._tensors import to_tree
+
+ORIGIN = "ckptfmt.torch"
+GLOBAL_RNG = "global_rng"
+
+
+def capture(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    step: int | None = None,
+    epoch: int | None = None,
+    gradients: bool = True,
+    global_rng: bool = True,
+    **objects: Any,
+) -> Checkpoint:
+    """A copy of the run as it is now, in CPU memory. The arguments are those of `save`."""
+    return Snapshots().take(
+        _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
+    )
+
+
+def save(
+    destination: Location | Manager,
+    model: Any,
+    optimizer: Any = None,
+    *,
+    step: int | None = None,
+    epoch: int | None = None,
+    gradients: bool = True,
+    global_rng: bool = True,
+    format: str | None = None,
+    fsync: bool = True,
+    **objects: Any,
+) -> None:
+    """Save all that an exact resume needs, straight from the live tensors.
+
+    Args:
+        destination: a path, a binary file object or a Manager.
+        model: a module, or a dict of them, whose keys become name prefixes.
+        optimizer: an optimizer, or a list or dict of them.
+        step: the updates completed; by default, the count that the optimizers agree on.
+        gradients: whether to save the gradients that have not been set to None.
+        global_rng: whether to save Python's, NumPy's and torch's global generators.
+        objects: anything with a `state_dict`, random generators, data loaders, and plain values.
+    """
+    checkpoint = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
+    if not isinstance(destination, Manager):
+        ckptfmt.save(checkpoint, destination, format=format, fsync=fsync)
+    elif format is None and fsync:
+        destination.save(checkpoint)
+    else:
+        raise UsageError("a Manager always saves durably, in the native format")
+
+
+def _view(
+    run: Run, step: int | None, epoch: int | None, gradients: bool, global_rng: bool
+) -> Checkpoint:
+    checkpoint = run.checkpoint(gradients=gradients)
+    state = {key: module.others for key, (module, _) in run.modules.items() if module.others}
+    stateful = [key for key, value in run.objects.items() if _objects.is_stateful(value)]
+    for key, value in run.objects.items():
+        if isinstance(value, DataLoader) and not _objects.has_state_dict(value):
+            warn(
+                f"{key} is a plain DataLoader, so it resumes only at the start of an epoch; "
+                "ckptfmt.torch.ResumableLoader(loader) also continues mid-epoch"
+            )
+        accessors = _objects.accessors(value) if key in stateful else None
+        state[key] = accessors[0]() if accessors else value
+    if global_rng:  # Last, since reading a loader's state can draw from them.
+        state[GLOBAL_RNG] = _rng.global_state()
+    if step is None:
+        step = shared_counter(o.step for o in checkpoint.optimizers.values() if o.step is not None)
+    origin = Origin(ORIGIN, {"objects": stateful})
+    return replace(
+        checkpoint, step=step, epoch=epoch, state=to_tree(state, ("state",)), origin=origin
+    )

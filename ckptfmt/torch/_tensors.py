@@ -1,0 +1,155 @@
+"""torch's tensors and values, to and from the model's."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory
+from ckptfmt._model.errors import RefusedError, UnsupportedError
+from ckptfmt._model.records import Global, Record
+from ckptfmt._model.strides import blocks
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.tree import Path, is_leaf, path_text, rebuild
+from ckptfmt._ops.reading import read_all
+from ckptfmt.converters.torch._vocabulary import DTYPE_NAMES
+
+ON_ACCELERATOR = "accelerator"
+
+_TORCH_DTYPES = {d: getattr(torch, name) for d, name in DTYPE_NAMES.items() if hasattr(torch, name)}
+_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
+
+# As torch pickles them, so that a torch file of ours loads in torch, and one of torch's here.
+_SIZE, _DEVICE = Global("torch", "Size"), Global("torch", "device")
+_SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
+_LAYOUT = Global("torch.serialization", "_get_layout")
+_COO = "torch.sparse_coo"
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def lazy(live: torch.Tensor, name: str) -> Tensor:
+    """A view of a live tensor, which is copied from its device only as it is read."""
+    if torch.nn.parameter.is_lazy(live) or live.is_meta:
+        raise UnsupportedError(f"{name!r} has no storage yet; materialise the model first")
+    if live.dtype not in _DTYPES or type(live.detach()) is not torch.Tensor:
+        raise UnsupportedError(
+            f"{name!r} is a {type(live).__name__} of {live.dtype}, which can't be stored"
+        )
+    live, dtype, shape = live.detach(), _DTYPES[live.dtype], tuple(live.shape)
+    if dtype.bits == 4:
+        shape = (*shape[:-1], 2 * shape[-1])
+
+    def generate() -> Iterator[memoryview]:
+        for index in blocks(tuple(live.shape), live.element_size(), 4 * CHUNK):
+            yield _memory(live[index].resolve_conj().resolve_neg().contiguous().cpu())
+
+    blob: Blob = (
+        InMemory(_memory(live)) if _is_plain(live) else Generated(dtype.nbytes(shape), generate)
+    )
+    return Tensor._lazy(dtype, shape, blob)
+
+
+def place_in_memory(live: torch.Tensor) -> object:
+    """Equal for two tensors that are tied."""
+    if not live.numel():
+        return id(live)
+    return live.device, live.data_ptr(), live.dtype, live.shape, live.stride()
+
+
+def _is_plain(live: torch.Tensor) -> bool:
+    return live.is_cpu and live.is_contiguous() and not live.is_conj() and not live.is_neg()
+
+
+def _memory(plain: torch.Tensor) -> memoryview:
+    # An axis of length one may have any stride, which view() would object to.
+    return plain.detach().as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def can_hold(live: Any, tensor: Tensor) -> bool:
+    return is_dense(live) and (_DTYPES.get(live.dtype), live.shape) == (tensor.dtype, tensor.shape)
+
+
+def allocate(tensor: Tensor, device: torch.device | str = "cpu") -> torch.Tensor:
+    if tensor.dtype not in _TORCH_DTYPES:
+        raise UnsupportedError(f"torch has no dtype {tensor.dtype}")
+    shape = tensor.shape if tensor.dtype.bits >= 8 else (*tensor.shape[:-1], tensor.shape[-1] // 2)
+    return torch.empty(shape, dtype=_TORCH_DTYPES[tensor.dtype], device=device)
+
+
+def write(jobs: Iterable[tuple[Tensor, torch.Tensor]]) -> None:
+    """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
+    direct = []
+    for tensor, live in jobs:
+        if _is_plain(live):
+            direct.append((tensor, live))
+        else:
+            with torch.no_grad():
+                live.copy_(read(tensor))
+    read_all((tensor, _memory(live)) for tensor, live in direct)
+    for _, live in direct:  # So that autograd refuses a graph made with the old values.
+        torch.autograd.graph.increment_version(live)
+
+
+def read(tensor: Tensor) -> torch.Tensor:
+    live = allocate(tensor)
+    tensor._blob.read_into(_memory(live), 0)
+    return live
+
+
+def to_tree(value: Any, path: Path) -> Any:
+    def stored(value: Any) -> Any:
+        if is_dense(value):
+            return lazy(value, path_text(path))._tagged([ON_ACCELERATOR] * (not value.is_cpu))
+        if isinstance(value, torch.Tensor) and value.is_sparse:
+            parts = (value._indices(), value._values(), value.shape, value.is_coalesced())
+            return Record(_SPARSE, (Record(_LAYOUT, (_COO,)), parts))
+        if isinstance(value, torch.Size):
+            return Record(_SIZE, (tuple(value),))
+        if isinstance(value, torch.device):
+            return Record(_DEVICE, (str(value),))
+        if isinstance(value, torch.dtype):
+            return Global("torch", str(value).removeprefix("torch."))
+        return value
+
+    return rebuild(value, path, stored)
+
+
+def from_tree(tree: Any, path: Path, device: torch.device, *, keep_records: bool = False) -> Any:
+    """Tensors that were on an accelerator go to `device`."""
+
+    def live(value: Any) -> Any:
+        if type(value) is Tensor:
+            return read(value).to(device if ON_ACCELERATOR in value._tags else "cpu")
+        if type(value) not in (Global, Record):
+            return value
+        try:
+            return _torch_value(value, lambda inner: from_tree(inner, path, device))
+        except (TypeError, ValueError, RuntimeError):
+            if keep_records:
+                return value
+        raise RefusedError(f"{path_text(path)} holds {value!r}, which is never instantiated")
+
+    def is_final(value: Any) -> bool:
+        return is_leaf(value) or type(value) is Record or type(value).__module__ == "torch"
+
+    return rebuild(tree, path, live, is_final=is_final)
+
+
+def _torch_value(value: Global | Record, convert: Any) -> Any:
+    if isinstance(value, Global):
+        found = vars(torch).get(value.name) if value.module == "torch" else None
+        if isinstance(found, torch.dtype):
+            return found
+    elif value.cls in (_SIZE, _DEVICE):
+        return (torch.Size if value.cls == _SIZE else torch.device)(*value.args)
+    elif value.cls == _SPARSE:
+        layout, parts = value.args
+        if getattr(layout, "args", None) == (_COO,):
+            indices, values, shape, coalesced = convert(parts)
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+            )
+    raise ValueError
