@@ -39,7 +39,7 @@ def main(**arguments: Any) -> None:
 @click.option(
     "--max-shard-size", type=options.byte_size, metavar="SIZE", help="Write a folder of shards."
 )
-@options.ignore_manifest
+@options.reading
 @options.writing
 @options.reporting
 def convert(
@@ -59,7 +59,7 @@ def convert(
 @click.option("-o", "--output", metavar="OUT", help="Where to write the result.")
 @options.reset_policy
 @options.flag("--dry-run", "Print the whole account, and write nothing.")
-@options.ignore_manifest
+@options.reading
 @options.writing
 @options.reporting
 def reset(
@@ -92,13 +92,13 @@ def reset(
 @click.argument("path")
 @options.flag("--fingerprint", "Read the weights, and print their SHA-256 fingerprint.")
 @options.source_format
-@options.ignore_manifest
+@options.reading
 @options.reporting
 def inspect(
-    path: str, fingerprint: bool, source_format: str | None, ignore_manifest: bool, as_json: bool
+    path: str, fingerprint: bool, source_format: str | None, as_json: bool, **settings: Any
 ) -> None:
     """Show what a checkpoint holds."""
-    file = io.read(path, format=source_format, ignore_manifest=ignore_manifest)
+    file = io.read(path, format=source_format, **settings)
     with file.checkpoint:
         facts = summary(file)
         if fingerprint:
@@ -109,7 +109,7 @@ def inspect(
 @cli.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @options.source_format
-@options.ignore_manifest
+@options.reading
 @options.reporting
 def validate(paths: list[str], source_format: str | None, as_json: bool, **settings: Any) -> None:
     """Check files against their format's rules and their checksums."""

@@ -36,7 +36,24 @@ source_format = click.option(
     metavar="FORMAT",
     help="The input's format; by default, its content tells.",
 )
-ignore_manifest = flag("--ignore-manifest", "Read a file that another tool edited as a plain one.")
+
+
+def _assumptions(_context: Any, _option: Any, given: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [text for text in given if "=" not in text]:
+        raise click.BadParameter(f"{wrong[0]!r} is not KEY=VALUE")
+    return {key.strip(): value for key, _, value in (text.partition("=") for text in given)}
+
+
+reading = together(
+    flag("--ignore-manifest", "Read a file that another tool edited as a plain one."),
+    click.option(
+        "--assume",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_assumptions,
+        help="Supply what the file doesn't say, such as algorithm=sgd.",
+    ),
+)
 
 writing = together(
     flag("--trust-records", "Write pickled objects back into a torch file; loading it runs them."),

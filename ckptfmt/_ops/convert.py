@@ -46,6 +46,7 @@ def convert(
     allow_loss: bool = False,
     trust_records: bool = False,
     ignore_manifest: bool = False,
+    assume: io.Assume = None,
     max_shard_size: int | None = None,
     fsync: bool = True,
     progress: Progress | None = None,
@@ -60,7 +61,7 @@ def convert(
     The other arguments are those of `load` and `save`.
     """
     target = registry.for_output(destination, format)
-    file = io.read(source, format=source_format, ignore_manifest=ignore_manifest)
+    file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
     with file.checkpoint as checkpoint, blaming(file.source.name):
         if file.source.left_out and _is_same_file(source, destination):
             raise RefusedError(f"converting it onto itself would lose {file.source.left_out[0]}")

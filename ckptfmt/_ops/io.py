@@ -1,16 +1,20 @@
 """Loading and saving."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._ops import registry
+from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.source import Source, blaming
+
+Assume = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -32,26 +36,30 @@ def read(
     format: str | None = None,
     verify: bool = True,
     ignore_manifest: bool = False,
+    assume: Assume | Assumptions = None,
 ) -> Opened:
-    source = Source(location, verify=verify, use_manifest=not ignore_manifest)
+    """Whoever shares `Assumptions` among several files checks that all were used."""
+    assumed = assume if isinstance(assume, Assumptions) else Assumptions(assume)
+    source = Source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
     try:
         with blaming(source.name):
             chosen = registry.for_input(source, format)
-            return Opened(chosen.read(source)._closing(source.close), chosen, source)
+            checkpoint = chosen.read(source)._closing(source.close)
+            if assumed is not assume:
+                assumed.check_all_used()
+            return Opened(checkpoint, chosen, source)
     except BaseException:
         source.close()
         raise
 
 
 @contextmanager
-def opened(
-    source: Location | Checkpoint, *, verify: bool = True, ignore_manifest: bool = False
-) -> Iterator[tuple[Checkpoint, list[str]]]:
+def opened(source: Location | Checkpoint, **options: Any) -> Iterator[tuple[Checkpoint, list[str]]]:
     """A checkpoint and its reader's notes. One that the caller opened is the caller's to close."""
     if isinstance(source, Checkpoint):
         yield source, []
         return
-    file = read(source, verify=verify, ignore_manifest=ignore_manifest)
+    file = read(source, **options)
     with file.checkpoint, blaming(file.source.name):
         yield file.checkpoint, file.source.notes
 
@@ -74,6 +82,7 @@ def load(
     format: str | None = None,
     verify: bool = True,
     ignore_manifest: bool = False,
+    assume: Assume = None,
 ) -> Checkpoint:
     """Open a checkpoint of any format. Tensors are read, and checked, when they are used.
 
@@ -82,8 +91,11 @@ def load(
         format: the format's name, if it is not to be recognised by content.
         verify: whether to check tensor data against its checksums.
         ignore_manifest: read a file that another tool has edited as a plain foreign one.
+        assume: what the file doesn't say, such as {"algorithm": "sgd"}.
     """
-    return read(source, format=format, verify=verify, ignore_manifest=ignore_manifest).checkpoint
+    return read(
+        source, format=format, verify=verify, ignore_manifest=ignore_manifest, assume=assume
+    ).checkpoint
 
 
 def save(

@@ -40,13 +40,14 @@ def validate(
     *,
     format: str | None = None,
     ignore_manifest: bool = False,
+    assume: io.Assume = None,
     progress: Progress | None = None,
 ) -> ValidationReport:
     """Read all of a checkpoint, and report all that is wrong with it. A bad file raises nothing."""
     if format is not None:
         registry.by_name(format)
     try:
-        file = io.read(source, format=format, ignore_manifest=ignore_manifest)
+        file = io.read(source, format=format, ignore_manifest=ignore_manifest, assume=assume)
     except UsageError:
         raise
     except CheckpointError as error:

@@ -16,6 +16,7 @@ from ckptfmt._model.errors import (
     UsageError,
     storage_error,
 )
+from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import FileBlob, Location, name_of, open_path, open_stream, path_of
 
 T = TypeVar("T")
@@ -30,13 +31,22 @@ class Source:
         blob: its bytes; empty for a folder.
         verify: whether to check checksums.
         use_manifest: False if a manifest in it is to be passed over.
+        assumed: what the user says of it, where the file itself is silent.
         has_manifest: whether the reader found a manifest, and used it.
         checksums: what kind of checksums the reader found, if any.
         notes: what the reader assumed, or wants the user to know.
         left_out: what the file holds besides a checkpoint, such as a graph.
     """
 
-    def __init__(self, location: Location, *, verify: bool = True, use_manifest: bool = True):
+    def __init__(
+        self,
+        location: Location,
+        *,
+        verify: bool = True,
+        use_manifest: bool = True,
+        assumed: Assumptions | None = None,
+    ) -> None:
+        self.assumed = assumed or Assumptions()
         self.name, self.path = name_of(location), path_of(location)
         self.verify, self.use_manifest = verify, use_manifest
         self.has_manifest = False

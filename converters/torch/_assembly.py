@@ -8,7 +8,8 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.roles import Role
+from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import rebuild
 from ckptfmt._storage.source import parsing
@@ -33,17 +34,33 @@ def assemble(checkpoint: Checkpoint) -> Any:
 
 def _in_default_layout(checkpoint: Checkpoint) -> Any:
     weights = OrderedDict(checkpoint.weights)
-    optimizers = {name: to_state_dict(own, {}) for name, own in checkpoint.optimizers.items()}
+    optimizers, gradients = {}, {}
+    for name, own in checkpoint.optimizers.items():
+        # torch would take a pending gradient for one of the optimizer's own slots.
+        lasting, pending = (_with_slots(own, is_pending) for is_pending in (False, True))
+        optimizers[name] = to_state_dict(replace(own, slots=lasting), {})
+        gradients |= {name: pending} if pending else {}
     parts: dict[Any, Any] = {"model": weights}
     if optimizers.keys() == {"main"}:
         parts["optimizer"] = optimizers["main"]
     elif optimizers:
         parts["optimizers"] = optimizers
+    parts |= {"gradients": gradients} if gradients else {}
     counters = {"step": checkpoint.step, "epoch": checkpoint.epoch}
     parts |= {name: count for name, count in counters.items() if count is not None}
     state = dict(checkpoint.state)
     parts |= {"state": state} if state.keys() & parts.keys() else state
     return parts if len(parts) > 1 else weights
+
+
+def _with_slots(optimizer: Optimizer, is_pending: bool) -> dict[str, dict[str, Any]]:
+    chosen = {
+        parameter: {
+            s: v for s, v in slots.items() if (role_of(optimizer, s) in PENDING) == is_pending
+        }
+        for parameter, slots in optimizer.slots.items()
+    }
+    return {parameter: slots for parameter, slots in chosen.items() if slots}
 
 
 class _Assembler:

@@ -9,6 +9,7 @@ from ckptfmt._model.counters import as_counter
 from ckptfmt._model.flat import Namer, tree_name
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.records import Record
+from ckptfmt._model.roles import is_average_name
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt.converters.torch._containers import children
@@ -22,7 +23,6 @@ _NEVER_WEIGHTS = re.compile(
     r"hyper_?param|hparams|^(args|cfg|config|callbacks|loops|metrics)$|extra_state$"
     r"|(^|_)(rng|random|scheduler|schedulers|scaler)(_|$)"
 )
-_AVERAGED = re.compile(r"(^|[_/.])(ema|swa|avg|averaged?)([_/.]|$)", re.IGNORECASE)
 _WEIGHT_NAME = re.compile(r"(^|\.)(weight|bias)(_|$)")
 
 # In order of preference.
@@ -71,7 +71,7 @@ def survey(root: Any) -> Survey:
     optimizers = [path for path, value in containers.items() if is_optimizer(value)]
     holders = {p: v for p, v in containers.items() if p not in optimizers and weights_in(v)}
     models = [path for path, value in holders.items() if _is_model(path, value)]
-    averages = [path for path in models if _AVERAGED.search(tree_name(path))]
+    averages = [path for path in models if is_average_name(tree_name(path))]
     if len(averages) == len(models):
         averages = []
     if not models:  # Nothing looks like a state dict, so any tensor that isn't a score counts.

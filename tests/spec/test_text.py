@@ -121,9 +121,9 @@ def test_node_types():
 def test_the_example_runs_and_shows_its_own_manifest(monkeypatch):
     monkeypatch.chdir(SPEC)
     blocks = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", TEXT)
-    assert [language for language, _ in blocks] == ["json", "python"]
+    assert [language for language, _ in blocks] == ["json", "python", "python"]
     names = {}
-    exec(blocks[1][1], names)
+    exec(blocks[1][1] + blocks[2][1], names)
     assert names["text"].decode() == blocks[0][1].replace("\n", "")
 
 

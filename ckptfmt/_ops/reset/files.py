@@ -9,6 +9,7 @@ from ckptfmt._ops.report import Progress, counting
 from ckptfmt._ops.reset.account import ResetReport, require_success
 from ckptfmt._ops.reset.pairing import pair
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
+from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.output import WriteOptions
 
@@ -24,6 +25,7 @@ def reset(
     map: NameMap = (),
     trust_records: bool = False,
     ignore_manifest: bool = False,
+    assume: io.Assume = None,
     fsync: bool = True,
     progress: Progress | None = None,
 ) -> ResetReport:
@@ -42,8 +44,13 @@ def reset(
         RefusedError: with the whole account as its `report`. Nothing was written.
     """
     policy = Policy(optimizer=optimizer, extra=extra, missing=missing, map=map)
-    file = io.read(target, ignore_manifest=ignore_manifest)
-    with file.checkpoint, io.opened(source, ignore_manifest=ignore_manifest) as (values, notes):
+    assumed = Assumptions(assume)
+    file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
+    with (
+        file.checkpoint,
+        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as (values, notes),
+    ):
+        assumed.check_all_used()
         result, report = pair(file.checkpoint, values, policy)
         report.notes.extend(dict.fromkeys([*notes, *file.source.notes]))
         report.notes.extend(
