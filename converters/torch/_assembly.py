@@ -34,7 +34,8 @@ def assemble(checkpoint: Checkpoint) -> Any:
 
 def _in_default_layout(checkpoint: Checkpoint) -> Any:
     weights = OrderedDict(checkpoint.weights)
-    optimizers, gradients = {}, {}
+    optimizers = {}
+    gradients: dict[str, Any] = {}
     for name, own in checkpoint.optimizers.items():
         # torch would take a pending gradient for one of the optimizer's own slots.
         lasting, pending = (_with_slots(own, is_pending) for is_pending in (False, True))
