@@ -15,7 +15,7 @@ from ckptfmt._storage.source import Source, blaming
 ENTRY_POINTS = "ckptfmt.formats"
 
 # Formats with a magic number go before those that are known by a pattern.
-_BUILT_IN = ("torch", "npz", "hdf5", "safetensors", "onnx")
+_BUILT_IN = ("torch", "npz", "hdf5", "safetensors", "onnx", "popart")
 
 
 def formats() -> Iterator[Format]:

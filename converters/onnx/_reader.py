@@ -6,7 +6,9 @@ from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx._document import Document, open_document
+from ckptfmt.converters.onnx._training import with_optimizers
 from ckptfmt.converters.onnx._writer import CARRIER, is_holder
+from ckptfmt.converters.popart._reading import explained
 
 
 def read(source: Source) -> Checkpoint:
@@ -17,7 +19,7 @@ def checkpoint_of(document: Document, source: Source) -> Checkpoint:
     if not is_holder(document.model):
         source.left_out.append("the graph")
     if document.model.training_info:
-        source.left_out.append("its training_info")
+        source.left_out.append("the graph of its training_info")
     manifest = document.manifest()
     # The manifest comes last, and a model that is cut off just before it still parses.
     if manifest is None and source.use_manifest and is_holder(document.model):
@@ -28,6 +30,6 @@ def checkpoint_of(document: Document, source: Source) -> Checkpoint:
     if manifest is not None and source.use_manifest:
         found = {name: site.tensor for name, site in document.sites.items() if site.is_initializer}
         strings = dict.fromkeys(document.strings(), InMemory(b""))
-        return unpack(source, CARRIER.name, manifest, found | strings)
+        return explained(unpack(source, CARRIER.name, manifest, found | strings), source)
     weights = {name: site.tensor for name, site in document.sites.items()}
-    return Checkpoint(weights=weights, state=document.strings())
+    return with_optimizers(Checkpoint(weights=weights, state=document.strings()), document, source)

@@ -1,6 +1,6 @@
 """Writing a checkpoint as initializers, or into the graph that a reset keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto, helper
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
+from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._native.packing import Carrier, Packing
@@ -16,12 +17,16 @@ from ckptfmt._storage.output import Output
 from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._files import write_model
 from ckptfmt.converters.onnx._tensors import empty_proto
+from ckptfmt.converters.onnx._training import put_optimizers
 from ckptfmt.converters.onnx._wire import Payloads
+from ckptfmt.converters.popart._storing import packed
 
 CARRIER = Carrier(name="onnx", key=lambda name: name or "~")
 
 _GRAPH_NAME = "ckptfmt"
 _STEP = "step"
+# A model's doc_string, by which a reset knows to keep PopART's names.
+_FOR_POPART = "Initializers for PopART"
 
 # IR version and opset. onnxruntime lags behind onnx, so they rise only for a dtype's sake.
 _BASELINE = (10, 21)
@@ -43,19 +48,42 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     write_model(document, output, partial(_trailer, packing) if packing else None)
 
 
-def update(document: Document, checkpoint: Checkpoint, *, in_place: bool) -> Packing | None:
+def write_popart(checkpoint: Checkpoint, output: Output) -> None:
+    document = Document(ModelProto(doc_string=_FOR_POPART), payloads=Payloads())
+    packing = update(document, checkpoint, in_place=False, lose=output.lose)
+    write_model(document, output, partial(_trailer, packing) if packing else None)
+
+
+def _refuse_loss(items: list[str]) -> None:
+    if items:
+        raise RefusedError(f"the model would lose {'; '.join(items)}")
+
+
+def update(
+    document: Document,
+    checkpoint: Checkpoint,
+    *,
+    in_place: bool,
+    lose: Callable[[list[str]], None] = _refuse_loss,
+) -> Packing | None:
     """Change a plain graph's weights where they are, or replace all the initializers.
 
     Returns the packing whose manifest the model then needs.
     """
     document.drop_manifest()
     if in_place and not is_holder(document.model):
+        put_optimizers(document, checkpoint)
         for name, site in document.sites.items():
-            if checkpoint.weights[name] is not site.tensor:
+            if checkpoint.weights.get(name, site.tensor) is not site.tensor:
                 document.put(site, checkpoint.weights[name])
         return None
-    model, packing = document.model, Packing(checkpoint, CARRIER)
-    step = None if checkpoint.step is None else packing.include(_STEP, step_tensor(checkpoint.step))
+    model, step = document.model, None
+    if model.doc_string == _FOR_POPART:
+        packing = packed(checkpoint, CARRIER, lose)
+    else:
+        packing = Packing(checkpoint, CARRIER)
+        if checkpoint.step is not None:
+            step = packing.include(_STEP, step_tensor(checkpoint.step))
     if is_holder(model) or not model.HasField("graph"):
         _make_holder(model, packing, step)
     del model.graph.initializer[:]

@@ -10,11 +10,14 @@ from ckptfmt._model.errors import some
 from ckptfmt._model.flat import Entry, slot_name
 from ckptfmt._model.optimizer import Group, Optimizer, position_name
 from ckptfmt._model.roles import AVERAGING, PENDING, Role, half_present, role_of
+from ckptfmt._model.stored import EPSILON, FIXED_SLOTS, SESSION_SETTINGS
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._ops.reset.account import Assignment, Item, ResetReport
-from ckptfmt._ops.reset.sides import Side
+from ckptfmt._ops.reset.sides import Side, unexplained
 
 _WAY_OUT = "--optimizer ignore or --optimizer fresh takes the weights alone"
+# The hyperparameters that are worth a note if the source lacks them, unlike torch's switches.
+_UPDATE_SETTINGS = {"lr", "momentum", "dampening", "weight_decay", "betas", "eps", "alpha", "rho"}
 
 
 def counterparts(target: Checkpoint, source: Checkpoint) -> dict[str, str]:
@@ -72,17 +75,51 @@ class Carry:
             if parameter in ours.slots:
                 slots[parameter] = dict(ours.slots[parameter])
             self._lack_parameter(name, parameter)
-        for entry in self.source.entries.values():
-            if entry.part == "optimizer" and entry.optimizer == source_name:
-                own_name = entry.name.replace(
-                    f"optimizers/{source_name}/", f"optimizers/{name}/", 1
-                )
-                self.report.assigned.append(Assignment(own_name, entry.name))
-        groups = ours.groups if keep_hyperparameters else self._groups(name, ours, theirs, owners)
+        shared, groups = self._shared(name, source_name), ours.groups
+        if ours.variant.get(SESSION_SETTINGS):
+            self._compare_settings(name, ours, theirs, owners)
+        elif not keep_hyperparameters:
+            groups = self._groups(name, ours, theirs, owners)
+        if place := _epsilon_difference(ours, theirs):
+            self.report.warnings.append(
+                f"of the two {ours.algorithm} optimizers, only one adds epsilon {place}; their "
+                "updates will differ where gradients are about as small as epsilon"
+            )
         roles = {**ours.roles, **theirs.roles}
         return replace(
-            ours, groups=groups, step=theirs.step, slots=slots, roles=roles, shared=theirs.shared
+            ours, groups=groups, step=theirs.step, slots=slots, roles=roles, shared=shared
         )
+
+    def _shared(self, name: str, source_name: str) -> Mapping[str, Any]:
+        ours = self.target.checkpoint.optimizers[name]
+        theirs = self.source.checkpoint.optimizers[source_name]
+        is_fixed = ours.variant.get(FIXED_SLOTS)
+        places = _shared_entries(self.target, name)
+        for path, entry in _shared_entries(self.source, source_name).items():
+            if places.pop(path, None) or not is_fixed:
+                self.report.assigned.append(Assignment(f"optimizers/{name}/{path}", entry.name))
+        if not is_fixed:
+            return theirs.shared
+        for entry in places.values():
+            self._lack_entry(entry)
+        return {key: theirs.shared.get(key, value) for key, value in ours.shared.items()}
+
+    def _compare_settings(
+        self, name: str, ours: Optimizer, theirs: Optimizer, owners: Mapping[str, str]
+    ) -> None:
+        offered = {p: group.hyperparameters for group in theirs.groups for p in group.parameters}
+        differing = {
+            key: None
+            for group in ours.groups
+            for parameter in group.parameters
+            for key, value in offered.get(owners.get(parameter, ""), {}).items()
+            if group.hyperparameters.get(key, value) != value
+        }
+        if differing:
+            self.report.warnings.append(
+                f"the target's file holds no hyperparameters, so optimizer {name!r} keeps the "
+                f"assumed {some(differing)}, and not the source's"
+            )
 
     def _owners(self, ours: Optimizer, theirs: Optimizer) -> dict[str, str]:
         """Our parameter → theirs. Slots go wherever their weight goes."""
@@ -113,13 +150,16 @@ class Carry:
         unstepped = any(
             all(_is_master(o, s) for s in own) for o, own in ((ours, mine), (theirs, offered))
         )
-        takes_all = unstepped or None not in (ours.algorithm, theirs.algorithm)
+        is_fixed = ours.variant.get(FIXED_SLOTS)
+        takes_all = not is_fixed and (unstepped or None not in (ours.algorithm, theirs.algorithm))
         slots = {}
         for slot, value in new.items():
             entry, flat = (
                 self.source.slot(source_name, owner, slot),
                 slot_name(name, parameter, slot),
             )
+            if is_fixed and slot not in old:
+                continue
             if entry is None:
                 slots[slot] = value
             elif entry.name in self.mapped_away or flat in self.mapped_in:
@@ -148,6 +188,7 @@ class Carry:
     ) -> list[Group]:
         group_of = {p: index for index, group in enumerate(theirs.groups) for p in group.parameters}
         groups = []
+        unknown: set[str] = set()
         for index, group in enumerate(ours.groups):
             indices = {group_of[owners[p]] for p in group.parameters if owners.get(p) in group_of}
             if not indices and len(ours.groups) == len(theirs.groups):
@@ -169,7 +210,15 @@ class Carry:
                     f"Group {index} of optimizer {name!r} has {some(sorted(lacking))}, and the "
                     f"source's doesn't, so it may be of another algorithm; {_WAY_OUT}."
                 )
+            # Another framework has no word on some settings, which the target can't do without.
+            if ours.variant.get("framework") != theirs.variant.get("framework"):
+                first = {**group.hyperparameters, **first}
+                unknown |= lacking & _UPDATE_SETTINGS
             groups.append(Group(group.parameters, first))
+        if unknown:
+            self.report.notes.append(
+                f"the source has no {some(sorted(unknown))}, so optimizer {name!r} keeps its own"
+            )
         return groups
 
     def _lack(self, name: str, optimizer: Optimizer) -> None:
@@ -193,6 +242,20 @@ class Carry:
             self.report.missing.append(self.target.item(entry))
 
 
+def _shared_entries(side: Side, optimizer: str) -> dict[str, Entry]:
+    """An optimizer's tensors besides its slots, by their path within it."""
+    return {
+        entry.name.removeprefix(f"optimizers/{optimizer}/"): entry
+        for entry in side.entries.values()
+        if entry.part == "optimizer" and entry.optimizer == optimizer
+    }
+
+
+def _epsilon_difference(ours: Optimizer, theirs: Optimizer) -> Any:
+    places = ours.variant.get(EPSILON), theirs.variant.get(EPSILON)
+    return places[0] != places[1] and (places[0] or places[1])
+
+
 def _lasting(optimizer: Optimizer, slots: Mapping[str, Any]) -> list[str]:
     """The slots besides pending gradients, which come and go."""
     return [slot for slot in slots if role_of(optimizer, slot) not in PENDING]
@@ -211,6 +274,8 @@ def _obstacle(name: str, ours: Optimizer, source_name: str, theirs: Optimizer) -
                 "each slot belongs to. In Python, `ckptfmt.load(path).bind(names)` takes the "
                 "names in the optimizer's order"
             )
+    if obstacle := unexplained(ours, theirs):
+        return obstacle
     if lacking := [slot_name(source_name, *slot) for slot in half_present(theirs) if theirs.roles]:
         return f"The source's optimizer has only half of some state: it lacks {some(lacking)}"
     algorithms = {ours.algorithm, theirs.algorithm}

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import PENDING, Role, role_of
-from ckptfmt._model.tensor import Tensor, cast, filled
+from ckptfmt._model.stored import INITIAL, what_to_assume
+from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._ops.reset.account import ResetReport
 
 # The roles that don't start at zero.
@@ -22,6 +24,8 @@ def freshened(
     # is undamped. Adagrad alone makes them at once.
     is_lazy = optimizer.variant.get("framework") == "torch" and optimizer.algorithm != "adagrad"
     settings = {p: group.hyperparameters for group in optimizer.groups for p in group.parameters}
+    recorded = optimizer.variant.get(INITIAL)
+    initial = recorded if isinstance(recorded, dict) else {}
     slots: dict[str, dict[str, Any]] = {}
     unknown = set()
     for parameter, own in optimizer.slots.items():
@@ -29,29 +33,32 @@ def freshened(
             role = role_of(optimizer, slot)
             if role in PENDING or (is_lazy and role not in _START_AS_WEIGHT):
                 continue
-            start = _start(role, value, weights.get(parameter), settings.get(parameter, {}))
+            number = initial.get(slot, _number(role, settings.get(parameter, {})))
+            start = _start(role, value, weights.get(parameter), number)
             if start is None:
                 unknown.add(slot)
             else:
                 slots.setdefault(parameter, {})[slot] = start
+    without = f" without {needed}" if (needed := what_to_assume(optimizer)) else ""
     report.conflicts.extend(
-        f"The initial value of slot {slot!r} of optimizer {name!r} is not known; "
+        f"The initial value of slot {slot!r} of optimizer {name!r} is not known{without}; "
         "--optimizer ignore leaves it as it is."
         for slot in sorted(unknown)
     )
     return replace(optimizer, slots=slots, step=None if is_lazy else optimizer.step and 0)
 
 
-def _start(role: str | None, old: Any, weight: Tensor | None, settings: Mapping[str, Any]) -> Any:
+def _number(role: str | None, settings: Mapping[str, Any]) -> Any:
+    if role == Role.SQUARED_SUM:
+        return settings.get("initial_accumulator_value")
+    return int(role == _STARTS_AT_ONE)
+
+
+def _start(role: str | None, old: Any, weight: Tensor | None, value: Any) -> Any:
     if role not in set(Role):
         return None
     if role in _START_AS_WEIGHT:
         return cast(weight, old.dtype) if weight and isinstance(old, Tensor) else None
-    value = (
-        settings.get("initial_accumulator_value")
-        if role == Role.SQUARED_SUM
-        else int(role == _STARTS_AT_ONE)
-    )
     if value is None:
         return None
     return (

@@ -6,7 +6,9 @@ from difflib import get_close_matches
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._model.flat import Entry, entries, slot_name
+from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import Role, role_of
+from ckptfmt._model.stored import FIXED_SLOTS, file_names, what_to_assume
 from ckptfmt._ops.reset.account import Item
 from ckptfmt._ops.reset.policy import NameMap
 
@@ -20,6 +22,16 @@ class Side:
         self._slots = {
             (e.optimizer, e.parameter, e.slot): e for e in self.entries.values() if e.part == "slot"
         }
+        self._file_names = {
+            f: own for f, own in file_names(checkpoint).items() if f in self.entries
+        }
+        # Flat names go last, and so win.
+        self.by_any_name = {own: self.entries[f] for f, own in self._file_names.items()}
+        self.by_any_name |= self.entries
+
+    def shown_name(self, entry: Entry) -> str:
+        """The name that the tensor has in its file, where that is known."""
+        return self._file_names.get(entry.name, entry.name)
 
     def slot(self, optimizer: str, parameter: str, slot: str) -> Entry | None:
         return self._slots.get((optimizer, parameter, slot))
@@ -29,9 +41,9 @@ class Side:
             is_buffer = self.checkpoint.kinds.get(entry.name) == "buffer"
             return Item(entry.name, "buffer" if is_buffer else "weight")
         if entry.part == "optimizer":
-            return Item(entry.name, "optimizer state")
+            return Item(self.shown_name(entry), "optimizer state")
         role = role_of(self.checkpoint.optimizers[entry.optimizer], entry.slot)
-        return Item(entry.name, (role or "accumulator").replace("_", " "))
+        return Item(self.shown_name(entry), (role or "accumulator").replace("_", " "))
 
     def is_counter(self, entry: Entry) -> bool:
         if entry.part == "slot":
@@ -40,11 +52,11 @@ class Side:
 
     def place_for(self, name: str, value: Entry) -> Entry | None:
         """The tensor of this name, or a slot that an optimizer has not made yet."""
-        if name in self.entries:
-            return self.entries[name] if self.entries[name].part != "optimizer" else None
+        if found := self.by_any_name.get(name):
+            return found if found.part != "optimizer" else None
         slot = name.rpartition("/")[2]
         for own, optimizer in self.checkpoint.optimizers.items():
-            for parameter in optimizer.parameters:
+            for parameter in () if optimizer.variant.get(FIXED_SLOTS) else optimizer.parameters:
                 if slot_name(own, parameter, slot) == name:
                     like = self.checkpoint.weights.get(parameter, value.tensor)
                     return Entry(name, like, "slot", own, parameter, slot)
@@ -58,16 +70,35 @@ def resolve_map(names: NameMap, source: Side, target: Side) -> list[tuple[Entry,
         readings = list(_splits(item)) if isinstance(item, str) else [item]
         if not readings:
             raise UsageError(f"a map is OLD=NEW, not {item!r}")
-        old, new = next((pair for pair in readings if pair[0] in source.entries), readings[0])
-        if old not in source.entries:
+        old, new = next((pair for pair in readings if pair[0] in source.by_any_name), readings[0])
+        value = source.by_any_name.get(old)
+        if value is None:
             raise _no_such_tensor("source", old, source)
-        place = target.place_for(new, source.entries[old])
+        place = target.place_for(new, value)
         if place is None:
             raise _no_such_tensor("target", new, target)
-        if new in pairs and pairs[new][0].name != old:
-            raise RefusedError(f"both {pairs[new][0].name!r} and {old!r} are mapped to {new!r}")
-        pairs[new] = source.entries[old], place
+        if value.part == place.part == "slot":
+            ours = target.checkpoint.optimizers[place.optimizer]
+            if obstacle := unexplained(ours, source.checkpoint.optimizers[value.optimizer]):
+                raise RefusedError(f"{old!r} can't be mapped to {new!r}. {obstacle}.")
+        first, _ = pairs.setdefault(place.name, (value, place))
+        if first.name != value.name:
+            raise RefusedError(
+                f"both {source.shown_name(first)!r} and {old!r} are mapped to {new!r}"
+            )
     return list(pairs.values())
+
+
+def unexplained(ours: Optimizer, theirs: Optimizer) -> str | None:
+    """Slots whose meaning isn't known can go only to others like them."""
+    needs = {"target": what_to_assume(ours), "source": what_to_assume(theirs)}
+    sides = [side for side in needs if needs[side]]
+    if len(sides) != 1:
+        return None
+    return (
+        f"The {sides[0]}'s accumulators depend on settings that its file doesn't record. "
+        f"Read the ONNX file with {needs[sides[0]]}"
+    )
 
 
 def _splits(text: str) -> Iterator[tuple[str, str]]:
@@ -76,6 +107,6 @@ def _splits(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _no_such_tensor(which: str, name: str, side: Side) -> RefusedError:
-    close = get_close_matches(name, list(side.entries)[:10_000], 1)
+    close = get_close_matches(name, list(side.by_any_name)[:10_000], 1)
     hint = f"did you mean {close[0]!r}?" if close else "`ckptfmt inspect` lists the names"
     return RefusedError(f"the map names {name!r}, which the {which} doesn't have; {hint}")
