@@ -67,7 +67,12 @@ def rebuild(
                 f"{path_text(path)} is a {cls.__module__}.{cls.__qualname__}, which a checkpoint "
                 "cannot hold; store its contents as plain data and arrays"
             )
-        return from_record(fill_record(Record(parts.cls), parts, lambda v, *k: visit(v, path + k)))
+        # The classes that describe plain data are ours, and no part of the content.
+        ours = {id(part) for part in (parts.cls, *parts.args) if type(part) is Global}
+        copy = fill_record(
+            Record(parts.cls), parts, lambda v, *k: v if id(v) in ours else visit(v, path + k)
+        )
+        return from_record(copy)
 
     return visit(tree, path)
 
