@@ -45,6 +45,22 @@ def test_retention_holds_across_restarts(tmp_path, rules, kept):
     assert manager.steps() == kept
 
 
+def test_nothing_is_pruned_while_no_save_has_the_metric(tmp_path):
+    manager = filled(tmp_path, [1], keep_best=1, metric="loss")
+    with pytest.warns(CheckpointWarning, match="none is pruned"):
+        manager.save(at(2, metrics={"loss": 1}))
+    assert manager.steps() == [1, 2]
+    manager.save(at(3, loss=1))
+    assert manager.steps() == [3]
+
+
+def test_replacing_a_scored_save_with_an_unscored_one_is_warned_of(tmp_path):
+    manager = Manager(tmp_path, keep_best=1, metric="loss")
+    manager.save(at(1, loss=1))
+    with pytest.warns(CheckpointWarning, match="replaced by a save without it"):
+        manager.save(at(1))
+
+
 def test_the_best(tmp_path):
     manager = Manager(tmp_path, metric="loss")
     for step, loss in enumerate([3, 1, 2]):

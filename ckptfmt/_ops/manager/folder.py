@@ -82,9 +82,7 @@ class Manager:
                 "a Manager saves a Checkpoint that has a step, by which it is numbered"
             )
         step = checkpoint.step
-        self._retention.score(checkpoint)
-        if (latest := max(self._usable(), default=0)) > step:
-            warn(f"saving step {step} in {self.folder}, where a resume would take step {latest}")
+        self._warn_of_surprises(step, self._retention.score(checkpoint))
         if self._snapshots is None:
             self._write(checkpoint, step)
         else:
@@ -114,14 +112,25 @@ class Manager:
     def __exit__(self, *exc_info: object) -> None:
         self.wait()
 
+    def _warn_of_surprises(self, step: int, score: float | None) -> None:
+        scores, metric = self._usable(), self._retention.metric
+        if (latest := max(scores, default=0)) > step:
+            warn(f"saving step {step} in {self.folder}, where a resume would take step {latest}")
+        if score is None and scores.get(step) is not None:
+            warn(f"step {step} was saved with {metric!r}, and is replaced by a save without it")
+        scores[step] = score
+        if self._retention.lacks_metric(scores) and self._retention.surplus(scores, step):
+            warn(f"no save in {self.folder} has a number as state[{metric!r}], so none is pruned")
+
     def _write(self, checkpoint: Checkpoint, step: int) -> None:
         try:
             make_folders(str(self.folder))
             # Before the save, which may need the room.
             remove_abandoned(str(self.folder), _NAME)
             io.save(checkpoint, self.path(step))
-            for old in self._retention.surplus(self._usable(), step):
-                self.path(old).unlink(missing_ok=True)
+            if not self._retention.lacks_metric(scores := self._usable()):
+                for old in self._retention.surplus(scores, step):
+                    self.path(old).unlink(missing_ok=True)
         except CheckpointError:
             raise
         except OSError as error:

@@ -51,6 +51,10 @@ class Retention:
             step for _, step in sorted((s, step) for step, s in scores.items() if s is not None)
         ]
 
+    def lacks_metric(self, scores: Mapping[int, float | None]) -> bool:
+        """Whether the best are wanted and can't be told, as when the metric is misspelt."""
+        return self.best is not None and not self.ranked(scores)
+
     def surplus(self, scores: Mapping[int, float | None], newest: int) -> list[int]:
         """The steps that no rule keeps. Later ones are another run's, and are left alone."""
         if self.last is None and self.best is None and self.every is None:
