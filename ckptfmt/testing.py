@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import differences
-from ckptfmt._model.errors import CheckpointError, UsageError, printable
+from ckptfmt._model.errors import UsageError, printable
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.transform import contents
 from ckptfmt._model.tree import path_text
@@ -53,7 +53,7 @@ def assert_exact_resume(
         empty.touch()
         try:
             train(steps, empty, resumed)
-        except CheckpointError:
+        except Exception:  # The loop may read it with any library.
             return
         raise AssertionError("train doesn't read resume_from: it accepted an empty file")
 

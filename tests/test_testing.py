@@ -48,6 +48,15 @@ def test_a_sound_loop_passes():
     assert_exact_resume(train, steps=20, stop_at=10)
 
 
+def test_a_loop_may_reject_an_empty_file_with_any_error():
+    def picky(until, resume_from, save_to):
+        if resume_from and not resume_from.read_bytes():
+            raise EOFError
+        train(until, resume_from, save_to)
+
+    assert_exact_resume(picky, steps=20, stop_at=10)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
