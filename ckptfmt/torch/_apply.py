@@ -1,7 +1,6 @@
 """Changing a live run, whole or not at all."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -9,19 +8,28 @@ from typing import Any
 import torch
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import CheckpointError, RefusedError
+from ckptfmt._model.errors import CheckpointError, RefusedError, some, warn
+from ckptfmt._model.graph import Live
 from ckptfmt._model.roles import Role
-from ckptfmt._ops.reading import read_through
-from ckptfmt._ops.reset.live import Live
-from ckptfmt.torch import _objects, _rng, _tensors
-from ckptfmt.torch._optimizers import Writes
-from ckptfmt.torch._run import Run
+from ckptfmt.torch import _gradients, _objects, _rng, _tensors
+from ckptfmt.torch._filling import Filler
+from ckptfmt.torch._run import MODEL, Run
+from ckptfmt.torch._tensors import Undo, Writes
 
 
 def open_model(model: torch.nn.Module) -> Live:
     run = Run(model, None, {})
     current = run.checkpoint()
-    return current, lambda result: apply(run, current, result, {}, None)
+
+    def put_back(result: Checkpoint) -> None:
+        if others := run.modules[MODEL][0].others:
+            warn(
+                f"{some(list(others))}: not dense tensors, so a reset leaves them as they are; "
+                "ckptfmt.torch.restore sets them too"
+            )
+        apply(run, current, result, {}, {}, None)
+
+    return Live(current, put_back)
 
 
 def apply(
@@ -29,32 +37,41 @@ def apply(
     current: Checkpoint,
     result: Checkpoint,
     states: Mapping[str, Any],
+    gradients: Mapping[str, Any],
     global_rng: Mapping[str, Any] | None,
 ) -> None:
-    """Turn `current`, a view of the run, into `result`. `states` is by keyword.
+    """Turn `current`, a view of the run, into `result`.
+
+    `states` is by keyword, and `gradients`, which no optimizer sets, by weight name.
 
     All that can fail comes first, and is undone if any of it does. Only then are the live
     tensors overwritten, and the global generators are set last, after all that draws from them.
     """
     writes: Writes = []
-    undo: list[Callable[[], object]] = [partial(_rng.set_global_state, _rng.global_state())]
+    undo: Undo = [partial(_rng.set_global_state, _rng.global_state())]
     try:
         loads = _plan_modules(run, current, result, states, writes)
+        filler = Filler(((live, result.weights[name]) for name, live in run.weights.items()), undo)
         for key, value in run.objects.items():
-            if key in states and (accessors := _objects.accessors(value)):
-                _set(key, *accessors, states[key], undo)
+            if key in states:
+                with _refusing(key):
+                    filler.fill(value, states[key])
         for name, optimizer in run.optimizers.items():
             if result.optimizers[name] is not current.optimizers[name]:
                 with _refusing(f"optimizer {name!r}"):
                     optimizer.load(result.optimizers[name], writes, undo)
-        read_through(tensor for tensor, _ in writes)
+        for name, gradient in gradients.items():
+            with _refusing(f"the gradient of {name!r}"):
+                _gradients.load(run.weights[name], gradient, writes, undo)
+        _tensors.check_writes(writes)
         if global_rng is not None:
             with _refusing("the global generators"):
                 _rng.set_global_state(global_rng)
         for key, entries in loads.items():
             module = run.modules[key][0]
             live = {name: (module.tensors | module.others)[name] for name in entries}
-            _set(key, live.copy, module.load, entries, undo)
+            with _refusing(key):
+                _objects.set_state((live.copy, module.load), entries, undo)
     except BaseException:
         for step in reversed(undo):
             with suppress(Exception):  # The first error is the one to report.
@@ -91,26 +108,6 @@ def _plan_modules(
         loads |= {key: entries} if entries else {}
     writes += [*pending.values(), *((value, run.weights[name]) for name, value in changed.items())]
     return loads
-
-
-def _set(
-    key: str,
-    get: Callable[[], Any],
-    put: Callable[[Any], object],
-    state: Any,
-    undo: list[Callable[[], object]],
-) -> None:
-    with _refusing(key):
-        undo.append(partial(put, _detached_copy(get())))
-        put(state)
-
-
-def _detached_copy(state: Any) -> Any:
-    """A state dict may hold the very tensors and lists that loading overwrites."""
-    try:
-        return copy.deepcopy(state)
-    except (TypeError, RuntimeError):
-        return state
 
 
 @contextmanager

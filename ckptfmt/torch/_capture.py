@@ -12,7 +12,7 @@ from ckptfmt._model.errors import UsageError, warn
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location
-from ckptfmt.torch import _objects, _rng
+from ckptfmt.torch import _gradients, _objects, _rng, _wrappers
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._tensors import to_tree
 
@@ -74,15 +74,22 @@ def _view(
 ) -> Checkpoint:
     checkpoint = run.checkpoint(gradients=gradients)
     state = {key: module.others for key, (module, _) in run.modules.items() if module.others}
-    stateful = [key for key, value in run.objects.items() if _objects.is_stateful(value)]
+    stateful = [key for key, value in run.objects.items() if _objects.stateful_in(value)]
     for key, value in run.objects.items():
-        if isinstance(value, DataLoader) and not _objects.has_state_dict(value):
+        parts = _objects.stateful_in(value)
+        if any(isinstance(p, DataLoader) and not _objects.has_state_dict(p) for p in parts):
             warn(
                 f"{key} is a plain DataLoader, so it resumes only at the start of an epoch; "
                 "ckptfmt.torch.ResumableLoader(loader) also continues mid-epoch"
             )
-        accessors = _objects.accessors(value) if key in stateful else None
-        state[key] = accessors[0]() if accessors else value
+        state[key] = _objects.state_of(value)
+    optimizers = [own.live for own in run.optimizers.values()]
+    _wrappers.warn_of_unsaved([*optimizers, *filter(_wrappers.is_optimizer, run.objects.values())])
+    if _gradients.KEY in run.objects:
+        raise UsageError(f"the keyword {_gradients.KEY!r} is taken; choose another")
+    pending = {name: p.grad for name, p in run.loose_parameters().items() if p.grad is not None}
+    if gradients and pending:
+        state[_gradients.KEY] = pending
     if global_rng:  # Last, since reading a loader's state can draw from them.
         state[GLOBAL_RNG] = _rng.global_state()
     if step is None:

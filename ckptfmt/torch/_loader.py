@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from ckptfmt._model.errors import RefusedError, UsageError
+from torch.utils.data import IterableDataset
+
+from ckptfmt._model.errors import RefusedError, UsageError, warn
 from ckptfmt.torch import _rng
+from ckptfmt.torch._pipeline import generator_states, set_generator_states
 
 Batch = TypeVar("Batch")
-
-_GENERATORS = "generators"
 
 
 class ResumableLoader(Generic[Batch]):
@@ -20,6 +21,7 @@ class ResumableLoader(Generic[Batch]):
     worker's generators to where they were.
 
     A loop that is left early and entered again continues the same epoch, restored or not.
+    The wrapped loader's attributes, such as `dataset` and `sampler`, can be read here too.
 
     Attributes:
         loader: the wrapped loader.
@@ -37,13 +39,22 @@ class ResumableLoader(Generic[Batch]):
         self._epoch_start: dict[str, Any] | None = None
         self._batches: Iterator[Batch] | None = None
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader" or name.startswith("_"):  # As copy and pickle ask of an empty object.
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._batches is None:
-            self._batches = self._begin()
-        for batch in self._batches:
+        while True:
+            if self._batches is None:  # Also after a restore in the body of the caller's loop.
+                self._batches = self._begin()
+            try:
+                batch = next(self._batches)
+            except StopIteration:
+                break
             self.position += 1
             yield batch
         self.position, self._epoch_start, self._batches = 0, None, None
@@ -83,12 +94,20 @@ class ResumableLoader(Generic[Batch]):
             return iter(self.loader)
         self._set_generators(self._epoch_start)
         try:
-            batches = iter(self.loader)
-            replayed = sum(1 for _ in islice(batches, self.position))
+            batches, watch = iter(self.loader), _OrderWatch()
+            replayed = watch.skip(self.loader, batches, self.position)
+            # A generator that the replay has brought to its saved state had no other user.
+            shared = watch.drawn & _rng.moved_since(now["global"])
         finally:
             self._set_generators(now)
         if replayed < self.position:
             raise RefusedError(f"the epoch had {self.position} batches or more, and now {replayed}")
+        if shared:
+            warn(
+                f"the loader draws from the global {' and '.join(sorted(shared))} generator "
+                "between batches, as does other code. If the order of the data depends on those "
+                "draws, this resume is not exact; give the dataset or sampler its own generator"
+            )
         return batches
 
     def _set_generators(self, state: Mapping[str, Any]) -> None:
@@ -96,23 +115,34 @@ class ResumableLoader(Generic[Batch]):
         set_generator_states(self.loader, state)
 
 
-def _own_generators(loader: Any) -> list[_rng.Accessors]:
-    """The generators that a loader, its samplers and its dataset hold as attributes."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    holders = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-    holders += [getattr(loader, name, None) for name in ("sampler", "dataset")]
-    values = {id(v): v for holder in holders for v in getattr(holder, "__dict__", {}).values()}
-    return [found for value in values.values() if (found := _rng.accessors(value))]
+class _OrderWatch:
+    """Finds the global generators that a loader draws its order from as the epoch goes on.
 
+    Attributes:
+        drawn: their names.
+    """
 
-def generator_states(loader: Any) -> dict[str, Any]:
-    return {_GENERATORS: [get() for get, _ in _own_generators(loader)]}
+    def __init__(self) -> None:
+        self.drawn: set[str] = set()
 
+    def skip(self, loader: Any, batches: Iterator[Any], count: int) -> int:
+        """Discard up to `count` batches, and return how many there were."""
+        # Nothing comes between the epoch's start and its first batch, so that one is safe.
+        skipped = sum(1 for _ in islice(batches, min(count, 1)))
+        rest = islice(batches, count - skipped)
+        indices = getattr(batches, "_sampler_iter", None)
+        if indices is None or isinstance(getattr(loader, "dataset", None), IterableDataset):
+            return skipped + sum(1 for _ in self._watched(rest))
+        # What a map-style dataset draws, it draws for one sample. Only the sampler has memory.
+        vars(batches)["_sampler_iter"] = self._watched(indices)
+        try:
+            return skipped + sum(1 for _ in rest)
+        finally:
+            vars(batches)["_sampler_iter"] = indices
 
-def set_generator_states(loader: Any, state: Mapping[str, Any]) -> None:
-    generators = _own_generators(loader)
-    saved = state.get(_GENERATORS, [get() for get, _ in generators])
-    if len(saved) != len(generators):
-        raise RefusedError(f"the loader had {len(saved)} generators, and now has {len(generators)}")
-    for (_, put), own in zip(generators, saved, strict=True):
-        put(own)
+    def _watched(self, items: Iterator[Any]) -> Iterator[Any]:
+        before = _rng.global_state()
+        for item in items:
+            self.drawn |= _rng.moved_since(before)
+            yield item
+            before = _rng.global_state()

@@ -1,57 +1,85 @@
-"""Reading and setting the state of the objects that are passed by keyword."""
+"""The objects that are passed by keyword, alone or in lists and dicts, and their states."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from ckptfmt._model.tree import ATOMS
 from ckptfmt.torch import _rng
-from ckptfmt.torch._loader import generator_states, set_generator_states
-
-# A scheduler's lists that have an entry for each parameter group.
-_PER_GROUP = (
-    "base_lrs",
-    "_last_lr",
-    "lr_lambdas",
-    "min_lrs",
-    "max_lrs",
-    "base_momentums",
-    "max_momentums",
-)
+from ckptfmt.torch._pipeline import generator_states, set_generator_states
+from ckptfmt.torch._tensors import Undo
 
 
 def has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def is_stateful(value: Any) -> bool:
-    """Whether it is an object with a state, as opposed to a plain value."""
-    return has_state_dict(value) or isinstance(value, DataLoader) or bool(_rng.accessors(value))
-
-
 def accessors(value: Any) -> _rng.Accessors | None:
-    """None for a value that cannot be changed in place, such as a number."""
+    """For an object with a state; None for a plain value."""
     if isinstance(value, DataLoader):
         return _loader_accessors(value)
     if has_state_dict(value):
         return value.state_dict, value.load_state_dict
-    if isinstance(value, dict | list):
-        return value.copy, lambda state: _refill(value, state)
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone, lambda state: value.detach().copy_(state.reshape(value.shape))
-    if isinstance(value, np.ndarray):
-        return value.copy, lambda state: np.copyto(value, state.reshape(value.shape), "no")
     return _rng.accessors(value)
 
 
-def _refill(container: Any, state: Any) -> None:
-    if isinstance(container, dict) != isinstance(state, dict) or not isinstance(state, dict | list):
-        raise TypeError(f"a {type(state).__name__} was saved")
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(state)
+def stateful_in(value: Any) -> list[Any]:
+    """The objects with a state that a value is, or holds in lists and dicts."""
+    found, seen, pending = [], set(), [value]
+    while pending:
+        if type(value := pending.pop()) in ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if accessors(value):
+            found.append(value)
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+    return found
+
+
+def state_of(value: Any) -> Any:
+    """The value, with each object's state in the object's place."""
+    if found := accessors(value):
+        return found[0]()
+    if not stateful_in(value):
+        return value
+    if isinstance(value, dict):
+        return {key: state_of(item) for key, item in value.items()}
+    return (tuple if isinstance(value, tuple) else list)(map(state_of, value))
+
+
+def adapted(value: Any, state: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A saved state, in which `change` has been given each object and its own part."""
+    if accessors(value):
+        return change(value, state)
+    if not stateful_in(value):
+        return state
+    if isinstance(value, dict) and isinstance(state, dict):
+        return {key: adapted(value.get(key), own, change) for key, own in state.items()}
+    if (
+        isinstance(value, list | tuple)
+        and type(state) in (list, tuple)
+        and len(value) == len(state)
+    ):
+        return type(state)(adapted(*pair, change) for pair in zip(value, state, strict=True))
+    return state
+
+
+def set_state(accessors: _rng.Accessors, state: Any, undo: Undo) -> None:
+    get, put = accessors
+    undo.append(partial(put, _detached_copy(get())))
+    put(state)
+
+
+def _detached_copy(state: Any) -> Any:
+    """A state dict may hold the very tensors and lists that loading overwrites."""
+    try:
+        return copy.deepcopy(state)
+    except (TypeError, RuntimeError):
+        return state
 
 
 def _loader_accessors(loader: Any) -> _rng.Accessors:
@@ -68,20 +96,3 @@ def _loader_accessors(loader: Any) -> _rng.Accessors:
         set_generator_states(loader, state)
 
     return get, put
-
-
-def is_scheduler(value: Any) -> bool:
-    return isinstance(value, LRScheduler | torch.optim.lr_scheduler.ReduceLROnPlateau)
-
-
-def with_groups_reordered(state: Any, order: Sequence[int], saved_groups: int) -> Any:
-    """A scheduler's state for an optimizer whose nth group was group `order[n]`."""
-    state = dict(state)
-    for key in _PER_GROUP:
-        if isinstance(state.get(key), list) and len(state[key]) == saved_groups:
-            state[key] = [state[key][index] for index in order]
-    if "_schedulers" in state:
-        state["_schedulers"] = [
-            with_groups_reordered(s, order, saved_groups) for s in state["_schedulers"]
-        ]
-    return state

@@ -1,27 +1,23 @@
 """A live optimizer, to and from the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
 from ckptfmt._model.counters import as_counter, shared_counter
-from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.torch import _algorithms
-from ckptfmt.torch import _tensors
+from ckptfmt.torch import _gradients, _tensors, _wrappers
+from ckptfmt.torch._tensors import Undo, Writes
 
 _LISTS = ("params", "param_names")
 # The slots that we add. torch keeps these outside the optimizer's state.
 _ADDED = {Role.MASTER: "master", Role.GRADIENT: "grad", Role.MASTER_GRADIENT: "master_grad"}
-
-# Values that are to go into live tensors, once nothing more can be refused.
-Writes = list[tuple[Tensor, torch.Tensor]]
 
 
 @dataclass
@@ -82,18 +78,14 @@ class LiveOptimizer:
         return cls.__name__.lower() if cls.__module__.startswith("torch.optim.") else None
 
     def _by_id(self, saved: Mapping[str, Any]) -> dict[Any, Parameter]:
-        ids = [group["params"] for group in saved.get("param_groups", ())]
-        if "state" not in saved or list(map(len, ids)) != list(map(len, self.groups)):
-            raise UnsupportedError(
-                f"the state dict of {type(self.live).__name__} doesn't list its parameter groups"
-            )
+        ids = [group["params"] for group in saved["param_groups"]]
         return {
             id: p
             for own, g in zip(ids, self.groups, strict=True)
             for id, p in zip(own, g, strict=True)
         }
 
-    def load(self, new: Optimizer, writes: Writes, undo: list[Callable[[], object]]) -> None:
+    def load(self, new: Optimizer, writes: Writes, undo: Undo) -> None:
         """Install the state. What goes into tensors that exist already is left to `writes`."""
         live, saved = self.live, self.live.state_dict()
         by_id = self._by_id(saved)
@@ -121,12 +113,18 @@ class LiveOptimizer:
             {**old, **self._live_value(group.hyperparameters)}
             for old, group in zip(saved["param_groups"], new.groups, strict=True)
         ]
-        before = dict(vars(live))
-        undo.append(lambda: live.load_state_dict(saved) if is_custom else None)
-        undo.append(lambda: vars(live).update(before))
-        live.load_state_dict({**saved, **shared, "state": strays | given, "param_groups": groups})
+        with _wrappers.keeping_identity(live, undo):
+            if is_custom:
+                undo.append(lambda: live.load_state_dict(saved))
+            live.load_state_dict(
+                {**saved, **shared, "state": strays | given, "param_groups": groups}
+            )
+        listed, layers = live.state_dict()["state"], _wrappers.layers(live)
         for id, own in state.items():
-            _repair(live.state[by_id[id].optimized], own, given[id])
+            # A wrapper's state dict may be that of an optimizer within.
+            held = [o.state[p] for o in layers if (p := by_id[id].optimized) in o.state]
+            for loaded in [slots for slots in held if slots is listed.get(id)][:1] or held[:1]:
+                _repair(loaded, own, given[id])
 
     def _live_value(self, tree: Any) -> Any:
         device = next((p.optimized.device for g in self.groups for p in g), torch.device("cpu"))
@@ -140,37 +138,21 @@ class LiveOptimizer:
         if _tensors.can_hold(old, value):
             writes.append((value, old))
             return old
-        return _like(value, parameter.optimized)
+        return _tensors.read_like(value, parameter.optimized)
 
     def _load_added(
         self,
         parameter: Parameter,
         added: Mapping[str, Any],
         writes: Writes,
-        undo: list[Callable[[], object]],
+        undo: Undo,
     ) -> None:
         if Role.MASTER in added:
             writes.append((added[Role.MASTER], parameter.optimized))
         holders = {id(parameter.optimized): (Role.MASTER_GRADIENT, parameter.optimized)}
         holders[id(parameter.weight)] = (Role.GRADIENT, parameter.weight)
         for role, holder in holders.values():
-            value, old = added.get(role), holder.grad
-            undo.append(partial(setattr, holder, "grad", old))
-            # DDP may have made the gradient a view of its bucket.
-            if type(value) is Tensor and old is not None and _tensors.can_hold(old, value):
-                writes.append((value, old))
-            else:
-                holder.grad = (
-                    _like(value, holder) if type(value) is Tensor else self._live_value(value)
-                )
-
-
-def _like(value: Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """A new tensor on the parameter's device and, as fused kernels expect, with its strides."""
-    live = _tensors.read(value)
-    if parameter.shape == live.shape and not parameter.is_contiguous():
-        return torch.empty_like(parameter, dtype=live.dtype).copy_(live)
-    return live.to(parameter.device)
+            _gradients.load(holder, added.get(role), writes, undo)
 
 
 def _is_simple(value: Any) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from ckptfmt._model.errors import warn
-from ckptfmt._model.tree import rebuild
 
 # How to read a state, and how to set it.
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -18,7 +17,7 @@ def accessors(value: Any) -> Accessors | None:
     """For a generator of Python's, NumPy's or torch's; None for anything else."""
     if isinstance(value, torch.Generator):
         return value.get_state, value.set_state
-    if isinstance(value, random.Random):
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
     if isinstance(value, np.random.RandomState):
         return lambda: _listed(value.get_state(legacy=False)), value.set_state
@@ -29,7 +28,9 @@ def accessors(value: Any) -> Accessors | None:
 
 
 def _listed(state: Any) -> Any:
-    return rebuild(state, (), lambda v: v.tolist() if isinstance(v, np.ndarray) else v)
+    if isinstance(state, dict):
+        return {key: _listed(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def global_state() -> dict[str, Any]:
@@ -43,6 +44,13 @@ def global_state() -> dict[str, Any]:
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
     return state
+
+
+def moved_since(state: Mapping[str, Any]) -> set[str]:
+    """The names of the CPU's global generators that are no longer in this state."""
+    now = global_state()
+    moved = {name for name in ("python", "numpy") if now[name] != state[name]}
+    return moved if torch.equal(now["torch"], state["torch"]) else moved | {"torch"}
 
 
 def set_global_state(state: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The live objects of a training run, sorted by what they are, and seen as a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +10,13 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.roles import AVERAGING, Role, is_average_name
+from ckptfmt._model.roles import AVERAGING, Role, is_average_name, role_of
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.torch import _tensors
+from ckptfmt.torch import _tensors, _wrappers
 from ckptfmt.torch._modules import LiveModule
-from ckptfmt.torch._naming import find_masters
+from ckptfmt.torch._naming import find_masters, settle_ties
 from ckptfmt.torch._optimizers import LiveOptimizer, Parameter
+from ckptfmt.torch._wrappers import is_optimizer
 
 MODEL = "model"
 
@@ -23,14 +24,24 @@ MODEL = "model"
 class Run:
     """The arguments of `save` or `restore`.
 
+    Args:
+        saved: the checkpoint that is to set the optimizers. It settles names that are in doubt.
+
     Attributes:
         modules: keyword → the module, and the prefix of its weights' names.
         weights: name → live tensor.
         averages: keyword → weight name → live tensor, for modules that average a model.
-        objects: all else that was passed by keyword.
+        objects: all else that was passed by keyword, and the optimizers whose state dict has
+            a form of its own.
     """
 
-    def __init__(self, model: Any, optimizer: Any, objects: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        objects: Mapping[str, Any],
+        saved: Checkpoint | None = None,
+    ) -> None:
         self.modules: dict[str, tuple[LiveModule, str]] = {}
         self.weights: dict[str, torch.Tensor] = {}
         self.averages: dict[str, dict[str, torch.Tensor]] = {}
@@ -44,22 +55,25 @@ class Run:
         else:
             raise UsageError(f"the model must be a module or a dict of them, not {type(model)}")
         optimizers = _named_optimizers(optimizer)
+        for name in [name for name, live in optimizers.items() if _wrappers.is_opaque(live)]:
+            self.objects["optimizer" if name == "main" else name] = optimizers.pop(name)
         for key, value in objects.items():
-            if key in self.modules or (key in optimizers and _is_optimizer(value)):
+            is_taken = key in self.modules or key in self.objects
+            if is_taken or (key in optimizers and is_optimizer(value)):
                 raise UsageError(f"the keyword {key!r} is also the name of a model or an optimizer")
             if isinstance(value, nn.Module):
                 self._add_module(key, value, f"{key}.")
             elif _tensors.is_dense(value) and value.requires_grad and value.is_leaf:
                 self._add_weight(key, value, "parameter")
-            elif _is_optimizer(value):
+            elif is_optimizer(value) and not _wrappers.is_opaque(value):
                 optimizers[key] = value
             else:
                 self.objects[key] = value
-        if len(optimizers) == 1:
+        if len(optimizers) == 1 and not (saved and optimizers.keys() & saved.optimizers.keys()):
             optimizers = {"main": next(iter(optimizers.values()))}
         if clashes := optimizers.keys() & self.averages.keys():
             raise UsageError(f"{clashes.pop()!r} names both an optimizer and an averaged model")
-        parameters = self._parameters(optimizers)
+        parameters = self._parameters(optimizers, saved)
         self.optimizers = {n: LiveOptimizer(n, live, parameters) for n, live in optimizers.items()}
 
     def _add_module(self, key: str, module: nn.Module, prefix: str) -> None:
@@ -96,10 +110,10 @@ class Run:
         self.weights[name] = tensor
         self._kinds |= {name: kind} if kind else {}
 
-    def _parameters(self, optimizers: Mapping[str, Any]) -> dict[int, Parameter]:
-        optimized = {
-            id(p): p for o in optimizers.values() for g in o.param_groups for p in g["params"]
-        }
+    def _parameters(
+        self, optimizers: Mapping[str, Any], saved: Checkpoint | None
+    ) -> dict[int, Parameter]:
+        optimized = _optimized(optimizers.values())
         named = {id(t): Parameter(n, t, t) for n, t in reversed(self.weights.items())}
         strays = {key: tensor for key, tensor in optimized.items() if key not in named}
         masters: dict[str, torch.Tensor] = {}
@@ -118,14 +132,28 @@ class Run:
             and key not in optimized
             and p.name not in masters
         }
-        masters |= find_masters([t for key, t in strays.items() if key not in claimed], narrow)
+        found = find_masters([t for key, t in strays.items() if key not in claimed], narrow)
+        if saved is not None:
+            found = settle_ties(found, narrow, _master_order(saved, optimizers) or list(narrow))
+        masters |= found
         named |= {id(t): Parameter(name, self.weights[name], t) for name, t in masters.items()}
+        strays |= _optimized(filter(is_optimizer, self.objects.values()))
         namer = Namer(self.weights)
         for number, tensor in enumerate([t for key, t in strays.items() if key not in named]):
             name = namer.claim(f"unnamed.{number}")
             self._add_weight(name, tensor, "parameter")
             named[id(tensor)] = Parameter(name, tensor, tensor)
         return named
+
+    def loose_parameters(self) -> dict[str, torch.Tensor]:
+        """The weights whose gradients are in no optimizer's slots."""
+        seen = {id(p.weight) for o in self.optimizers.values() for g in o.groups for p in g}
+        loose = {}
+        for name, weight in self.weights.items():
+            if self._kinds.get(name) == "parameter" and id(weight) not in seen:
+                seen.add(id(weight))
+                loose[name] = weight
+        return loose
 
     def checkpoint(self, *, gradients: bool = True) -> Checkpoint:
         """The weights and optimizers, as views of the live tensors."""
@@ -144,8 +172,19 @@ class Run:
         return Checkpoint(weights=weights, kinds=self._kinds, optimizers=optimizers)
 
 
-def _is_optimizer(value: Any) -> bool:
-    return all(hasattr(value, name) for name in ("param_groups", "state", "state_dict"))
+def _optimized(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+    return {id(p): p for o in optimizers for group in o.param_groups for p in group["params"]}
+
+
+def _master_order(saved: Checkpoint, live_names: Collection[str]) -> list[str]:
+    """The weights that have a saved master copy, in their optimizers' order."""
+    names = [name for name in live_names if name in saved.optimizers] or list(saved.optimizers)
+    return [
+        parameter
+        for optimizer in (saved.optimizers[name] for name in names)
+        for parameter in optimizer.parameters
+        if any(role_of(optimizer, s) == Role.MASTER for s in optimizer.slots.get(parameter, ()))
+    ]
 
 
 def _named_optimizers(given: Any) -> dict[str, Any]:
@@ -153,6 +192,6 @@ def _named_optimizers(given: Any) -> dict[str, Any]:
         given = {str(number): optimizer for number, optimizer in enumerate(given)}
     named = dict(given) if isinstance(given, Mapping) else {} if given is None else {"main": given}
     for optimizer in named.values():
-        if not _is_optimizer(optimizer):
+        if not is_optimizer(optimizer):
             raise UsageError(f"a {type(optimizer).__name__} is no optimizer; pass it by keyword")
     return named

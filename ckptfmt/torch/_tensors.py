@@ -1,20 +1,26 @@
 """torch's tensors and values, to and from the model's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory
+from ckptfmt._model.compare import same
 from ckptfmt._model.errors import RefusedError, UnsupportedError
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.strides import blocks
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, is_leaf, path_text, rebuild
-from ckptfmt._ops.reading import read_all
+from ckptfmt._ops.reading import read_all, read_through
 from ckptfmt.converters.torch._vocabulary import DTYPE_NAMES
 
 ON_ACCELERATOR = "accelerator"
+
+# Values that are to go into live tensors, once nothing more can be refused.
+Writes = list[tuple[Tensor, torch.Tensor]]
+# The steps that take back what has been changed so far, to be run last to first.
+Undo = list[Callable[[], object]]
 
 _TORCH_DTYPES = {d: getattr(torch, name) for d, name in DTYPE_NAMES.items() if hasattr(torch, name)}
 _DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
@@ -69,7 +75,48 @@ def _memory(plain: torch.Tensor) -> memoryview:
 
 
 def can_hold(live: Any, tensor: Tensor) -> bool:
-    return is_dense(live) and (_DTYPES.get(live.dtype), live.shape) == (tensor.dtype, tensor.shape)
+    if not is_dense(live) or _is_expanded(live):
+        return False
+    return (_DTYPES.get(live.dtype), live.shape) == (tensor.dtype, tensor.shape)
+
+
+def _is_expanded(live: torch.Tensor) -> bool:
+    return any(
+        not stride and size > 1 for stride, size in zip(live.stride(), live.shape, strict=True)
+    )
+
+
+def _stored_part(live: torch.Tensor) -> tuple[slice, ...]:
+    """An expanded tensor has memory for only the first element along some axes."""
+    return tuple(slice(None if stride else 1) for stride in live.stride())
+
+
+def same_values(a: Any, b: Any) -> bool:
+    """Whether two live values agree in every bit."""
+    return same(*to_tree((a, b), ("state",)))
+
+
+def check_writes(writes: Writes) -> None:
+    """Raise whatever `write` would raise halfway."""
+    read_through(tensor for tensor, _ in writes)
+    for tensor, live in writes:
+        if _is_expanded(live):
+            _check_repeats(live, read(tensor))
+
+
+def _check_repeats(live: torch.Tensor, value: torch.Tensor) -> None:
+    if not same_values(value[_stored_part(live)].expand_as(value), value):
+        raise RefusedError(
+            f"a live tensor of shape {list(live.shape)} was made by expand(), and can't hold the "
+            "saved values, which don't repeat; clone() it first. Nothing was changed."
+        )
+
+
+def assign(live: torch.Tensor, value: torch.Tensor) -> None:
+    if _is_expanded(live):
+        _check_repeats(live, value)
+    part = _stored_part(live)
+    live.detach()[part].copy_(value[part])
 
 
 def allocate(tensor: Tensor, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -79,15 +126,14 @@ def allocate(tensor: Tensor, device: torch.device | str = "cpu") -> torch.Tensor
     return torch.empty(shape, dtype=_TORCH_DTYPES[tensor.dtype], device=device)
 
 
-def write(jobs: Iterable[tuple[Tensor, torch.Tensor]]) -> None:
+def write(writes: Writes) -> None:
     """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
     direct = []
-    for tensor, live in jobs:
+    for tensor, live in writes:
         if _is_plain(live):
             direct.append((tensor, live))
         else:
-            with torch.no_grad():
-                live.copy_(read(tensor))
+            assign(live, read(tensor))
     read_all((tensor, _memory(live)) for tensor, live in direct)
     for _, live in direct:  # So that autograd refuses a graph made with the old values.
         torch.autograd.graph.increment_version(live)
@@ -97,6 +143,14 @@ def read(tensor: Tensor) -> torch.Tensor:
     live = allocate(tensor)
     tensor._blob.read_into(_memory(live), 0)
     return live
+
+
+def read_like(tensor: Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """A new tensor on the parameter's device and, as fused kernels expect, with its strides."""
+    live = read(tensor)
+    if parameter.shape == live.shape and not parameter.is_contiguous():
+        return torch.empty_like(parameter, dtype=live.dtype).copy_(live)
+    return live.to(parameter.device)
 
 
 def to_tree(value: Any, path: Path) -> Any:
