@@ -21,6 +21,7 @@ from ckptfmt._ops.convert import ConvertReport, convert
 from ckptfmt._ops.fingerprint import fingerprint
 from ckptfmt._ops.io import load, save
 from ckptfmt._ops.manager.folder import Manager
+from ckptfmt._ops.match.matching import MatchReport, match
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.reset.files import reset
 from ckptfmt._ops.reset.live import reset_weights
@@ -38,6 +39,7 @@ __all__ = [
     "Group",
     "InvalidFileError",
     "Manager",
+    "MatchReport",
     "Optimizer",
     "Origin",
     "Record",
@@ -51,6 +53,7 @@ __all__ = [
     "convert",
     "fingerprint",
     "load",
+    "match",
     "reset",
     "reset_weights",
     "save",

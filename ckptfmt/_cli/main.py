@@ -35,6 +35,9 @@ def main(**arguments: Any) -> None:
     "--to", "format", metavar="FORMAT", help="The output's format; by default, its suffix tells."
 )
 @options.flag("--weights-only", "For publishing: drop optimizers, counters, state and origin.")
+@options.rules
+@click.option("--dtype", help="Round the floating-point weights to this type, such as bf16.")
+@options.dry_run
 @options.flag("--allow-loss", "Write what the format can hold, instead of refusing.")
 @click.option(
     "--max-shard-size", type=options.byte_size, metavar="SIZE", help="Write a folder of shards."
@@ -46,11 +49,13 @@ def convert(
     src: str, dst: str, force: bool, no_fsync: bool, as_json: bool, **settings: Any
 ) -> None:
     """Copy the checkpoint SRC to DST, in another format."""
-    options.check_free(dst, force)
+    options.check_free(dst, force or settings["dry_run"])
     with terminal.progress_bar("converting") as progress:
         report = ckptfmt.convert(src, dst, fsync=not no_fsync, progress=progress, **settings)
     terminal.tell("note", report.notes)
-    terminal.show_json(report.to_dict()) if as_json else terminal.show(views.conversion(report))
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(
+        views.conversion(report, settings["dry_run"])
+    )
 
 
 @cli.command()
@@ -58,7 +63,7 @@ def convert(
 @click.argument("source")
 @click.option("-o", "--output", metavar="OUT", help="Where to write the result.")
 @options.reset_policy
-@options.flag("--dry-run", "Print the whole account, and write nothing.")
+@options.dry_run
 @options.reading
 @options.writing
 @options.reporting
@@ -86,6 +91,28 @@ def reset(
     terminal.tell("note", report.notes)
     terminal.tell("warning", report.warnings)
     terminal.show_json(report.to_dict()) if as_json else terminal.show(views.reset(report, output))
+
+
+@cli.command()
+@click.argument("target")
+@click.argument("source")
+@click.option("-o", "--output", required=True, metavar="RULES", help="Where to write the rules.")
+@options.reading
+@options.flag("--force", "Replace the output if it exists.")
+@options.reporting
+def match(
+    target: str, source: str, output: str, force: bool, as_json: bool, **settings: Any
+) -> None:
+    """Work out the rules by which SOURCE becomes the weights of the graph TARGET.
+
+    Give it the checkpoint that the graph was exported from, and it proves them.
+    """
+    options.check_free(output, force)
+    report = ckptfmt.match(target, source, output, **settings)
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(
+        views.matching(report, output)
+    )
+    sys.exit(options.FAILED if report.unbound else 0)
 
 
 @cli.command()

@@ -61,6 +61,9 @@ writing = together(
     flag("--force", "Replace the output if it exists."),
 )
 
+rules = click.option("--rules", metavar="FILE", help="Apply these rules to the source first.")
+dry_run = flag("--dry-run", "Print the whole account, and write nothing.")
+
 reset_policy = together(
     choice(
         "--optimizer",
@@ -70,6 +73,7 @@ reset_policy = together(
     choice("--extra", ["error", "ignore"], "For a source's tensor that has no place."),
     choice("--missing", ["error", "keep"], "For a target's tensor that gets no value."),
     click.option("--map", multiple=True, metavar="OLD=NEW", help="Put the source's OLD into NEW."),
+    rules,
 )
 
 

@@ -5,21 +5,24 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
-from ckptfmt import ConvertReport, ResetReport, ValidationReport
+from ckptfmt import ConvertReport, MatchReport, ResetReport, ValidationReport
 from ckptfmt._cli.terminal import size, table
 from ckptfmt._model.flat import slot_name
 from ckptfmt._ops.report import counted
 from ckptfmt._ops.reset.account import Item
+from ckptfmt._ops.rules.moving import Change
 
 Facts = Mapping[str, Any]
 
 
-def conversion(report: ConvertReport) -> Iterator[str]:
+def conversion(report: ConvertReport, dry_run: bool) -> Iterator[str]:
     step = "" if report.step is None else f", step {report.step}"
+    verb = "would write" if dry_run else "wrote"
     yield (
-        f"wrote {report.destination} ({report.destination_format}): "
+        f"{verb} {report.destination} ({report.destination_format}): "
         f"{counted(report.weights, 'weight')}, {counted(report.slots, 'optimizer tensor')}{step}"
     )
+    yield from _changes(report.changes if dry_run else [])
     yield from (f"  dropped {item}" for item in report.dropped)
 
 
@@ -27,6 +30,7 @@ def reset(report: ResetReport, output: str | None) -> Iterator[str]:
     totals = f"{counted(len(report.assigned), 'tensor')} set"
     if output is None:
         yield f"would write: {totals}"
+        yield from _changes(report.changes)
         yield from table(
             [
                 ("set", a.target, f"from {a.source}" * (a.source != a.target))
@@ -34,12 +38,35 @@ def reset(report: ResetReport, output: str | None) -> Iterator[str]:
             ]
             + [("ignore", item.name, item.role) for item in report.ignored]
             + [("keep", item.name, item.role) for item in report.kept]
+            + [("keep", name, "constant") for name in report.constants]
         )
         return
     yield f"wrote {output}: {totals}"
     for verb, items in (("ignored", report.ignored), ("kept", report.kept)):
         if items:
             yield f"  {verb} {_by_role(items)}"
+
+
+def _changes(changes: list[Change]) -> Iterator[str]:
+    for change in changes:
+        steps = f" by {', '.join(change.steps)}" * bool(change.steps)
+        yield f"  made {', '.join(change.targets)} from {', '.join(change.sources)}{steps}"
+
+
+def matching(report: MatchReport, output: str) -> Iterator[str]:
+    total, proven = len(report.bound) + len(report.unbound), sum(b.proven for b in report.bound)
+    yield f"wrote {output}: {len(report.bound)} of {total} weights bound, {proven} proven"
+    kinds = Counter((own.evidence, "proven" if own.proven else "unproven") for own in report.bound)
+    yield from table(
+        [(f"{count:4}", state, why) for (why, state), count in kinds.most_common()], ""
+    )
+    yield f"  {counted(len(report.constants), 'constant')} left alone"
+    for title, reasons in (
+        ("unbound in the graph", report.unbound),
+        ("unused in the source", report.unused),
+    ):
+        yield from [f"{title}:", *table(list(reasons.items()))] if reasons else []
+    yield from report.advice
 
 
 def _by_role(items: list[Item]) -> str:

@@ -1,5 +1,6 @@
 """The one table of element types."""
 
+import re
 from enum import StrEnum
 from functools import cache
 from math import prod
@@ -7,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ckptfmt._model.errors import UsageError
 
 Array = NDArray[Any]
 
@@ -68,6 +71,29 @@ class DType(StrEnum):
 
 
 BY_NAME = {dtype.value: dtype for dtype in DType}
+
+
+_NICKNAMES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64"}
+_SHORT_KINDS = {
+    "f": "float",
+    "fp": "float",
+    "bf": "bfloat",
+    "i": "int",
+    "u": "uint",
+    "c": "complex",
+}
+
+
+def dtype_named(name: Any) -> DType:
+    """A dtype as people and libraries spell it: "float16", "fp16", "F16" or "torch.float16"."""
+    text = str(getattr(name, "__name__", name)).strip().lower().rpartition(".")[2]
+    if short := re.fullmatch(r"(fp?|bf|i|u|c)(\d.*)", text):
+        text = _SHORT_KINDS[short[1]] + short[2]
+    # safetensors leaves the suffix off where one type is meant.
+    found = BY_NAME.get(_NICKNAMES.get(text, text)) or BY_NAME.get(f"{text}fn")
+    if found is None:
+        raise UsageError(f"there is no dtype {name!r}; there are {', '.join(BY_NAME)}")
+    return found
 
 
 @cache

@@ -152,18 +152,6 @@ def filled(dtype: DType, shape: Shape, value: float) -> Tensor:
     return Tensor(np.broadcast_to(np.array(value).astype(dtype.numpy()), shape))
 
 
-def cast(tensor: Tensor, dtype: DType) -> Tensor:
-    if dtype == tensor.dtype:
-        return tensor
-
-    def convert(chunk: memoryview) -> Array:
-        return np.frombuffer(chunk, tensor.dtype.numpy()).astype(dtype.numpy())
-
-    return Tensor._lazy(
-        dtype, tensor.shape, mapped(tensor._blob, dtype.nbytes(tensor.shape), convert)
-    )
-
-
 def byteswapped(blob: Blob, dtype: DType) -> Blob:
     """Big-endian elements as little-endian ones."""
     width = dtype.bits // (16 if dtype.kind == "complex" else 8)

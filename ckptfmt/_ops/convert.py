@@ -1,14 +1,21 @@
 """Converting between formats."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import RefusedError
+from ckptfmt._model.dtypes import dtype_named
+from ckptfmt._model.errors import RefusedError, UsageError, some
 from ckptfmt._model.flat import entries
 from ckptfmt._model.tree import path_text
 from ckptfmt._ops import io, registry
 from ckptfmt._ops.report import Progress, Report, counted, counting
+from ckptfmt._ops.rules import engine
+from ckptfmt._ops.rules.files import RulesLike, as_rules
+from ckptfmt._ops.rules.moving import Change
+from ckptfmt._ops.rules.rules import Move
+from ckptfmt._ops.rules.steps import Cast
 from ckptfmt._storage.files import Location, name_of, path_of
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.source import blaming
@@ -21,7 +28,8 @@ class ConvertReport(Report):
     Attributes:
         weights: how many weights were written.
         slots: how many of the optimizers' tensors were written.
-        dropped: what was left out on request, by `weights_only` or `allow_loss`.
+        changes: what the rules made from what.
+        dropped: what was left out on request, by a rule, `weights_only` or `allow_loss`.
         notes: what was assumed, and what the source holds besides a checkpoint.
     """
 
@@ -32,6 +40,7 @@ class ConvertReport(Report):
     weights: int
     slots: int
     step: int | None
+    changes: list[Change]
     dropped: list[str]
     notes: list[str]
 
@@ -43,34 +52,53 @@ def convert(
     format: str | None = None,
     source_format: str | None = None,
     weights_only: bool = False,
+    rules: RulesLike = None,
+    dtype: Any = None,
     allow_loss: bool = False,
     trust_records: bool = False,
     ignore_manifest: bool = False,
     assume: io.Assume = None,
     max_shard_size: int | None = None,
     fsync: bool = True,
+    dry_run: bool = False,
     progress: Progress | None = None,
 ) -> ConvertReport:
     """Copy a checkpoint into another format, a chunk at a time.
 
     Args:
         weights_only: for publishing; drop optimizers, counters, state and origin.
+        rules: a rules file, or `ckptfmt.rules` objects.
+        dtype: round the floating-point weights to this. Slots keep theirs.
+        dry_run: read and check all that would be written, and write nothing.
         allow_loss: write what the format can hold, instead of refusing.
         progress: called with the bytes done and the total.
 
     The other arguments are those of `load` and `save`.
     """
+    rules = as_rules(rules)
+    if dtype is not None:
+        if dtype_named(dtype).kind != "float":
+            raise UsageError(f"--dtype rounds to a floating-point type, and {dtype} is not one")
+        rules = replace(rules, rules=[*rules.rules, Move("*", steps=[Cast(dtype)])])
     target = registry.for_output(destination, format)
     file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
     with file.checkpoint as checkpoint, blaming(file.source.name):
         if file.source.left_out and _is_same_file(source, destination):
             raise RefusedError(f"converting it onto itself would lose {file.source.left_out[0]}")
-        dropped = []
+        outcome = engine.apply(checkpoint, rules)
+        checkpoint, dropped = outcome.checkpoint, [*outcome.dropped, *outcome.stranded]
+        if outcome.stranded and not (weights_only or allow_loss):
+            raise RefusedError(
+                f"{some(outcome.stranded)} cannot follow their weights: "
+                f'{next(iter(outcome.stranded.values()))}. Say slots = "drop" in the rule, or pass '
+                "--weights-only or --allow-loss."
+            )
         if weights_only:
-            dropped = _besides_weights(checkpoint)
+            dropped += _besides_weights(checkpoint)
             checkpoint = Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
         options = WriteOptions(
             fsync=fsync,
+            dry_run=dry_run,
             allow_loss=allow_loss,
             trust_records=trust_records,
             max_shard_size=max_shard_size,
@@ -86,6 +114,7 @@ def convert(
         weights=len(checkpoint.weights),
         slots=sum(entry.part in ("slot", "optimizer") for entry in entries(checkpoint)),
         step=checkpoint.step,
+        changes=outcome.changes,
         dropped=dropped,
         notes=[*file.source.notes, *left_out],
     )

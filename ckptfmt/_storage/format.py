@@ -9,6 +9,8 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 
+PARTS = ("weights", "slots", "hyperparameters", "step", "state")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
@@ -21,6 +23,7 @@ class Format:
         detect: whether a source is of this format, judged by content. It must be quick.
         read: opens a source lazily.
         write: None if the format is only read.
+        holds: the parts of a checkpoint that its files can have, of `PARTS`.
         shards: whether `write` honours a maximum shard size.
     """
 
@@ -30,6 +33,7 @@ class Format:
     detect: Callable[[Source], bool]
     read: Callable[[Source], Checkpoint]
     write: Callable[[Checkpoint, Output], None] | None = None
+    holds: tuple[str, ...] = PARTS
     shards: bool = False
 
 

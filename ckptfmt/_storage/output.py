@@ -6,12 +6,13 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError, storage_error
 from ckptfmt._storage.files import Location, check_stream, name_of, path_of
+from ckptfmt._storage.folders import StagedFolder
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.temporary import Progress, TemporaryFile, sync_folder
 
@@ -19,6 +20,8 @@ from ckptfmt._storage.temporary import Progress, TemporaryFile, sync_folder
 @dataclass(frozen=True, kw_only=True)
 class WriteOptions:
     fsync: bool = True
+    # Go through it all, and keep nothing.
+    dry_run: bool = False
     allow_loss: bool = False
     trust_records: bool = False
     max_shard_size: int | None = None
@@ -45,6 +48,7 @@ class Output:
         elif _is_device(self.path):
             self.path = None
         self._main: TemporaryFile | None = None
+        self._folder: StagedFolder | None = None
         self._temporaries: list[TemporaryFile] = []
         self._side_files: dict[str, TemporaryFile] = {}
         self._superseded: set[str] = set()
@@ -65,11 +69,32 @@ class Output:
         if self.path is None:
             raise UsageError("this output is a folder, so it cannot go to a stream")
         folder = self.path
-        if not os.path.isdir(folder):
+        if not os.path.isdir(folder) and not self.options.dry_run:
             os.mkdir(folder)
             self._undo.append(lambda: os.rmdir(folder))
             self._sync_folder(os.path.dirname(os.path.abspath(folder)))
         self.path = os.path.join(folder, member)
+
+    def as_folder(self, owns: Callable[[str], bool]) -> None:
+        """Make the output a folder of `member`s, which replaces an old one whole.
+
+        `owns` is asked about each old file that has no successor. If it is not the old
+        checkpoint's, the write is refused.
+        """
+        if self.path is None:
+            raise UsageError("this output is a folder, so it cannot go to a stream")
+        self._folder = StagedFolder(
+            self.path, owns, tempfile.gettempdir() if self.options.dry_run else None
+        )
+
+    @contextmanager
+    def member(self, relative: str) -> Iterator["Output"]:
+        """One file of the folder, for any format's writer."""
+        assert self._folder is not None
+        options = replace(self.options, template=None, max_shard_size=None)
+        with writing(self._folder.locate(relative), options, f"{self.name}/{relative}") as member:
+            yield member
+        self.lost += member.lost
 
     def main_file(self) -> TemporaryFile:
         if self.path is not None and os.path.isdir(self.path):
@@ -97,8 +122,9 @@ class Output:
 
     def _temporary(self) -> TemporaryFile:
         progress = self.options.progress
-        if self.path is None:
+        if self.path is None or self.options.dry_run:
             file = TemporaryFile(tempfile.gettempdir(), "stream", 0o600, progress)
+            file.discards = self.options.dry_run
             self._temporaries.append(file)
             return file
         file = TemporaryFile(*os.path.split(self._target()), 0o666, progress)
@@ -109,6 +135,9 @@ class Output:
         return file
 
     def _commit(self) -> None:
+        if self._folder is not None:
+            self._folder.commit(fsync=self.options.fsync)
+            return
         assert self._main is not None
         if self.path is None:
             self._send(self._main)
@@ -148,23 +177,26 @@ class Output:
     def _clean_up(self) -> None:
         for file in self._temporaries:
             file.discard()
+        if self._folder is not None:
+            self._folder.discard()
         for undo in reversed(self._undo):
             with suppress(OSError):
                 undo()
 
 
 @contextmanager
-def writing(location: Location, options: WriteOptions) -> Iterator[Output]:
+def writing(location: Location, options: WriteOptions, name: str | None = None) -> Iterator[Output]:
     """An output that is committed if the block ends well, and otherwise leaves no trace."""
     output = Output(location, options)
     try:
         yield output
-        output._commit()
+        if not options.dry_run:
+            output._commit()
     except CheckpointError as error:
-        error.path = error.path or output.name
+        error.path = error.path or name or output.name
         raise
     except OSError as error:
-        raise storage_error(error, "write", output.name) from error
+        raise storage_error(error, "write", name or output.name) from error
     finally:
         output._clean_up()
 

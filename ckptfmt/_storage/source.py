@@ -16,6 +16,7 @@ from ckptfmt._model.errors import (
     UsageError,
     storage_error,
 )
+from ckptfmt._model.graph import Graph
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import FileBlob, Location, name_of, open_path, open_stream, path_of
 
@@ -33,6 +34,7 @@ class Source:
         use_manifest: False if a manifest in it is to be passed over.
         assumed: what the user says of it, where the file itself is silent.
         has_manifest: whether the reader found a manifest, and used it.
+        graph: describes the graph around the weights, if there is one. Only a reset asks.
         checksums: what kind of checksums the reader found, if any.
         notes: what the reader assumed, or wants the user to know.
         left_out: what the file holds besides a checkpoint, such as a graph.
@@ -50,6 +52,7 @@ class Source:
         self.name, self.path = name_of(location), path_of(location)
         self.verify, self.use_manifest = verify, use_manifest
         self.has_manifest = False
+        self.graph: Callable[[], Graph | None] = lambda: None
         self.checksums: str | None = None
         self.notes: list[str] = []
         self.left_out: list[str] = []
@@ -81,16 +84,35 @@ class Source:
 
     def enter(self, member: str) -> None:
         """Turn from a folder to one file in it."""
-        self._unread = set(self.listing())
-        self.blob = self.sibling(member)
+        self.expect_to_read_all()
+        self._unread.discard(member)
+        self.blob = self._own(open_path(os.path.join(self.name, member)))
         self.name = self.path = os.path.join(self.name, member)
         self.is_folder = False
         vars(self).pop("head", None)
 
+    def member(self, relative: str) -> "Source":
+        """A file or folder in this one's folder, for any format's reader. It closes with this."""
+        self._unread.discard(relative.partition("/")[0])
+        path = self._locate(relative, may_be_folder=True)
+        member = Source(
+            path, verify=self.verify, use_manifest=self.use_manifest, assumed=self.assumed
+        )
+        member.name, member.notes = os.path.join(self._folder(), relative), self.notes
+        self.on_close(member.close)
+        return member
+
+    def expect_to_read_all(self) -> None:
+        """Have the files of this folder that the reader then passes over reported."""
+        self._unread = set(self.listing())
+
+    def _folder(self) -> str:
+        return self.name if self.is_folder else os.path.dirname(self.name)
+
     def sibling(self, relative: str) -> Blob:
         """A file that this one names, which must lie in the same folder or below it."""
         if relative not in self._siblings:
-            self._unread.discard(relative)
+            self._unread.discard(relative.partition("/")[0])
             self._siblings[relative] = self._own(open_path(self._locate(relative)))
         return self._siblings[relative]
 
@@ -99,7 +121,7 @@ class Source:
         """The files of a folder that the reader passed over."""
         return sorted(name for name in self._unread if not name.startswith("."))
 
-    def _locate(self, relative: str) -> str:
+    def _locate(self, relative: str, *, may_be_folder: bool = False) -> str:
         if self.path is None:
             raise UsageError(f"it refers to the file {relative!r}, so it must be opened by path")
         outside = InvalidFileError(f"it refers to {relative!r}, which is not a file in its folder")
@@ -108,12 +130,13 @@ class Source:
         folder = os.path.realpath(self.path if self.is_folder else os.path.dirname(self.path))
         path = os.path.realpath(os.path.join(folder, relative))
         # Download caches link every file of a folder into one store, this file included.
-        store = os.path.dirname(os.path.realpath(self.path))
+        store = folder if self.is_folder else os.path.dirname(os.path.realpath(self.path))
         inside = os.path.commonpath([folder, path]) == folder
-        if not inside and not self.is_folder and os.path.dirname(path) != store:
+        if not inside and os.path.dirname(path) != store and not _is_cached(folder, path):
             raise outside
         try:
-            if not stat.S_ISREG(os.stat(path).st_mode):
+            mode = os.stat(path).st_mode
+            if not stat.S_ISREG(mode) and not (may_be_folder and stat.S_ISDIR(mode)):
                 raise outside
         except OSError as error:
             raise storage_error(error, f"read {relative!r}, which it needs", self.name) from error
@@ -157,6 +180,12 @@ class Source:
         if isinstance(blob, FileBlob):
             self.on_close(blob.close)
         return blob
+
+
+def _is_cached(folder: str, path: str) -> bool:
+    """Hugging Face's cache links snapshots/<revision>/... into the blobs beside snapshots."""
+    repository, found, _ = folder.rpartition("/snapshots/")
+    return bool(found) and os.path.dirname(path) == os.path.join(repository, "blobs")
 
 
 @contextmanager

@@ -22,7 +22,7 @@ class TemporaryFile:
     """
 
     def __init__(self, folder: str, target: str, mode: int, progress: Progress | None) -> None:
-        self.progress = progress
+        self.progress, self.discards = progress, False
         stem = os.fsencode(target)[:200].decode(errors="ignore")
         while True:
             self.path = os.path.join(folder, f".{stem}.{os.urandom(6).hex()}.ckptfmt-tmp")
@@ -35,7 +35,7 @@ class TemporaryFile:
 
     def write_at(self, offset: int, data: Bytes) -> None:
         view = memoryview(data)
-        while view:
+        while view and not self.discards:
             count = os.pwrite(self.descriptor, view, offset)
             view, offset = view[count:], offset + count
 

@@ -1,7 +1,7 @@
 """An ONNX model whose tensors are lazy, and the places in it where weights live."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -42,12 +42,31 @@ class Site:
     is_initializer: bool
 
 
+@dataclass
+class Merged:
+    """A weight that an exporter merged with an equal one, or left out.
+
+    Attributes:
+        base: the site that stands in for it; None for a bias of zeros.
+        inputs: the nodes that use it, each with which of its inputs.
+        identity: the node that gives it its name, if there is one.
+    """
+
+    tensor: Tensor
+    body: GraphProto
+    base: str | None
+    inputs: list[tuple[NodeProto, int]] = field(default_factory=list)
+    identity: NodeProto | None = None
+
+
 class Document:
     def __init__(
         self, model: ModelProto, source: Source | None = None, payloads: Payloads | None = None
     ):
         """Without `payloads`, the model holds its own data, and is changed in place."""
         self.model, self.payloads = model, payloads
+        # The weights that have no initializer of their own, once the graph has been described.
+        self.merged: dict[str, Merged] = {}
         self.reader = TensorReader(source, payloads or Payloads())
 
     @cached_property

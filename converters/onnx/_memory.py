@@ -1,12 +1,12 @@
 """Models and initializers in memory, for exporters."""
 
 import io
-from collections.abc import Callable
 
 from onnx import ModelProto, TensorProto
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import Namer, entries
+from ckptfmt._model.graph import Live
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._storage.checksums import digest
@@ -36,8 +36,7 @@ def _proto(name: str, tensor: Tensor) -> TensorProto:
     return proto
 
 
-def open_model(model: ModelProto) -> tuple[Checkpoint, Callable[[Checkpoint], None]]:
-    """A model as a checkpoint, and the function that puts a changed one back into it."""
+def open_model(model: ModelProto) -> Live:
     # All is done to a copy, so that an error on the way leaves the model as it was.
     draft = ModelProto()
     draft.CopyFrom(model)
@@ -51,4 +50,4 @@ def open_model(model: ModelProto) -> tuple[Checkpoint, Callable[[Checkpoint], No
             draft.metadata_props.add(key=MANIFEST_KEY, value=packing.manifest(digests).decode())
         model.CopyFrom(draft)
 
-    return checkpoint_of(document, source), put_back
+    return Live(checkpoint_of(document, source), put_back, source.graph())

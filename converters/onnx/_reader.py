@@ -1,11 +1,14 @@
 """Reading an ONNX model's weights."""
 
+from functools import cache
+
 from ckptfmt._model.blob import InMemory
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx._document import Document, open_document
+from ckptfmt.converters.onnx._graph import describe
 from ckptfmt.converters.onnx._training import with_optimizers
 from ckptfmt.converters.onnx._writer import CARRIER, is_holder
 from ckptfmt.converters.popart._reading import explained
@@ -31,5 +34,7 @@ def checkpoint_of(document: Document, source: Source) -> Checkpoint:
         found = {name: site.tensor for name, site in document.sites.items() if site.is_initializer}
         strings = dict.fromkeys(document.strings(), InMemory(b""))
         return explained(unpack(source, CARRIER.name, manifest, found | strings), source)
+    if not is_holder(document.model):
+        source.graph = cache(lambda: describe(document))
     weights = {name: site.tensor for name, site in document.sites.items()}
     return with_optimizers(Checkpoint(weights=weights, state=document.strings()), document, source)

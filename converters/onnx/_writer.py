@@ -18,6 +18,7 @@ from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._files import write_model
 from ckptfmt.converters.onnx._tensors import empty_proto
 from ckptfmt.converters.onnx._training import put_optimizers
+from ckptfmt.converters.onnx._unmerging import part
 from ckptfmt.converters.onnx._wire import Payloads
 from ckptfmt.converters.popart._storing import packed
 
@@ -76,6 +77,7 @@ def update(
         for name, site in document.sites.items():
             if checkpoint.weights.get(name, site.tensor) is not site.tensor:
                 document.put(site, checkpoint.weights[name])
+        part(document, checkpoint.weights)
         return None
     model, step = document.model, None
     if model.doc_string == _FOR_POPART:

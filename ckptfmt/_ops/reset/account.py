@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ckptfmt._model.errors import RefusedError, printable
 from ckptfmt._ops.report import Report, counted
+from ckptfmt._ops.rules.moving import Change
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class ResetReport(Report):
         kept: the target's tensors that keep their value, as was asked.
         extra: the source's tensors that have no place in the target.
         missing: the target's tensors that the source has no value for.
+        constants: the graph's tensors that owe nothing to the weights, and stay.
+        changes: what the rules made of the source, before it was paired.
         conflicts: whatever else stands in the way.
     """
 
@@ -38,6 +41,8 @@ class ResetReport(Report):
     kept: list[Item] = field(default_factory=list)
     extra: list[Item] = field(default_factory=list)
     missing: list[Item] = field(default_factory=list)
+    constants: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -62,9 +67,9 @@ def require_success(report: ResetReport) -> None:
             f"Go without them with {optimizer}--missing keep, or fill one with --map OLD=NEW."
         ]
     if lines or report.conflicts:
-        error = RefusedError(
-            "\n".join(["refused; nothing was changed.", *report.conflicts, *lines])
-        )
+        warnings = (f"Note that {warning}." for warning in report.warnings)
+        opening = "refused; nothing was changed."
+        error = RefusedError("\n".join([opening, *lines, *report.conflicts, *warnings]))
         error.report = report
         raise error
 

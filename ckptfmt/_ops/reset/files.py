@@ -5,10 +5,12 @@ from dataclasses import replace
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._ops import io, registry
+from ckptfmt._ops.reading import read_through
 from ckptfmt._ops.report import Progress, counting
 from ckptfmt._ops.reset.account import ResetReport, require_success
-from ckptfmt._ops.reset.pairing import pair
+from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
+from ckptfmt._ops.rules.files import RulesLike, as_rules
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.output import WriteOptions
@@ -23,6 +25,7 @@ def reset(
     extra: ExtraPolicy = "error",
     missing: MissingPolicy = "error",
     map: NameMap = (),
+    rules: RulesLike = None,
     trust_records: bool = False,
     ignore_manifest: bool = False,
     assume: io.Assume = None,
@@ -39,11 +42,14 @@ def reset(
         extra: whether a source's tensor that has no place is an "error", or one to "ignore".
         missing: whether a target's tensor that gets no value is an "error", or one to "keep".
         map: the flat name of a source's tensor → that of its place in the target.
+        rules: a rules file, or `ckptfmt.rules` objects, to apply to the source first.
 
     Raises:
         RefusedError: with the whole account as its `report`. Nothing was written.
     """
-    policy = Policy(optimizer=optimizer, extra=extra, missing=missing, map=map)
+    policy = Policy(
+        optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
+    )
     assumed = Assumptions(assume)
     file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
     with (
@@ -51,13 +57,15 @@ def reset(
         io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as (values, notes),
     ):
         assumed.check_all_used()
-        result, report = pair(file.checkpoint, values, policy)
+        result, report = plan(file.checkpoint, values, policy, file.source.graph())
         report.notes.extend(dict.fromkeys([*notes, *file.source.notes]))
         report.notes.extend(
             f"the target's file {n!r} is not copied" for n in file.source.unread_files
         )
         require_success(report)
         if destination is None:
+            if report.changes:  # A cast that overflows shows only in the values.
+                read_through(result.weights.values())
             return report
         options = WriteOptions(
             fsync=fsync, trust_records=trust_records, progress=counting(progress, result)

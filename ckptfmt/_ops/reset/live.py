@@ -1,7 +1,7 @@
 """Resetting objects in memory."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -9,14 +9,13 @@ import numpy as np
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
+from ckptfmt._model.graph import Live
 from ckptfmt._ops import io
 from ckptfmt._ops.reset.account import ResetReport, require_success
-from ckptfmt._ops.reset.pairing import pair
+from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
+from ckptfmt._ops.rules.files import RulesLike, as_rules
 from ckptfmt._storage.files import Location
-
-# An object as a checkpoint, and the function that puts a changed one back, whole or not at all.
-Live = tuple[Checkpoint, Callable[[Checkpoint], None]]
 
 # A library, its class, and our module with an `open_model` for it. The object's own library
 # is already imported, so none is imported just to ask.
@@ -34,18 +33,21 @@ def reset_weights(
     extra: ExtraPolicy = "error",
     missing: MissingPolicy = "error",
     map: NameMap = (),
+    rules: RulesLike = None,
 ) -> ResetReport:
     """Give an `onnx.ModelProto`, a torch module or a dict of arrays the source's values, in place.
 
     The arguments are those of `reset`. After any error the target is as it was.
     """
-    policy = Policy(optimizer=optimizer, extra=extra, missing=missing, map=map)
-    current, put_back = _open(target)
+    policy = Policy(
+        optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
+    )
+    live = _open(target)
     with io.opened(source) as (values, notes):
-        result, report = pair(current, values, policy)
+        result, report = plan(live.checkpoint, values, policy, live.graph)
         report.notes.extend(notes)
         require_success(report)
-        put_back(result)
+        live.put_back(result)
     return report
 
 
@@ -73,4 +75,4 @@ def _open_arrays(arrays: Mapping[str, Any]) -> Live:
         for name, values in changed.items():
             np.copyto(arrays[name], values)
 
-    return current, put_back
+    return Live(current, put_back)

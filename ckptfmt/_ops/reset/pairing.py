@@ -7,7 +7,7 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import Entry
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.roles import Role
+from ckptfmt._model.roles import AVERAGING, Role
 from ckptfmt._model.tensor import Tensor, describe, same_bits
 from ckptfmt._model.tree import rebuild
 from ckptfmt._ops.reset.account import Assignment, ResetReport
@@ -116,23 +116,30 @@ class _Pairing:
         optimizers, report = self._target.checkpoint.optimizers, self._report
         if self._policy.optimizer == "fresh":
             return {n: freshened(n, own, weights, report) for n, own in optimizers.items()}
-        if self._policy.optimizer == "carry":
-            mapped_in = {new.name for _, new in self._map}
-            carry = Carry(
-                self._target, self._source, self._feeders, self._mapped_away, mapped_in, report
-            )
-            sources = counterparts(self._target.checkpoint, self._source.checkpoint)
-            keep = self._policy.keep_hyperparameters
-            return {name: carry.optimizer(name, sources.get(name), keep) for name in optimizers}
+        kept = {
+            name: own
+            for name, own in optimizers.items()
+            if self._policy.optimizer == "ignore"
+            and not (self._policy.carry_averages and own.algorithm == AVERAGING)
+        }
         report.kept.extend(
-            self._target.item(e) for e in self._target.entries.values() if e.optimizer
+            self._target.item(e) for e in self._target.entries.values() if e.optimizer in kept
         )
         report.warnings.extend(
             f"optimizer {name!r} keeps {_stale(optimizer)}; --optimizer fresh starts it anew"
-            for name, optimizer in optimizers.items()
+            for name, optimizer in kept.items()
             if any(optimizer.slots.values())
         )
-        return dict(optimizers)
+        mapped_in = {new.name for _, new in self._map}
+        carry = Carry(
+            self._target, self._source, self._feeders, self._mapped_away, mapped_in, report
+        )
+        sources = counterparts(self._target.checkpoint, self._source.checkpoint)
+        keep = self._policy.keep_hyperparameters
+        return {
+            name: kept[name] if name in kept else carry.optimizer(name, sources.get(name), keep)
+            for name in optimizers
+        }
 
     def _with_mapped_slots(self, optimizers: dict[str, Optimizer]) -> dict[str, Optimizer]:
         changed: dict[str, dict[str, Any]] = {}
@@ -142,7 +149,7 @@ class _Pairing:
                 slots = changed.setdefault(new.optimizer, dict(optimizers[new.optimizer].slots))
                 slots[new.parameter] = {**slots.get(new.parameter, {}), new.slot: old.tensor}
         if changed:
-            assigned = {assignment.target for assignment in self._report.assigned}
+            assigned = {self._target.item(new).name for _, new in self._map}
             self._report.kept[:] = [item for item in self._report.kept if item.name not in assigned]
         return optimizers | {n: replace(optimizers[n], slots=slots) for n, slots in changed.items()}
 

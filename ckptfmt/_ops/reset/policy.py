@@ -1,10 +1,11 @@
 """What the user has decided about a reset."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from ckptfmt._model.errors import UsageError
+from ckptfmt._ops.rules.rules import Rules
 
 OptimizerPolicy = Literal["carry", "ignore", "fresh"]
 ExtraPolicy = Literal["error", "ignore"]
@@ -20,7 +21,9 @@ class Policy:
     extra: ExtraPolicy = "error"
     missing: MissingPolicy = "error"
     map: NameMap = ()
+    rules: Rules = field(default_factory=Rules)
     keep_hyperparameters: bool = False
+    carry_averages: bool = False  # Even where the optimizer is ignored.
 
     def __post_init__(self) -> None:
         options = {"optimizer": OptimizerPolicy, "extra": ExtraPolicy, "missing": MissingPolicy}

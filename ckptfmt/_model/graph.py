@@ -1,0 +1,85 @@
+"""What an exported graph shows of the places where it holds values, in no format's terms."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Use:
+    """A node that takes a place as one of its inputs.
+
+    Attributes:
+        op, index: the ONNX operator, and which of its inputs this is.
+        inputs: the places among all the node's inputs, by position.
+        scope: the path of the module that the node came from.
+        parameters: the parameters that the exporter says went into the node, in order.
+        owner: which of those this input stands for.
+        transposed: whether the input is a linear layer's weight, as (in, out).
+        eps: that of the BatchNorm which the exporter says it folded into the node.
+        ordinal: how many nodes of this operator and scope came before.
+        bias: the place that is added to the node's result.
+    """
+
+    op: str
+    index: int
+    inputs: tuple[str | None, ...]
+    scope: str | None = None
+    parameters: tuple[str, ...] = ()
+    owner: str | None = None
+    transposed: bool = False
+    eps: float | None = None
+    ordinal: int = 0
+    bias: str | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A tensor of the graph.
+
+    Attributes:
+        kind: a "weight" has its own name and values. A "derived" one was computed from weights
+            by the exporter, even if it has a weight's name. A "constant" owes nothing to them.
+        folded_from: the parameters that the exporter says it was computed from.
+        is_merged: whether the graph has no tensor for it yet, because the exporter merged it
+            with an equal one or left it out. It gets one when its value comes to differ.
+    """
+
+    tensor: Tensor
+    kind: Literal["weight", "derived", "constant", "quantized"]
+    uses: tuple[Use, ...] = ()
+    folded_from: tuple[str, ...] = ()
+    is_merged: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A graph's places by name.
+
+    Attributes:
+        digest: of its structure. A reset doesn't change it.
+        parameters: the names of all that the exporter was given to store, where it says.
+        doubts: the name of a place → why no new value for it can be right.
+    """
+
+    digest: str
+    places: Mapping[str, Place]
+    parameters: frozenset[str] = frozenset()
+    doubts: Mapping[str, str] = field(default_factory=dict)
+
+    def restricted(self, weights: Container[str]) -> "Graph":
+        """Without the places that hold an optimizer's state, which are no weights."""
+        places = {n: place for n, place in self.places.items() if n in weights or place.is_merged}
+        return replace(self, places=places)
+
+
+@dataclass(frozen=True)
+class Live:
+    """An object in memory as a checkpoint. `put_back` makes it a changed one, or leaves it be."""
+
+    checkpoint: Checkpoint
+    put_back: Callable[[Checkpoint], None]
+    graph: Graph | None = None

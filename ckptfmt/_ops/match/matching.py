@@ -1,0 +1,180 @@
+"""`match`: the rules for a graph, and the account of both sides."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ckptfmt._model.arithmetic import is_uniform
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.graph import Graph, Place
+from ckptfmt._ops import io
+from ckptfmt._ops.match.binding import Binder
+from ckptfmt._ops.match.prefixes import prefix_rules
+from ckptfmt._ops.match.recipes import Weights
+from ckptfmt._ops.match.structure import ASSUMED, module_of
+from ckptfmt._ops.match.writing import as_moves
+from ckptfmt._ops.patterns import literal
+from ckptfmt._ops.report import Report
+from ckptfmt._ops.reset.planning import tensor_digest
+from ckptfmt._ops.rules import engine
+from ckptfmt._ops.rules.files import dumps
+from ckptfmt._ops.rules.rules import Rules
+from ckptfmt._ops.rules.steps import STEP_NAMES
+from ckptfmt._storage.assumptions import Assumptions
+from ckptfmt._storage.files import Location
+from ckptfmt._storage.output import WriteOptions, writing
+
+_HEADING = """\
+# Rules for `ckptfmt reset --rules`, from `ckptfmt match`. A weight that has no rule here
+# goes to the initializer of its own name.
+
+"""
+_EXPORT_OPTIONS = (
+    "torch.onnx.export keeps every weight under its own name with optimize=False; or, with "
+    "dynamo=False, with do_constant_folding=False and keep_initializers_as_inputs=True."
+)
+_TO_PROVE = "To prove the rules, match the checkpoint that the graph was exported from."
+_EPS = "Neither file has the BatchNorms' eps. If it isn't torch's default, pass --assume eps=VALUE."
+_NOT_USED = "the graph doesn't use it"
+_PINNED = "it may be folded into the graph or deleted from it, so it must not change"
+_UNKNOWN = "no place was found for it, so a reset will take it for extra"
+
+
+@dataclass(frozen=True)
+class Bound:
+    target: str
+    sources: list[str]
+    steps: list[str]
+    evidence: str
+    proven: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchReport(Report):
+    """Every tensor of the graph is in `bound`, `constants` or `unbound`.
+
+    Attributes:
+        proven: whether the rules rebuilt every weight of the graph from this source.
+        unbound: the name of a graph's tensor → why it has no rule.
+        unused: the name of a source's weight → what a reset will make of it.
+    """
+
+    rules: Rules
+    proven: bool
+    bound: list[Bound]
+    constants: list[str]
+    unbound: dict[str, str]
+    unused: dict[str, str]
+    advice: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(replace(self, rules=Rules())) | {"rules": dumps(self.rules)}
+
+
+def match(
+    target: Location,
+    source: Location | Checkpoint,
+    destination: Location | None = None,
+    *,
+    ignore_manifest: bool = False,
+    assume: io.Assume = None,
+) -> MatchReport:
+    """Work out the rules by which a checkpoint becomes a graph's weights.
+
+    Args:
+        source: the checkpoint that the graph was exported from, which proves the rules; or
+            any other of the same model.
+        destination: where to write the rules as TOML, complete or not.
+    """
+    assumed = Assumptions(assume)
+    options: dict[str, Any] = {"ignore_manifest": ignore_manifest, "assume": assumed}
+    file = io.read(target, **options)
+    with file.checkpoint, io.opened(source, **options) as (checkpoint, _):
+        eps = assumed.number("eps")
+        assumed.check_all_used()
+        report = _match(_graph_of(file), Checkpoint(weights=checkpoint.weights), eps)
+    if destination is not None:
+        with writing(destination, WriteOptions()) as output:
+            output.main_file().write_at(0, (_HEADING + dumps(report.rules)).encode())
+    return report
+
+
+def _graph_of(file: io.Opened) -> Graph:
+    """A checkpoint is matched as a graph that shows nothing but its weights."""
+    weights, graph = file.checkpoint.weights, file.source.graph()
+    if graph is None:
+        return Graph("", {name: Place(tensor, "weight") for name, tensor in weights.items()})
+    return graph.restricted(weights)
+
+
+def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
+    prefixes = prefix_rules(graph, source.weights)
+    weights = engine.apply(source, Rules(prefixes)).checkpoint.weights
+    original = dict(zip(weights, source.weights, strict=True))
+    binder = Binder(graph, weights, eps)
+    choices = {name: binder.choices[name] for name in graph.places if name in binder.choices}
+    proven = not binder.unbound and all(choice.proven for choice in choices.values())
+    unused = _unused(graph, weights, binder)
+    pinned = [name for name, fate in unused.items() if fate == _PINNED]
+    # If one was merged with its equal, a new value for that would reach both.
+    pinned += [twin for name in pinned for twin in binder.values.twins(name)]
+    rules = Rules(
+        [*prefixes, *as_moves(choices, graph, weights)],
+        ignore_extra=[literal(name) for name, fate in unused.items() if fate != _UNKNOWN],
+        unchanged={original[name]: tensor_digest(weights[name]) for name in pinned},
+        graph=graph.digest or None,
+        proven=proven,
+    )
+    is_quantized = any(place.kind == "quantized" for place in graph.places.values())
+    is_lacking = bool(binder.unbound or rules.unchanged) and not is_quantized
+    advice = {
+        _TO_PROVE: not binder.is_original and not is_quantized,
+        _EPS: eps is None and any(ASSUMED in own.recipe.evidence for own in choices.values()),
+        _EXPORT_OPTIONS: is_lacking,
+    }
+    return MatchReport(
+        rules=rules,
+        proven=proven,
+        bound=[
+            Bound(
+                name,
+                list(own.recipe.sources),
+                [STEP_NAMES[type(step)] for step in own.recipe.steps],
+                own.recipe.evidence,
+                own.proven,
+            )
+            for name, own in choices.items()
+        ],
+        constants=[name for name in graph.places if name not in choices | binder.unbound],
+        unbound=binder.unbound,
+        unused=unused,
+        advice=[text for text, applies in advice.items() if applies],
+    )
+
+
+def _unused(graph: Graph, weights: Weights, binder: Binder) -> dict[str, str]:
+    used = {weights[n]._identity for own in binder.choices.values() for n in own.recipe.sources}
+    mentioned = {
+        name
+        for place in graph.places.values()
+        for name in (*place.folded_from, *(n for use in place.uses for n in use.parameters))
+    }
+    fates = {}
+    for name, tensor in weights.items():
+        if tensor._identity in used or name.endswith("num_batches_tracked"):
+            continue
+        if not tensor.dtype.inexact:
+            fates[name] = _PINNED if name in mentioned and binder.is_original else _NOT_USED
+        elif not binder.is_original:
+            fates[name] = _UNKNOWN
+        else:
+            # An exporter deletes what has no effect, merges what is equal, and folds a scalar
+            # without a trace. Anything else would have left a tensor that nothing explains.
+            may_hide = is_uniform(tensor) or binder.values.twins(name) or name in mentioned
+            fates[name] = _PINNED if may_hide or binder.unbound else _NOT_USED
+    # A layer whose weight is surely not there was never run, so its bias isn't there either.
+    return {
+        n: _NOT_USED
+        if fates.get(f"{module_of(n)}weight") == _NOT_USED and n.endswith(".bias")
+        else f
+        for n, f in fates.items()
+    }

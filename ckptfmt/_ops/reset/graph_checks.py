@@ -1,0 +1,96 @@
+"""What pairing by name gets wrong in an exported graph, whatever `--extra` and `--missing` say."""
+
+from collections.abc import Callable, Mapping
+
+from ckptfmt._model.arithmetic import is_uniform
+from ckptfmt._model.errors import some
+from ckptfmt._model.graph import Graph
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.reset.account import ResetReport
+from ckptfmt._ops.rules.engine import Outcome
+
+_FUSING = ("Conv", "ConvTranspose", "Gemm")
+_TO_MATCH = "`ckptfmt match TARGET SOURCE -o rules.toml` works out the rules for --rules."
+
+
+def check_against_graph(
+    graph: Graph,
+    outcome: Outcome,
+    report: ResetReport,
+    may_ignore: Callable[[str], bool],
+    may_keep: Callable[[str], bool],
+) -> None:
+    """The two functions say which names the rules have excused, which is the user's own word."""
+    places, weights = graph.places, outcome.checkpoint.weights
+    constants = {name for name, place in places.items() if place.kind == "constant"}
+    for listed in (report.missing, report.kept):
+        report.constants.extend(item.name for item in listed if item.name in constants)
+        listed[:] = [item for item in listed if item.name not in constants]
+    unset = [
+        i.name for i in (*report.missing, *report.kept) if i.name in places and not may_keep(i.name)
+    ]
+    fed = {a.target: a.source for a in report.assigned if a.target in places}
+    by_name = [
+        name for name, source in fed.items() if name == source and name not in outcome.chosen
+    ]
+    used = {weights[source]._identity for source in fed.values() if source in weights}
+    unused = {
+        name: tensor
+        for name, tensor in weights.items()
+        if tensor._identity not in used and tensor.dtype.inexact and not may_ignore(name)
+    }
+    quantized = [name for name, place in places.items() if place.kind == "quantized"]
+    if stale := [
+        n for n in quantized if n in unset or (n in fed and _is_cast(n, fed[n], graph, weights))
+    ]:
+        report.conflicts.append(
+            f"The graph's {some(stale, 100)} are quantized. Reset the graph that it was quantized "
+            "from, and quantize that again."
+        )
+    reasons = {
+        "were computed from weights by the exporter, and would keep their old values": [
+            name for name in unset if places[name].kind == "derived"
+        ],
+        "have a weight's name, but the exporter folded more into them": [
+            name for name in by_name if name in graph.parameters and places[name].kind == "derived"
+        ],
+        "may have had a BatchNorm of the source folded into them": _fused(graph, by_name, unused),
+        "went into the export, and may be folded into the graph or have been deleted": [
+            name for name in unused if name in graph.parameters
+        ],
+        "may be in the graph as constants": _shaped_like_constants(graph, report.constants, unused),
+    }
+    doubts = [
+        f"{name!r} can't be renewed: {graph.doubts[name]}."
+        for name in fed
+        if name in graph.doubts and not may_keep(name)
+    ]
+    found = [f"{some(names, 100)} {reason}." for reason, names in reasons.items() if names]
+    report.conflicts.extend([*doubts, *found, *[_TO_MATCH] * bool(found and not stale)])
+
+
+def _is_cast(name: str, source: str, graph: Graph, weights: Mapping[str, Tensor]) -> bool:
+    return source in weights and weights[source].dtype != graph.places[name].tensor.dtype
+
+
+def _fused(graph: Graph, by_name: list[str], unused: Mapping[str, Tensor]) -> list[str]:
+    """Without the exporter's word, a BatchNorm that has no place is the only sign."""
+    widths = {tensor.size for name, tensor in unused.items() if name.endswith("running_var")}
+    return [
+        name
+        for name in by_name
+        if not graph.parameters
+        and widths & set(graph.places[name].tensor.shape[:2])
+        and any(use.op in _FUSING and use.index == 1 for use in graph.places[name].uses)
+    ]
+
+
+def _shaped_like_constants(
+    graph: Graph, constants: list[str], unused: Mapping[str, Tensor]
+) -> list[str]:
+    """The legacy exporter makes a constant of a parameter that is read through `.data`."""
+    if graph.parameters or not unused:
+        return []
+    tensors = [graph.places[name].tensor for name in constants]
+    sizes = {t.size for t in tensors if t.dtype.inexact and not is_uniform(t)}
+    return [name for name, tensor in unused.items() if tensor.size in sizes]

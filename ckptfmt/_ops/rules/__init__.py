@@ -1,0 +1,1 @@
+"""The one rules engine, behind convert, reset and restore."""

@@ -1,0 +1,72 @@
+"""A folder whose files have fixed names, committed as a whole."""
+
+import ctypes
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+
+from ckptfmt._model.errors import InvalidFileError, RefusedError, some
+from ckptfmt._storage.temporary import sync_folder
+
+_CURRENT_FOLDER, _EXCHANGE = -100, 2
+
+
+class StagedFolder:
+    """`owns` says whether a file of the old folder is part of the old checkpoint."""
+
+    def __init__(self, target: str, owns: Callable[[str], bool], parent: str | None = None) -> None:
+        self._target, self._owns = os.path.realpath(target), owns
+        own_parent, name = os.path.split(self._target)
+        self.path = os.path.join(
+            parent or own_parent, f".{name[:50]}.{os.urandom(6).hex()}.ckptfmt-tmp"
+        )
+        os.mkdir(self.path)
+
+    def locate(self, relative: str) -> str:
+        parts = relative.split("/")
+        if "\0" in relative or any(part in ("", ".", "..") for part in parts):
+            raise InvalidFileError(f"{relative!r} is not the name of a file inside a folder")
+        os.makedirs(os.path.join(self.path, *parts[:-1]), exist_ok=True)
+        return os.path.join(self.path, *parts)
+
+    def commit(self, *, fsync: bool) -> None:
+        ours = _files_in(self.path)
+        if others := [name for name in _files_in(self._target) - ours if not self._owns(name)]:
+            raise RefusedError(f"replacing this folder would delete {some(sorted(others))}")
+        for folder, _, _ in os.walk(self.path) if fsync else ():
+            sync_folder(folder)
+        if os.path.isdir(self._target) and os.listdir(self._target):
+            _exchange(self.path, self._target)
+        else:
+            os.replace(self.path, self._target)
+        if fsync:
+            sync_folder(os.path.dirname(self._target))
+
+    def discard(self) -> None:
+        """Deletes the unfinished folder or, after a commit, the old one."""
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _files_in(root: str) -> set[str]:
+    return {
+        os.path.relpath(os.path.join(folder, name), root)
+        for folder, _, names in os.walk(root)
+        for name in names
+    }
+
+
+def _exchange(new: str, old: str) -> None:
+    """In one step where the system can. Elsewhere a crash leaves the old folder as `*.old`."""
+    with suppress(AttributeError):
+        paths = (_CURRENT_FOLDER, os.fsencode(new), _CURRENT_FOLDER, os.fsencode(old))
+        if ctypes.CDLL(None).renameat2(*paths, _EXCHANGE) == 0:
+            return
+    aside = f"{new}.old"
+    os.replace(old, aside)
+    try:
+        os.replace(new, old)
+    except BaseException:
+        os.replace(aside, old)
+        raise
+    os.replace(aside, new)

@@ -1,0 +1,49 @@
+"""Rules that rename and rearrange a checkpoint's tensors, for `convert`, `reset` and `restore`."""
+
+from ckptfmt._ops.rules.files import dumps, read
+from ckptfmt._ops.rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
+from ckptfmt._ops.rules.steps import (
+    Add,
+    Broadcast,
+    Cast,
+    Concatenate,
+    Exp,
+    Flip,
+    FoldBatchNorm,
+    FoldWeightNorm,
+    Pad,
+    Reorder,
+    Reshape,
+    Scale,
+    Slice,
+    Split,
+    Take,
+    Transpose,
+)
+
+__all__ = [
+    "Add",
+    "AddPrefix",
+    "Broadcast",
+    "Cast",
+    "Concatenate",
+    "Drop",
+    "Exp",
+    "Flip",
+    "FoldBatchNorm",
+    "FoldWeightNorm",
+    "Move",
+    "Pad",
+    "Reorder",
+    "Reshape",
+    "Rules",
+    "Scale",
+    "Select",
+    "Slice",
+    "Split",
+    "StripPrefix",
+    "Take",
+    "Transpose",
+    "dumps",
+    "read",
+]
