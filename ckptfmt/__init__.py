@@ -18,6 +18,7 @@ from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.convert import ConvertReport, convert
+from ckptfmt._ops.diff import DiffReport, diff
 from ckptfmt._ops.fingerprint import fingerprint
 from ckptfmt._ops.io import load, save
 from ckptfmt._ops.manager.folder import Manager
@@ -25,7 +26,8 @@ from ckptfmt._ops.match.matching import MatchReport, match
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.reset.files import reset
 from ckptfmt._ops.reset.live import reset_weights
-from ckptfmt._ops.validate import ValidationReport, validate
+from ckptfmt._ops.schema.writing import schema
+from ckptfmt._ops.validation.validate import ValidationReport, validate
 
 __version__ = "0.1.0"
 
@@ -35,6 +37,7 @@ __all__ = [
     "CheckpointWarning",
     "ConvertReport",
     "DType",
+    "DiffReport",
     "Global",
     "Group",
     "InvalidFileError",
@@ -51,11 +54,13 @@ __all__ = [
     "UsageError",
     "ValidationReport",
     "convert",
+    "diff",
     "fingerprint",
     "load",
     "match",
     "reset",
     "reset_weights",
     "save",
+    "schema",
     "validate",
 ]

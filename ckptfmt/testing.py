@@ -15,9 +15,19 @@ from ckptfmt._model.transform import contents
 from ckptfmt._model.tree import path_text
 from ckptfmt._ops import io
 from ckptfmt._ops.inspect import brief
+from ckptfmt._ops.validation.validate import validate
 from ckptfmt._storage.files import Location
 
-__all__ = ["assert_exact_resume", "assert_same"]
+__all__ = ["assert_exact_resume", "assert_same", "assert_valid"]
+
+
+def assert_valid(source: Location | Checkpoint, **options: Any) -> None:
+    """Assert that `ckptfmt.validate(source, **options)` passes, and list what it found if not."""
+    __tracebackhide__ = True
+    report = validate(source, **options)
+    if not report.ok:
+        found = (f"  {own.severity} [{own.id}] {own.message}" for own in report.findings)
+        raise AssertionError("\n".join(map(printable, [f"{report.path} is not valid:", *found])))
 
 
 def assert_same(expected: Location | Checkpoint, actual: Location | Checkpoint) -> None:

@@ -61,7 +61,7 @@ def test_examples(page, demo_files, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]*))?\)", page.read_text()):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
         assert anchor in [
             "",

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 import ckptfmt
-from ckptfmt._cli import options, terminal, views
+from ckptfmt._cli import inspection, options, terminal, views
 from ckptfmt._ops import io, registry
-from ckptfmt._ops.inspect import summary
+from ckptfmt._ops.inspect import all_statistics, summary
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -17,7 +17,7 @@ from ckptfmt._ops.inspect import summary
 def cli() -> None:
     """Convert, inspect, validate and reset checkpoints, with no framework installed.
 
-    Exit status: 0 done; 1 refused or invalid; 2 wrong usage.
+    Exit status: 0 done; 1 refused, invalid or different; 2 wrong usage.
     """
 
 
@@ -117,30 +117,60 @@ def match(
 
 @cli.command()
 @click.argument("path")
+@options.flag("--stats", "Read every tensor, and show its range, norm and histogram.")
+@click.option("--all", "everything", is_flag=True, help="List every tensor, without folding.")
 @options.flag("--fingerprint", "Read the weights, and print their SHA-256 fingerprint.")
 @options.source_format
 @options.reading
 @options.reporting
 def inspect(
-    path: str, fingerprint: bool, source_format: str | None, as_json: bool, **settings: Any
+    path: str,
+    stats: bool,
+    everything: bool,
+    fingerprint: bool,
+    source_format: str | None,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Show what a checkpoint holds."""
     file = io.read(path, format=source_format, **settings)
-    with file.checkpoint:
+    with file.checkpoint, terminal.progress_bar("reading") as progress:
         facts = summary(file)
+        if stats:
+            facts["stats"] = all_statistics(file.checkpoint, progress)
         if fingerprint:
             facts["fingerprint"] = ckptfmt.fingerprint(file.checkpoint)
-    terminal.show_json(facts) if as_json else terminal.show(views.inspection(facts))
+    terminal.show_json(facts) if as_json else terminal.show(
+        inspection.lines(facts, everything=everything)
+    )
 
 
 @cli.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("--schema", metavar="FILE", help="Check against this description.")
+@options.flag("--resumable", "Report what an exact resume would lack.")
+@click.option(
+    "--reset-into",
+    metavar="TARGET",
+    help="Prove that a reset would succeed, with the options below.",
+)
+@options.reset_policy
+@click.option(
+    "--allow-inf",
+    multiple=True,
+    metavar="PATTERN",
+    help="Weights that may be infinite, such as masks.",
+)
+@options.flag("--strict", "Fail on warnings too.")
+@click.option("--junit", metavar="FILE", help="Write the findings as JUnit XML too.")
 @options.source_format
 @options.reading
 @options.reporting
-def validate(paths: list[str], source_format: str | None, as_json: bool, **settings: Any) -> None:
-    """Check files against their format's rules and their checksums."""
-    reports = []
+def validate(
+    paths: list[str], junit: str | None, source_format: str | None, as_json: bool, **settings: Any
+) -> None:
+    """Check checkpoints for damage and for sense, and report all that is wrong."""
+    settings, reports = options.only_given(settings), []
     for path in paths:
         with terminal.progress_bar("validating") as progress:
             reports.append(
@@ -150,18 +180,64 @@ def validate(paths: list[str], source_format: str | None, as_json: bool, **setti
             terminal.show(views.validation(reports[-1]))
     if as_json:
         terminal.show_json({"ok": all(reports), "files": [report.to_dict() for report in reports]})
+    if junit is not None:
+        from ckptfmt._cli.junit import write
+
+        write(reports, junit, strict="strict" in settings)
     sys.exit(0 if all(reports) else options.FAILED)
+
+
+@cli.command()
+@click.argument("path")
+@click.option("-o", "--output", metavar="FILE", help="Where to write it; by default, to stdout.")
+@options.source_format
+@options.reading
+@options.flag("--force", "Replace the output if it exists.")
+@options.reporting
+def schema(
+    path: str,
+    output: str | None,
+    source_format: str | None,
+    force: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Describe what the checkpoint PATH holds, for `validate --schema`."""
+    if output is not None:
+        options.check_free(output, force)
+    text = ckptfmt.schema(path, output, format=source_format, **settings)
+    if as_json:
+        terminal.show_json({"path": output, "schema": text})
+    else:
+        terminal.show(text.splitlines() if output is None else [f"wrote {output}"])
+
+
+@cli.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--rtol", type=float, default=0.0, help="Floats may differ by this part of A's.")
+@click.option("--atol", type=float, default=0.0, help="Floats may differ by this much more.")
+@options.flag("--weights-only", "Compare nothing but the weights.")
+@options.reading
+@options.reporting
+def diff(a: str, b: str, as_json: bool, **settings: Any) -> None:
+    """Compare two checkpoints of any formats, exactly unless a tolerance is given."""
+    report = ckptfmt.diff(a, b, **settings)
+    terminal.tell("note", report.notes)
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(views.difference(report))
+    sys.exit(0 if report.equal else options.FAILED)
 
 
 @cli.command()
 @options.reporting
 def formats(as_json: bool) -> None:
-    """List the formats."""
+    """List the formats, and what each can hold."""
     listed = {
         format.name: {
             "suffixes": list(format.suffixes),
             "read": True,
             "write": format.write is not None,
+            "holds": list(format.holds),
             "summary": format.summary,
         }
         for format in registry.formats()

@@ -85,6 +85,11 @@ def byte_size(text: str) -> int:
     return int(float(found[1]) * unit)
 
 
+def only_given(settings: dict[str, Any]) -> dict[str, Any]:
+    source = click.get_current_context().get_parameter_source
+    return {k: v for k, v in settings.items() if source(k) != click.core.ParameterSource.DEFAULT}
+
+
 def check_free(path: str, force: bool) -> None:
     is_taken = os.path.isfile(path) or (os.path.isdir(path) and os.listdir(path))
     if is_taken and not force:

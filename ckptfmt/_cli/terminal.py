@@ -1,9 +1,11 @@
 """Results to stdout; warnings, errors and progress to stderr."""
 
 import json
+import shutil
 import sys
+import textwrap
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +14,7 @@ from ckptfmt._ops.report import Progress
 
 # Work that ends sooner shows no bar, and never pays for importing rich.
 _QUIET_SECONDS = 0.3
+_NARROWEST = 20
 
 
 def show(lines: Iterable[str]) -> None:
@@ -34,10 +37,63 @@ def _write(stream: Any, lines: Iterable[str]) -> None:
     stream.flush()
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+def has_unicode() -> bool:
+    return "utf" in (sys.stdout.encoding or "").lower()
+
+
+def _width() -> int | None:
+    """None where the output is not looked at, but kept."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def wrapped(text: str) -> list[str]:
+    width, indent = _width(), " " * (len(text) - len(text.lstrip()) + 2)
+    if width is None:
+        return [text]
+    return textwrap.wrap(
+        printable(text), max(width, 20), subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def table(
+    rows: Sequence[Sequence[str]],
+    indent: str = "  ",
+    *,
+    right: Container[int] = (),
+    fit: bool = True,
+) -> list[str]:
+    """To `fit` a narrow terminal, the widest text is shortened, and then the last columns go."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    room = _width() if fit else None
+    if room is None:  # One long name is not to push all the others apart.
+        widths = [min(width, 60) for width in widths]
+    else:
+        widths = _narrowed(widths, room - len(indent), right)
+        cells = [list(map(_shortened, row, widths)) for row in cells]
+    signs = [">" if column in right else "<" for column in range(len(widths))]
+    line = indent + "  ".join(
+        f"{{:{sign}{width or ''}}}" for sign, width in zip(signs, widths, strict=True)
+    )
+    return [line.format(*row).rstrip() for row in cells]
+
+
+def _narrowed(widths: list[int], room: int, numbers: Container[int]) -> list[int]:
+    kept = [min(width, room) for width in widths]
+    while sum(kept) + 2 * (len(kept) - 1) > room:
+        widest = max((c for c in range(len(kept)) if c not in numbers), key=kept.__getitem__)
+        if kept[widest] <= _NARROWEST and len(kept) > 1:
+            return _narrowed(widths[:-1], room, numbers)
+        kept[widest] -= 1
+    return kept
+
+
+def _shortened(text: str, width: int) -> str:
+    """A name's end tells as much as its start."""
+    if len(text) <= width:
+        return text
+    start = (width - 2) // 2
+    return f"{text[:start]}..{text[len(text) - (width - 2 - start) :]}"
 
 
 def size(nbytes: float) -> str:

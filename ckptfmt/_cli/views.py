@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from math import prod
 from typing import Any
 
-from ckptfmt import ConvertReport, MatchReport, ResetReport, ValidationReport
-from ckptfmt._cli.terminal import size, table
-from ckptfmt._model.flat import slot_name
+from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
+from ckptfmt._cli.terminal import table
+from ckptfmt._ops.diff import Changed
 from ckptfmt._ops.report import counted
 from ckptfmt._ops.reset.account import Item
 from ckptfmt._ops.rules.moving import Change
+from ckptfmt._storage.format import PARTS
 
 Facts = Mapping[str, Any]
 
@@ -38,7 +38,8 @@ def reset(report: ResetReport, output: str | None) -> Iterator[str]:
             ]
             + [("ignore", item.name, item.role) for item in report.ignored]
             + [("keep", item.name, item.role) for item in report.kept]
-            + [("keep", name, "constant") for name in report.constants]
+            + [("keep", name, "constant") for name in report.constants],
+            fit=False,
         )
         return
     yield f"wrote {output}: {totals}"
@@ -58,14 +59,14 @@ def matching(report: MatchReport, output: str) -> Iterator[str]:
     yield f"wrote {output}: {len(report.bound)} of {total} weights bound, {proven} proven"
     kinds = Counter((own.evidence, "proven" if own.proven else "unproven") for own in report.bound)
     yield from table(
-        [(f"{count:4}", state, why) for (why, state), count in kinds.most_common()], ""
+        [(f"{count:4}", state, why) for (why, state), count in kinds.most_common()], "", fit=False
     )
     yield f"  {counted(len(report.constants), 'constant')} left alone"
     for title, reasons in (
         ("unbound in the graph", report.unbound),
         ("unused in the source", report.unused),
     ):
-        yield from [f"{title}:", *table(list(reasons.items()))] if reasons else []
+        yield from [f"{title}:", *table(list(reasons.items()), fit=False)] if reasons else []
     yield from report.advice
 
 
@@ -81,73 +82,25 @@ def validation(report: ValidationReport) -> Iterator[str]:
 
 
 def formats(listed: Facts) -> list[str]:
+    rows: list[tuple[str, ...]] = [("format", "suffix", "read", "write", *PARTS)]
+    for name, own in listed.items():
+        facts = (own["read"], own["write"], *(part in own["holds"] for part in PARTS))
+        rows.append((name, (*own["suffixes"], "")[0], *("yes" if fact else "-" for fact in facts)))
+    return table(rows, indent="", fit=False)
+
+
+def difference(report: DiffReport) -> Iterator[str]:
     rows = [
-        (name, "read, write" if own["write"] else "read", own["suffixes"][0], own["summary"])
-        for name, own in listed.items()
+        *(("removed", name, "") for name in report.removed),
+        *(("added", name, "") for name in report.added),
+        *(("reshaped", own.name, f"{own.a} -> {own.b}") for own in report.reshaped),
+        *(("changed", own.name, _extent(own)) for own in report.changed),
+        *(("differs", own.name, f"{own.a} -> {own.b}") for own in report.values),
     ]
-    return table(rows, indent="")
+    yield "equal" if report.equal else counted(len(rows), "difference")
+    yield from table(rows, fit=False)
 
 
-def inspection(facts: Facts) -> Iterator[str]:
-    origin = f" (from {facts['origin']})" if facts["origin"] not in (None, facts["format"]) else ""
-    counters = "".join(f", {n} {facts[n]}" for n in ("step", "epoch") if facts[n] is not None)
-    yield f"{facts['path']}: {facts['format']}{origin}{counters}"
-    if "fingerprint" in facts:
-        yield f"fingerprint {facts['fingerprint']}"
-    stored = [own for own in facts["weights"].values() if own["alias_of"] is None]
-    values = sum(prod(own["shape"]) for own in stored)
-    yield ""
-    yield f"weights: {counted(len(stored), 'tensor')}, {counted(values, 'value')}, {_size(stored)}"
-    yield from table(
-        [
-            (
-                name,
-                own["dtype"],
-                str(own["shape"]),
-                f"tied to {own['alias_of']}" * bool(own["alias_of"]),
-            )
-            for name, own in facts["weights"].items()
-        ]
-    )
-    for name, optimizer in facts["optimizers"].items():
-        yield ""
-        yield from _optimizer(name, optimizer)
-    if facts["state"]:
-        yield from ("", "state", *table(list(facts["state"].items())))
-    if facts["notes"]:
-        yield from ("", *(f"note: {note}" for note in facts["notes"]))
-
-
-def _optimizer(name: str, facts: Facts) -> Iterator[str]:
-    step = "" if facts["step"] is None else f", step {facts['step']}"
-    algorithm = facts["algorithm"] or "unknown algorithm"
-    yield f"optimizer {name}: {algorithm}{step}, binding {facts['binding']}"
-    slots: dict[str, list[Facts]] = {}
-    for own in facts["slots"].values():
-        for slot, form in own.items():
-            slots.setdefault(slot, []).append(form)
-    yield from table(
-        [
-            (
-                slot,
-                facts["roles"].get(slot, "").replace("_", " "),
-                counted(len(forms), "parameter"),
-                _size(forms),
-            )
-            for slot, forms in slots.items()
-        ]
-    )
-    for index, group in enumerate(facts["groups"]):
-        # torch records every switch, and most are off.
-        settings = {
-            k: v for k, v in group["hyperparameters"].items() if v is not None and v is not False
-        }
-        listed = " ".join(f"{key}={value}" for key, value in settings.items())
-        yield f"  group {index}, {counted(len(group['parameters']), 'parameter')}: {listed}"
-    if example := next((p for p, own in facts["slots"].items() if own), None):
-        flat = slot_name(name, example, list(facts["slots"][example])[-1])
-        yield f"  flat names are like {flat}"
-
-
-def _size(forms: list[Facts]) -> str:
-    return size(sum(form["nbytes"] for form in forms))
+def _extent(changed: Changed) -> str:
+    error = "not finite" if changed.max_error is None else f"by up to {changed.max_error:.3g}"
+    return f"{changed.count:,} of {changed.size:,}, {error}"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ckptfmt._model.errors import UsageError, some
 from ckptfmt._model.optimizer import Group, Optimizer, assign, checked_counter, checked_name
+from ckptfmt._model.roles import ELEMENTWISE, role_of
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.tree import rebuild
 
@@ -112,7 +113,9 @@ class Checkpoint:
             if name not in self.weights:
                 raise UsageError(f"there is no weight named {name!r}")
             for slot, value in old.slots.get(position, {}).items():
-                if isinstance(value, Tensor) and not fits(value.shape, self.weights[name].shape):
+                if isinstance(value, Tensor) and misfits(
+                    value, self.weights[name], role_of(old, slot)
+                ):
                     raise UsageError(
                         f"slot {slot!r} of parameter {position} is {describe(value)}, which "
                         f"cannot belong to {name!r}, {describe(self.weights[name])}"
@@ -151,6 +154,14 @@ def layout_of(checkpoint: Checkpoint, format: str) -> dict[Any, Any]:
 def fits(slot: tuple[int, ...], weight: tuple[int, ...]) -> bool:
     """Whether a slot can belong to a weight. Only one of the weight's rank can be judged."""
     return len(slot) != len(weight) or all(s in (1, w) for s, w in zip(slot, weight, strict=True))
+
+
+def misfits(slot: Tensor, weight: Tensor, role: str | None) -> bool:
+    """Whether a slot surely doesn't belong to a weight."""
+    if role in ELEMENTWISE:
+        return slot.shape != weight.shape
+    # An unknown slot may be factored, blockwise or of low rank, but is then the smaller.
+    return role is None and not fits(slot.shape, weight.shape) and slot.size >= weight.size > 1
 
 
 def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optimizer:

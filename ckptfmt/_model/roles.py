@@ -24,6 +24,9 @@ class Role(StrEnum):
     MASTER_GRADIENT = "master_gradient"
 
 
+FACTORS = {Role.ROW_FACTOR, Role.COLUMN_FACTOR}
+# Slots with a value for each of their weight's.
+ELEMENTWISE = set(Role) - FACTORS - {Role.STEP, Role.MOMENTUM_PRODUCT}
 # Slots that exist only between a backward pass and the next update.
 PENDING = (Role.GRADIENT, Role.MASTER_GRADIENT)
 

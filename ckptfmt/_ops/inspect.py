@@ -1,21 +1,26 @@
-"""Describing a checkpoint without reading its tensors."""
+"""Describing a checkpoint."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import ABSENT
+from ckptfmt._model.flat import entries
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.tree import path_text
 from ckptfmt._ops import io
+from ckptfmt._ops.numbers import statistics
+from ckptfmt._ops.report import Progress, counting
 
 
 def summary(file: io.Opened) -> dict[str, Any]:
-    """What `inspect --json` prints."""
+    """What `inspect --json` prints. No tensor is read for it."""
     checkpoint = file.checkpoint
     aliases, kinds = checkpoint.aliases, checkpoint.kinds
     return {
@@ -33,6 +38,16 @@ def summary(file: io.Opened) -> dict[str, Any]:
         "state": {path_text((key,)): brief(value) for key, value in checkpoint.state.items()},
         "notes": [*file.source.notes, *(f"it also has {item}" for item in file.left_out)],
     }
+
+
+def all_statistics(checkpoint: Checkpoint, progress: Progress | None) -> dict[str, Any]:
+    advance, found = counting(progress, checkpoint), {}
+    for entry in entries(checkpoint):
+        if entry.part == "weight" or entry.tensor.ndim:
+            found[entry.name] = asdict(statistics(entry.tensor))
+        if advance:
+            advance(entry.tensor.nbytes)
+    return found
 
 
 def _optimizer(optimizer: Optimizer) -> dict[str, Any]:

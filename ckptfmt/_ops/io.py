@@ -8,6 +8,7 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._ops import registry
+from ckptfmt._ops.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.format import Format
@@ -44,7 +45,7 @@ def read(
     try:
         with blaming(source.name):
             chosen = registry.for_input(source, format)
-            checkpoint = chosen.read(source)._closing(source.close)
+            checkpoint = with_order(chosen.read(source), assumed)._closing(source.close)
             if assumed is not assume:
                 assumed.check_all_used()
             return Opened(checkpoint, chosen, source)

@@ -4,7 +4,23 @@ import re
 
 from ckptfmt._storage.source import Source
 
+_TENSORFLOW = (
+    "this is a TensorFlow checkpoint or SavedModel, which ckptfmt doesn't read; load it in "
+    "TensorFlow, and save the model as .keras or .h5"
+)
+_DEEPSPEED = (
+    "this is a DeepSpeed ZeRO folder, which ckptfmt doesn't read; the zero_to_fp32.py in it "
+    "gathers the weights into a file that it does"
+)
+_TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_BUNDLE_DATA = r".*\.data-\d{5}-of-\d{5}"
+
+_FOLDERS = [
+    (rf"saved_model\.pb(txt)?|{_BUNDLE_DATA}", _TENSORFLOW),
+    (r"zero_to_fp32\.py|global_step\d+|.*(zero_pp|mp)_rank_\d+.*_states\.pt", _DEEPSPEED),
+]
 _KNOWN = [
+    (rb"model_checkpoint_path:", _TENSORFLOW),
     (rb"\Z", "the file is empty; its download or its save did not finish"),
     (rb"\0{64}", "the file begins with zeros; its download or its save did not finish"),
     (rb"version https://git-lfs", "this is a Git LFS pointer; run `git lfs pull` for the file"),
@@ -18,7 +34,16 @@ _KNOWN = [
 ]
 
 
+def explain_folder(source: Source) -> str | None:
+    names = source.listing()
+    return next((text for own, text in _FOLDERS if any(re.fullmatch(own, n) for n in names)), None)
+
+
 def explain(source: Source) -> str:
+    # A bundle's index ends in a magic number. Its data has only its name to show.
+    ending = bytes(source.blob.read(max(0, source.blob.size - len(_TABLE_MAGIC))))
+    if ending == _TABLE_MAGIC or re.fullmatch(rf"{_BUNDLE_DATA}|.*saved_model\.pb", source.name):
+        return _TENSORFLOW
     for pattern, explanation in _KNOWN:
         if re.match(pattern, source.head):
             return explanation

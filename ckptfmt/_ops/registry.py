@@ -7,7 +7,7 @@ from importlib import import_module
 
 from ckptfmt._model.errors import UnsupportedError, UsageError, some, warn
 from ckptfmt._native.format import FORMAT as NATIVE
-from ckptfmt._ops.lookalikes import explain
+from ckptfmt._ops.lookalikes import explain, explain_folder
 from ckptfmt._storage.files import Location, path_of
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.source import Source, blaming
@@ -15,7 +15,7 @@ from ckptfmt._storage.source import Source, blaming
 ENTRY_POINTS = "ckptfmt.formats"
 
 # Formats with a magic number go before those that are known by a pattern.
-_BUILT_IN = ("torch", "npz", "hdf5", "safetensors", "onnx", "popart")
+_BUILT_IN = ("dcp", "snnlab", "torch", "npz", "hdf5", "safetensors", "onnx", "popart")
 
 
 def formats() -> Iterator[Format]:
@@ -61,6 +61,8 @@ def for_input(source: Source, name: str | None) -> Format:
 
 
 def _only_checkpoint_in(folder: Source) -> str:
+    if explanation := explain_folder(folder):
+        raise UnsupportedError(explanation)
     found = []
     for name in folder.listing():
         path = os.path.join(folder.name, name)

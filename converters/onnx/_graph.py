@@ -11,6 +11,7 @@ from onnx import AttributeProto, NodeProto
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.graph import Graph, Place, Use
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._storage.source import parsing
 from ckptfmt.converters.onnx._document import Document
 from ckptfmt.converters.onnx._exporters import Provenance, scope
 from ckptfmt.converters.onnx._unmerging import Wiring
@@ -31,8 +32,9 @@ _MADE_UP_NAME = re.compile(r"(?i)(val_)?\d+|.*const.*|scalar_tensor\w*")
 
 
 def describe(document: Document) -> Graph:
-    provenance = Provenance(document.model)
-    return _Describer(document, provenance, Wiring(document, provenance)).graph()
+    with parsing("the graph"):  # protobuf lets names through that are not text.
+        provenance = Provenance(document.model)
+        return _Describer(document, provenance, Wiring(document, provenance)).graph()
 
 
 class _Describer:

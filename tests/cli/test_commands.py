@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,7 +115,8 @@ def test_names_stay_text(run):
 def test_formats(run):
     listed = json.loads(run("formats", "--json").stdout)["formats"]
     assert listed.keys() >= {"ckptfmt", "torch", "onnx", "safetensors", "hdf5", "npz"}
-    assert len(run("formats").stdout.splitlines()) == len(listed)
+    page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    assert f"$ ckptfmt formats\n{run('formats').stdout}```" in page
 
 
 def test_progress_shows_on_a_terminal_only():

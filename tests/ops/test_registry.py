@@ -58,13 +58,32 @@ def test_output_follows_the_option_then_the_suffix_and_input_its_content(
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"GGUF\3\0\0\0", "GGUF"),
         (pickle.dumps({"a": 1}), "plain pickle"),
+        (bytes(range(40)) + bytes.fromhex("57fb808b247547db"), "TensorFlow"),
+        (b'model_checkpoint_path: "ckpt-1"', "TensorFlow"),
+        (b"PK\3\4" + bytes(range(200)), "cut short"),
         (b"hello", "no format that ckptfmt reads"),
     ],
 )
 def test_lookalikes_are_named(tmp_path, content, message):
     (tmp_path / "model.pt").write_bytes(content)
-    with pytest.raises(ckptfmt.UnsupportedError, match=message):
+    with pytest.raises(ckptfmt.CheckpointError, match=message):
         ckptfmt.load(tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("saved_model.pb", "TensorFlow"),
+        ("ckpt-1.data-00000-of-00001", "TensorFlow"),
+        ("mp_rank_00_model_states.pt", "DeepSpeed"),
+        ("bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", "DeepSpeed"),
+        ("zero_to_fp32.py", "DeepSpeed"),
+    ],
+)
+def test_lookalike_folders_are_named(tmp_path, name, message):
+    ckptfmt.save(ckptfmt.Checkpoint(step=1), tmp_path / name, format="torch")
+    with pytest.raises(ckptfmt.UnsupportedError, match=message):
+        ckptfmt.load(tmp_path)
 
 
 def test_a_folder_stands_for_its_only_checkpoint(tmp_path):

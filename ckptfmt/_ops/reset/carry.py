@@ -12,6 +12,7 @@ from ckptfmt._model.optimizer import Group, Optimizer, position_name
 from ckptfmt._model.roles import AVERAGING, PENDING, Role, half_present, role_of
 from ckptfmt._model.stored import EPSILON, FIXED_SLOTS, SESSION_SETTINGS
 from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._ops.order import HOW_TO_BIND
 from ckptfmt._ops.reset.account import Assignment, Item, ResetReport
 from ckptfmt._ops.reset.sides import Side, unexplained
 
@@ -271,8 +272,7 @@ def _obstacle(name: str, ours: Optimizer, source_name: str, theirs: Optimizer) -
         if optimizer.binding == "unbound" and (side == "target" or any(theirs.slots.values())):
             return (
                 f"The {side}'s optimizer {own!r} is unbound: the file doesn't tell which weight "
-                "each slot belongs to. In Python, `ckptfmt.load(path).bind(names)` takes the "
-                "names in the optimizer's order"
+                f"each slot belongs to. {HOW_TO_BIND}"
             )
     if obstacle := unexplained(ours, theirs):
         return obstacle

@@ -6,14 +6,13 @@ from typing import Any
 
 from ckptfmt._model.compare import same
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.roles import Role, role_of
+from ckptfmt._model.roles import FACTORS, Role, role_of
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.rules.steps import STEP_NAMES, Cast, Pad, Step, Transpose, run
 
 Slots = Mapping[str, Any]
 
 _COPIES_OF_THE_WEIGHT = (Role.MASTER, Role.AVERAGE)
-_FACTORS = {Role.ROW_FACTOR, Role.COLUMN_FACTOR}
 
 
 class CannotFollow(Exception):
@@ -38,7 +37,7 @@ def follow(
     for slot in first:
         values, role = [slots[slot] for _, slots in sources], role_of(optimizer, slot)
         shapes = [value.shape if isinstance(value, Tensor) else None for value in values]
-        if role in _FACTORS and moves:
+        if role in FACTORS and moves:
             made = [_transposed_factor(optimizer, first, role, weights, moves)]
         elif shapes == [weight.shape for weight in weights] and role != Role.STEP:
             own = steps if role == Role.GRADIENT else [_for_role(s, role, settings) for s in moves]
@@ -72,7 +71,7 @@ def _transposed_factor(
     optimizer: Optimizer, slots: Slots, role: str | None, weights: list[Tensor], moves: list[Step]
 ) -> Tensor:
     """A matrix's row factor is its transpose's column factor."""
-    [step, *more], other = moves, [s for s in slots if role_of(optimizer, s) in _FACTORS - {role}]
+    [step, *more], other = moves, [s for s in slots if role_of(optimizer, s) in FACTORS - {role}]
     is_swap = isinstance(step, Transpose) and list(step.axes or (1, 0)) == [1, 0]
     if more or not is_swap or [weight.ndim for weight in weights] != [2] or len(other) != 1:
         raise CannotFollow("factored moments follow only the transposition of a matrix")

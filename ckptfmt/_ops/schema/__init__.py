@@ -1,0 +1,1 @@
+"""Descriptions of what a checkpoint must hold, as spec/schema.md defines them."""

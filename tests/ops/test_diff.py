@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+
+import ckptfmt
+from ckptfmt import Checkpoint, DType, Group, Optimizer
+from ckptfmt._model.blob import CHUNK
+
+ONES = np.ones(3, "f4")
+
+
+def run_at(step=1, lr=0.1, moment=ONES, **weights):
+    optimizer = Optimizer(groups=[Group("w", {"lr": lr})], slots={"w": {"m": moment}})
+    weights = {"w": np.array([1, np.nan, np.inf], "f4")} | weights
+    return Checkpoint(
+        weights=weights, optimizers={"main": optimizer}, step=step, state={"n": [step]}
+    )
+
+
+def of(array):
+    return Checkpoint(weights={"w": array})
+
+
+@pytest.mark.parametrize("suffix", ["pt", "onnx", "h5", "npz", "safetensors"])
+def test_a_conversion_is_equal(tmp_path, run, suffix):
+    for name in ("a", f"b.{suffix}"):
+        ckptfmt.save(run_at(), tmp_path / name)
+    assert run("diff", tmp_path / "a", tmp_path / f"b.{suffix}").stdout == "equal\n"
+
+
+def test_every_kind_of_difference(tmp_path, run):
+    ckptfmt.save(run_at(gone=ONES, grown=ONES[:], half=ONES[:]), tmp_path / "a")
+    changed = run_at(
+        2,
+        0.2,
+        ONES + np.float32([0, 0.5, 0.25]),
+        new=ONES,
+        grown=np.ones(4, "f4"),
+        half=ONES.astype("f2"),
+    )
+    ckptfmt.save(changed, tmp_path / "b")
+    report = json.loads(run("diff", tmp_path / "a", tmp_path / "b", "--json", status=1).stdout)
+    assert (report["added"], report["removed"]) == (["new"], ["gone"])
+    assert [own["name"] for own in report["reshaped"]] == ["grown", "half"]
+    assert report["changed"] == [
+        {"name": "optimizers/main/w/m", "max_error": 0.5, "count": 2, "size": 3}
+    ]
+    assert [own["name"] for own in report["values"]] == [
+        "optimizers/main/groups/0/hyperparameters/lr",
+        "step",
+        "state/n/0",
+    ]
+    assert "2 of 3, by up to 0.5" in run("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+    assert ckptfmt.diff(run_at(), run_at(2), weights_only=True)
+
+
+def test_a_lost_optimizer_is_listed_by_its_tensors():
+    assert ckptfmt.diff(run_at(), of(run_at().weights["w"])).removed == ["optimizers/main/w/m"]
+
+
+def test_exactness():
+    assert ckptfmt.diff(of(np.array([np.nan])), of(-np.array([np.nan])))
+    assert not ckptfmt.diff(of(np.array([0.0])), of(np.array([-0.0])))
+    [changed] = ckptfmt.diff(of(np.array([2**62, -1])), of(np.array([2**62 + 1, 1]))).changed
+    assert (changed.count, changed.max_error) == (2, 2)
+
+
+@pytest.mark.parametrize(("a", "b"), [(np.inf, 1.0), (1.0, np.nan), (np.inf, -np.inf)])
+def test_no_tolerance_covers_what_is_not_finite(a, b):
+    assert ckptfmt.diff(of(np.array([a])), of(np.array([b])), rtol=1e9).changed[0].max_error is None
+
+
+def test_a_tolerance_compares_across_dtypes_and_chunks():
+    values = np.random.default_rng(0).normal(size=CHUNK // 3).astype("f4")
+    rounded = of(values.astype(DType.BFLOAT16.numpy()))
+    assert ckptfmt.diff(of(values), rounded, rtol=2**-8)
+    assert not ckptfmt.diff(of(values), rounded, rtol=2**-10)
+    assert ckptfmt.diff(run_at(lr=0.1), run_at(lr=0.1001), atol=1e-3)
