@@ -19,7 +19,7 @@ _MOST_ROWS = 20
 def lines(facts: Facts, *, everything: bool) -> Iterator[str]:
     origin = f" (from {facts['origin']})" if facts["origin"] not in (None, facts["format"]) else ""
     counters = "".join(f", {n} {facts[n]}" for n in ("step", "epoch") if facts[n] is not None)
-    yield f"{facts['path']}: {facts['format']}{origin}{counters}"
+    yield from terminal.wrapped(f"{facts['path']}: {facts['format']}{origin}{counters}")
     if "fingerprint" in facts:
         yield f"fingerprint {facts['fingerprint']}"
     yield from ("", *table(list(_by_role(facts)), right={1, 2, 3}), "")

@@ -48,7 +48,7 @@ def rows(
 def _compare(node: _Node, known: dict[object, int]) -> None:
     for child in node.children.values():
         _compare(child, known)
-    shape = (node.form, *((name, child.likeness) for name, child in node.children.items()))
+    shape = (node.form, *sorted((name, child.likeness) for name, child in node.children.items()))
     node.likeness = known.setdefault(shape, len(known))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ckptfmt._model.errors import UsageError
 
 _TOKEN = re.compile(r"\\([*{\\])|\*|\{(\w+)\}|.", re.DOTALL)
+_MOST_WORDS = 4
 
 # What each wildcard stood for. The stars are numbered from 0.
 Captures = dict[str | int, str]
@@ -29,19 +30,27 @@ class Pattern:
             else:
                 self._parts.append((token[2],) if token[2] else token[1] or token[0])
         self._keys = list(dict.fromkeys(part[0] for part in self._parts if isinstance(part, tuple)))
+        if sum(isinstance(part, tuple) for part in self._parts) - stars > _MOST_WORDS:
+            raise UsageError(f"{text!r} has more than {_MOST_WORDS} words in braces")
         self.exact = None if self._keys else self.fill({})
         self._regex = re.compile(self._expression(), re.DOTALL) if self._keys else None
 
     def _expression(self) -> str:
-        pieces, seen = [], set()
+        stretches, seen = [""], set()
         for part in self._parts:
             if isinstance(part, str):
-                pieces.append(re.escape(part))
+                stretches[-1] += re.escape(part)
                 continue
-            group, run = f"g{self._keys.index(part[0])}", ".*" if type(part[0]) is int else "[^./]+"
-            pieces.append(f"(?P={group})" if group in seen else f"(?P<{group}>{run})")
+            group = f"g{self._keys.index(part[0])}"
+            if type(part[0]) is int:
+                stretches.append(f"(?P<{group}>.*?)")
+            else:
+                stretches[-1] += f"(?P={group})" if group in seen else f"(?P<{group}>[^./]+)"
             seen.add(group)
-        return "".join(pieces)
+        # A star takes as little as it can and, but for the last, never tries again: stars that
+        # all backtrack take time exponential in their number.
+        first, *middle, last = stretches if len(stretches) > 1 else ["", *stretches]
+        return first + "".join(f"(?>{stretch})" for stretch in middle) + last
 
     def match(self, name: str) -> Captures | None:
         if self._regex is None:

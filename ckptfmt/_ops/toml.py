@@ -41,8 +41,10 @@ def parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        quotes = "; it has curly quotes" * bool(re.search("[\u2018\u2019\u201c\u201d]", text))
-        raise InvalidFileError(f"this is not valid TOML: {error}{quotes}") from None
+        # Escaped, a curly quote or a no-break space shows for what it is.
+        number = re.search(r"at line (\d+)", str(error))
+        line = f": {text.split(chr(10))[int(number[1]) - 1][:100]!a}" if number else ""
+        raise InvalidFileError(f"this is not valid TOML: {error}{line}") from None
 
 
 def keywords(table: Any, known: Collection[str]) -> dict[str, Any]:

@@ -336,3 +336,13 @@ def test_factored_moments_swap_under_a_transposition():
     torch.testing.assert_close(turned.weight.T, model.weight)
     with pytest.raises(RefusedError, match="factored"):
         converted(saved, [Move("*", steps=[rules.Pad(6)])])
+
+
+def test_many_stars_dont_take_for_ever():
+    with pytest.raises(RefusedError, match="matches nothing"):
+        converted(trained(**{"a" * 200: W}), [Drop("*a" * 50 + "b")])
+
+
+def test_an_empty_file_is_not_taken_for_no_rules(typed):
+    with pytest.raises(ckptfmt.InvalidFileError, match="no rules"):
+        rules.read(typed(""))

@@ -42,6 +42,8 @@ def read(path: str | os.PathLike[str]) -> Rules:
     lines = [text.count("\n", 0, header.start()) + 1 for header in headers]
     with blaming(name):
         table = toml.keywords(toml.parse(text), [*_SETTINGS, "rule", "unchanged"])
+        if not table:
+            raise InvalidFileError("this file has no rules")
         listed, rules, places = table.pop("rule", []), [], []
         if not isinstance(listed, list):
             raise InvalidFileError("each rule starts with [[rule]], in double brackets")

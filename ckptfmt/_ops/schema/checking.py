@@ -101,7 +101,7 @@ class _Checker:
             elif algorithm not in (ANY, optimizers[name].algorithm):
                 actual = optimizers[name].algorithm or "of an unknown algorithm"
                 yield finding(
-                    "schema-optimizer", f"optimizer {name!r} is {actual}, not {algorithm}"
+                    "schema-optimizer", f"optimizer {name!r} is {actual}, not {algorithm!r}"
                 )
         described: dict[str, set[str]] = defaultdict(set)
         for table in schema.slots:
