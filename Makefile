@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# The tests run each of these releases of snnlab, so each gets a folder of its own.
+SNNLAB := 0.1.1 0.28.2
 
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -24,4 +26,8 @@ spec: $(INSTALLED)
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	for version in $(SNNLAB); do \
+	  $(BIN)/python -m pip install --quiet --no-deps --upgrade \
+	    --target .venv/snnlab/$$version snnlab==$$version || exit; \
+	done
 	touch $@

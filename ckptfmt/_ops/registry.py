@@ -15,7 +15,18 @@ from ckptfmt._storage.source import Source, blaming
 ENTRY_POINTS = "ckptfmt.formats"
 
 # Formats with a magic number go before those that are known by a pattern.
-_BUILT_IN = ("dcp", "snnlab", "torch", "npz", "hdf5", "safetensors", "onnx", "popart")
+_BUILT_IN = (
+    "dcp",
+    "snnlab",
+    "torch",
+    "keras",
+    "npz",
+    "hdf5",
+    "huggingface",
+    "safetensors",
+    "onnx",
+    "popart",
+)
 
 
 def formats() -> Iterator[Format]:

@@ -1,0 +1,24 @@
+"""The folders that torch.distributed.checkpoint writes, read without torch."""
+
+from ckptfmt._storage.format import Format, deferred
+from ckptfmt._storage.source import Source
+
+
+def _detect(source: Source) -> bool:
+    """By the data files too, so that an unfinished folder is refused for what it is."""
+    names = source.listing()
+    if any(name.endswith(".distcp") for name in names):
+        return True
+    if ".metadata" not in names:
+        return False
+    with source.member(".metadata") as metadata:
+        return b"state_dict_metadata" in metadata.head
+
+
+FORMAT = Format(
+    name="dcp",
+    suffixes=(),
+    summary="torch.distributed.checkpoint folders",
+    detect=_detect,
+    read=deferred(f"{__name__}._reader", "read"),
+)
