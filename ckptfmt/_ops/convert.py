@@ -66,7 +66,9 @@ def convert(
     """Copy a checkpoint into another format, a chunk at a time.
 
     Args:
-        weights_only: for publishing; drop optimizers, counters, state and origin.
+        weights_only: for publishing; drop optimizers, counters, state and origin. A Hugging
+            Face folder keeps its config and tokenizer, and stays a folder unless the
+            destination's suffix or `format` says otherwise.
         rules: a rules file, or `ckptfmt.rules` objects.
         dtype: round the floating-point weights to this. Slots keep theirs.
         dry_run: read and check all that would be written, and write nothing.
@@ -85,6 +87,8 @@ def convert(
     with file.checkpoint as checkpoint, blaming(file.source.name):
         if file.source.left_out and _is_same_file(source, destination):
             raise RefusedError(f"converting it onto itself would lose {file.source.left_out[0]}")
+        if weights_only and file.format.publish and _may_be_folder(destination):
+            target = registry.for_output(destination, format, default=file.format)
         outcome = engine.apply(checkpoint, rules)
         checkpoint, dropped = outcome.checkpoint, [*outcome.dropped, *outcome.stranded]
         if outcome.stranded and not (weights_only or allow_loss):
@@ -94,8 +98,9 @@ def convert(
                 "--weights-only or --allow-loss."
             )
         if weights_only:
-            dropped += _besides_weights(checkpoint)
-            checkpoint = Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
+            public = (target.publish or _weights_of)(checkpoint)
+            dropped += _besides(public, checkpoint)
+            checkpoint = public
         options = WriteOptions(
             fsync=fsync,
             dry_run=dry_run,
@@ -125,7 +130,16 @@ def _is_same_file(a: Location, b: Location) -> bool:
     return bool(first and second and os.path.exists(second) and os.path.samefile(first, second))
 
 
-def _besides_weights(checkpoint: Checkpoint) -> list[str]:
+def _may_be_folder(destination: Location) -> bool:
+    path = path_of(destination)
+    return path is not None and (os.path.isdir(path) or not os.path.exists(path))
+
+
+def _weights_of(checkpoint: Checkpoint) -> Checkpoint:
+    return Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
+
+
+def _besides(public: Checkpoint, checkpoint: Checkpoint) -> list[str]:
     counters = {"step": checkpoint.step, "epoch": checkpoint.epoch}
     return [
         *(
@@ -133,5 +147,9 @@ def _besides_weights(checkpoint: Checkpoint) -> list[str]:
             for name, optimizer in checkpoint.optimizers.items()
         ),
         *(f"{name} {count}" for name, count in counters.items() if count is not None),
-        *(f"state {path_text((key,))!r}" for key in checkpoint.state),
+        *(
+            f"{'the private paths in ' * (key in public.state)}state {path_text((key,))!r}"
+            for key, value in checkpoint.state.items()
+            if key not in public.state or public.state[key] is not value
+        ),
     ]

@@ -24,6 +24,8 @@ _BUILT_IN = (
     "hdf5",
     "huggingface",
     "safetensors",
+    "flax",
+    "orbax",
     "onnx",
     "popart",
 )

@@ -1,8 +1,10 @@
 """A folder whose files have fixed names, committed as a whole."""
 
 import ctypes
+import errno
 import os
 import shutil
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,23 +19,35 @@ class StagedFolder:
 
     def __init__(self, target: str, owns: Callable[[str], bool], parent: str | None = None) -> None:
         self._target, self._owns = os.path.realpath(target), owns
+        if os.path.exists(self._target) and not os.path.isdir(self._target):
+            raise NotADirectoryError(errno.ENOTDIR, "the output is a folder, and this is a file")
         own_parent, name = os.path.split(self._target)
         self.path = os.path.join(
             parent or own_parent, f".{name[:50]}.{os.urandom(6).hex()}.ckptfmt-tmp"
         )
+        self._members: set[str] = set()
         os.mkdir(self.path)
 
     def locate(self, relative: str) -> str:
         parts = relative.split("/")
         if "\0" in relative or any(part in ("", ".", "..") for part in parts):
             raise InvalidFileError(f"{relative!r} is not the name of a file inside a folder")
+        if relative in self._members:
+            raise InvalidFileError(f"two of the folder's files would be named {relative!r}")
+        self._members.add(relative)
         os.makedirs(os.path.join(self.path, *parts[:-1]), exist_ok=True)
         return os.path.join(self.path, *parts)
 
-    def commit(self, *, fsync: bool) -> None:
-        ours = _files_in(self.path)
-        if others := [name for name in _files_in(self._target) - ours if not self._owns(name)]:
+    def check(self) -> None:
+        """Refuse to delete a file that is not the old checkpoint's, and has no successor."""
+        if others := [n for n in _files_in(self._target) - self._members if not self._owns(n)]:
             raise RefusedError(f"replacing this folder would delete {some(sorted(others))}")
+
+    def commit(self, *, fsync: bool) -> None:
+        self.check()
+        # There may be no old folder, and some file systems have no permissions to keep.
+        with suppress(FileNotFoundError, PermissionError):
+            os.chmod(self.path, stat.S_IMODE(os.stat(self._target).st_mode))
         for folder, _, _ in os.walk(self.path) if fsync else ():
             sync_folder(folder)
         if os.path.isdir(self._target) and os.listdir(self._target):
@@ -49,10 +63,11 @@ class StagedFolder:
 
 
 def _files_in(root: str) -> set[str]:
+    """Links to folders too, which a walk does not enter."""
     return {
         os.path.relpath(os.path.join(folder, name), root)
-        for folder, _, names in os.walk(root)
-        for name in names
+        for folder, folders, files in os.walk(root)
+        for name in files + [n for n in folders if os.path.islink(os.path.join(folder, n))]
     }
 
 

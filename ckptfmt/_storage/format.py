@@ -24,6 +24,8 @@ class Format:
         read: opens a source lazily.
         write: None if the format is only read.
         holds: the parts of a checkpoint that its files can have, of `PARTS`.
+        publish: what `weights_only` leaves of a checkpoint for a folder of this format, whose
+            weights are of no use without some of the state, such as a config.
         shards: whether `write` honours a maximum shard size.
     """
 
@@ -34,6 +36,7 @@ class Format:
     read: Callable[[Source], Checkpoint]
     write: Callable[[Checkpoint, Output], None] | None = None
     holds: tuple[str, ...] = PARTS
+    publish: Callable[[Checkpoint], Checkpoint] | None = None
     shards: bool = False
 
 

@@ -192,6 +192,8 @@ def writing(location: Location, options: WriteOptions, name: str | None = None) 
         yield output
         if not options.dry_run:
             output._commit()
+        elif output._folder is not None:
+            output._folder.check()
     except CheckpointError as error:
         error.path = error.path or name or output.name
         raise

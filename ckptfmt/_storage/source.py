@@ -93,7 +93,7 @@ class Source:
 
     def member(self, relative: str) -> "Source":
         """A file or folder in this one's folder, for any format's reader. It closes with this."""
-        self._unread.discard(relative.partition("/")[0])
+        self._mark_read(relative)
         path = self._locate(relative, may_be_folder=True)
         member = Source(
             path, verify=self.verify, use_manifest=self.use_manifest, assumed=self.assumed
@@ -102,9 +102,12 @@ class Source:
         self.on_close(member.close)
         return member
 
-    def expect_to_read_all(self) -> None:
-        """Have the files of this folder that the reader then passes over reported."""
-        self._unread = set(self.listing())
+    def expect_to_read_all(self, files: list[str] | None = None) -> None:
+        """Have those of this folder's files, or of these, that are then passed over reported."""
+        self._unread = set(self.listing() if files is None else files)
+
+    def _mark_read(self, relative: str) -> None:
+        self._unread -= {relative, relative.partition("/")[0]}
 
     def _folder(self) -> str:
         return self.name if self.is_folder else os.path.dirname(self.name)
@@ -112,7 +115,7 @@ class Source:
     def sibling(self, relative: str) -> Blob:
         """A file that this one names, which must lie in the same folder or below it."""
         if relative not in self._siblings:
-            self._unread.discard(relative.partition("/")[0])
+            self._mark_read(relative)
             self._siblings[relative] = self._own(open_path(self._locate(relative)))
         return self._siblings[relative]
 

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +44,7 @@ def _indexes_in(source: Source) -> list[str]:
     return [name for name in names if not name.endswith(".bin.index.json")]
 
 
-def _parse_index(source: Source) -> _Index:
+def parse_index(source: Source) -> _Index:
     if source.blob.size > 2 * limits.HEADER_BYTES:
         raise InvalidFileError("the file is too large to be an index of shards")
     text = bytes(source.blob.read()).removeprefix(codecs.BOM_UTF8)
@@ -56,23 +57,33 @@ def read(source: Source) -> Checkpoint:
         if len(names) > 1:
             raise UsageError(f"the folder has several indexes; name one of {some(names)}")
         source.enter(names[0])
-    index = _parse_index(source)
-    shards: dict[str, dict[str, Tensor]] = {}
+    index = parse_index(source)
     metadata: dict[str, str] = {}
-    for name in dict.fromkeys(index.weight_map.values()):
+
+    def read_shard(name: str) -> dict[str, Tensor]:
         blob = source.sibling(name)
         with blaming(os.path.join(os.path.dirname(source.name), name)):
-            own, shards[name] = container.parse(blob, container.read_header(blob))
-        metadata |= own
-        if unlisted := [key for key in shards[name] if index.weight_map.get(key) != name]:
-            raise InvalidFileError(f"the index doesn't say that {name!r} holds {some(unlisted)}")
-    if absent := [key for key, name in index.weight_map.items() if key not in shards[name]]:
-        raise InvalidFileError(f"the index lists {some(absent)}, which the shards lack")
-    tensors = {key: shards[name][key] for key, name in index.weight_map.items()}
+            own, tensors = container.parse(blob, container.read_header(blob))
+        metadata.update(own)
+        return tensors
+
+    tensors = gather(index, read_shard)
     manifest = _single.find_manifest(index.metadata or {})
     if manifest is not None and source.use_manifest:
         return unpack(source, _single.CARRIER.name, manifest, tensors)
     return Checkpoint(weights=tensors, origin=_single.origin(metadata))
+
+
+def gather(index: _Index, read_shard: Callable[[str], dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The tensors in the index's order, if it and the shards agree."""
+    shards: dict[str, dict[str, Tensor]] = {}
+    for name in dict.fromkeys(index.weight_map.values()):
+        shards[name] = read_shard(name)
+        if unlisted := [key for key in shards[name] if index.weight_map.get(key) != name]:
+            raise InvalidFileError(f"the index doesn't say that {name!r} holds {some(unlisted)}")
+    if absent := [key for key, name in index.weight_map.items() if key not in shards[name]]:
+        raise InvalidFileError(f"the index lists {some(absent)}, which the shards lack")
+    return {key: shards[name][key] for key, name in index.weight_map.items()}
 
 
 def is_wanted(output: Output) -> bool:
@@ -92,7 +103,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
         output.enter(_DEFAULT_INDEX)
     stem = os.path.basename(output.path or "")[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
     packing, metadata = Packing(checkpoint, _single.CARRIER), _single.metadata_of(checkpoint)
-    shards = _split(packing.tensors, output.options.max_shard_size or _DEFAULT_SHARD_BYTES)
+    shards = split(packing.tensors, output.options.max_shard_size or _DEFAULT_SHARD_BYTES)
     digests: dict[str, str] = {}
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(shards, 1):
@@ -113,7 +124,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     output.supersede(_our_old_shards(output, stem))
 
 
-def _split(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+def split(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
     shards: list[dict[str, Tensor]] = []
     size = 0
     for key, tensor in tensors.items():
@@ -128,5 +139,5 @@ def _split(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
 def _our_old_shards(output: Output, stem: str) -> set[str]:
     ours = re.compile(re.escape(stem) + r"-\d+-of-\d+-[0-9a-f]{16}\.safetensors")
     with suppress(CheckpointError), Source(output.path or "") as old:
-        return set(filter(ours.fullmatch, _parse_index(old).weight_map.values()))
+        return set(filter(ours.fullmatch, parse_index(old).weight_map.values()))
     return set()

@@ -84,8 +84,8 @@ def test_published_shards(published, entry):
 
 
 def test_other_files_in_the_folder_are_mentioned(published):
-    (published / "config.json").write_text("{}")
-    assert "config.json" in notes_on(published)
+    (published / "tf_model.h5").write_text("")
+    assert "tf_model.h5" in notes_on(published)
 
 
 @pytest.mark.parametrize(

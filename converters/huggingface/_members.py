@@ -1,0 +1,54 @@
+"""The torch and safetensors files in a folder, each through its own format."""
+
+from dataclasses import replace
+from typing import Any
+
+from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._storage.output import Output
+from ckptfmt._storage.source import Source, blaming
+from ckptfmt.converters import safetensors, torch
+from ckptfmt.converters.safetensors import _single
+from ckptfmt.converters.torch._assembly import assemble
+from ckptfmt.converters.torch._layout import BARE_VALUE
+
+
+def read(source: Source, name: str) -> tuple[Checkpoint, bool]:
+    """One file's checkpoint, and whether it came from a manifest."""
+    member = source.member(name)
+    member.notes, member.left_out = [], []  # Its notes take it for a whole checkpoint.
+
+    with blaming(member.name):
+        is_torch = not _single.detect(member) and (
+            torch.FORMAT.detect(member) or not _is_safe(name)
+        )
+        checkpoint = torch.FORMAT.read(member) if is_torch else _single.read(member)
+    source.left_out += [f"{item} in {name!r}" for item in member.left_out]
+    if checkpoint.weights:
+        source.checksums = source.checksums or member.checksums
+    return checkpoint, member.has_manifest
+
+
+def _is_safe(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def write(name: str, checkpoint: Checkpoint, output: Output, *, is_vetted: bool = False) -> None:
+    writer = (safetensors if _is_safe(name) else torch).FORMAT.write
+    assert writer is not None
+    with output.member(name) as member:
+        if is_vetted:
+            member.options = replace(member.options, trust_records=True)
+        writer(checkpoint, member)
+
+
+def saved_object(checkpoint: Checkpoint) -> Any:
+    """What torch.load would return for a file."""
+    return assemble(checkpoint, objects=True)
+
+
+def of_object(value: Any) -> Checkpoint:
+    return Checkpoint(state={BARE_VALUE: value}, origin=torch_origin({"part": "state"}))
+
+
+def torch_origin(root: dict[str, Any]) -> Origin:
+    return Origin(torch.FORMAT.name, {"root": root})

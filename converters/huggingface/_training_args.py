@@ -1,0 +1,51 @@
+"""Telling the stock training_args.bin, which is data, from a pickle that could run anything.
+
+Loading the stock one imports transformers and accelerate, looks up members of their enums, and
+fills the attributes of objects whose constructors are not called and that have no `__setstate__`.
+"""
+
+from typing import Any
+
+from ckptfmt._model.records import Global, Record
+from ckptfmt._model.tree import walk
+from ckptfmt.converters.torch._trust import is_harmless
+
+HOLDERS = {
+    Global("transformers.training_args", "TrainingArguments"),
+    Global("transformers.training_args_seq2seq", "Seq2SeqTrainingArguments"),
+    Global("transformers.trainer_pt_utils", "AcceleratorConfig"),
+    Global("accelerate.state", "PartialState"),
+}
+ENUMS = {
+    Global("transformers.trainer_utils", "HubStrategy"),
+    Global("transformers.trainer_utils", "IntervalStrategy"),
+    Global("transformers.trainer_utils", "SaveStrategy"),
+    Global("transformers.trainer_utils", "SchedulerType"),
+    Global("transformers.trainer_utils", "FSDPOption"),
+    Global("transformers.training_args", "OptimizerNames"),
+    Global("accelerate.utils.dataclasses", "DistributedType"),
+}
+
+
+def foreign_classes(saved: Any) -> list[str]:
+    """The names in a saved object that only trust can let through."""
+    values = [value for _, value in walk(saved, ()) if type(value) in (Global, Record)]
+    # A name that is called is judged with its call.
+    called = {value.cls for value in values if type(value) is Record}
+    names = {
+        str(value.cls if type(value) is Record else value)
+        for value in values
+        if not (
+            is_harmless(value) or (_is_stock(value) if type(value) is Record else value in called)
+        )
+    }
+    return sorted(names)
+
+
+def _is_stock(record: Record) -> bool:
+    if record.kwargs or record.items or record.entries:
+        return False
+    if record.cls in HOLDERS:
+        return record.new and not record.args and type(record.state) is dict
+    is_lookup = [type(arg) for arg in record.args] == [str] and not record.new
+    return record.cls in ENUMS and is_lookup and record.state is None
