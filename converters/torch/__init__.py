@@ -18,7 +18,7 @@ def _detect(source: Source) -> bool:
 FORMAT = Format(
     name="torch",
     suffixes=(".pt", ".pth", ".pth.tar", ".pt.tar", ".th", ".ckpt", ".bin"),
-    summary="torch.save files; the legacy form is read too",
+    summary="torch.save files, also Lightning's and fairseq's; reads TorchScript",
     detect=_detect,
     read=deferred(f"{__name__}._reader", "read"),
     write=deferred(f"{__name__}._writer", "write"),

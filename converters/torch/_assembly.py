@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,22 +14,29 @@ from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import rebuild
 from ckptfmt._storage.source import parsing
+from ckptfmt.converters.torch import _flat_slots, _quantized
 from ckptfmt.converters.torch._containers import refilled
+from ckptfmt.converters.torch._conventions import CONVENTIONS
+from ckptfmt.converters.torch._holes import MisfitError
 from ckptfmt.converters.torch._layout import BARE_VALUE, Node
+from ckptfmt.converters.torch._objects import as_objects, without_references
 from ckptfmt.converters.torch._optimizers import to_state_dict
 from ckptfmt.converters.torch._survey import fields, longest_prefix, value_at
-from ckptfmt.converters.torch._vocabulary import FORMAT_NAME
 
 _ABSENT = object()
 
 
-def assemble(checkpoint: Checkpoint) -> Any:
-    """In the layout that it came in, if that has a place for all of it."""
-    if layout := layout_of(checkpoint, FORMAT_NAME):
+def assemble(checkpoint: Checkpoint, *, objects: bool = False) -> Any:
+    """In the layout that it came in, if that has a place for all of it.
+
+    What was read from pickled objects is given as dicts, unless `objects` are asked for and it
+    still fits them.
+    """
+    for layout in filter(None, (layout_of(checkpoint, own.name) for own in CONVENTIONS)):
         with parsing("the torch layout that the checkpoint records"):
             assembler = _Assembler(checkpoint, layout)
             if assembler.has_room():
-                return assembler.assemble()
+                return assembler.assemble(objects)
     return _in_default_layout(checkpoint)
 
 
@@ -83,16 +91,24 @@ class _Assembler:
         if root["part"] == "branch":
             return None not in self._models
         state_keys = {BARE_VALUE} if root["part"] == "state" else set()
-        return not checkpoint.weights and checkpoint.state.keys() == state_keys
+        own_keys = checkpoint.state.keys() - filter(None, [self._layout.get("unsaved")])
+        return not checkpoint.weights and own_keys == state_keys
 
-    def assemble(self) -> Any:
+    def assemble(self, objects: bool) -> Any:
         state, root = rebuild(self._checkpoint.state, ("state",)), self._layout["root"]
+        unsaved = state.pop(self._layout["unsaved"], {}) if "unsaved" in self._layout else {}
         saved = self._value(root, state[BARE_VALUE] if root["part"] == "state" else state)
         for counter, path in self._layout.get("counters", {}).items():
             count, old = self._count(counter), value_at(saved, path)
             if count is not None and old is not None:
                 fields(value_at(saved, path[:-1]))[path[-1]] = counter_like(old, count)
-        return saved
+        saved = _quantized.gather(saved, self._layout.get("quantized", []))
+        if not (templates := self._layout.get("objects")):
+            return saved
+        if objects:
+            with suppress(MisfitError):
+                return as_objects(saved, templates, unsaved)
+        return without_references(saved, templates)
 
     def _count(self, counter: str) -> int | None:
         return {"step": self._checkpoint.step, "epoch": self._checkpoint.epoch}[counter]
@@ -105,7 +121,10 @@ class _Assembler:
                 return next(iter(self._checkpoint.weights.values()))
             case "optimizer":
                 optimizer = self._checkpoint.optimizers.get(node["name"])
-                return _ABSENT if optimizer is None else to_state_dict(optimizer, node)
+                if optimizer is None:
+                    return _ABSENT
+                is_flat = node.get("flat")
+                return to_state_dict(_flat_slots.join(optimizer) if is_flat else optimizer, node)
             case "branch":
                 return self._branch(node, dict(state) if isinstance(state, dict) else {})
         count, like = self._count(node["part"]), node["like"]

@@ -8,6 +8,10 @@ A layout is a tree of nodes, each a dict whose "part" is one of:
 - "optimizer", "step", "epoch": that part of the checkpoint.
 - "tensor": the only weight, where the saved object was a bare tensor.
 - "state": whatever the checkpoint's state has at the same keys.
+
+Beside that "root", it has the paths of nested "counters", and may have the templates of "objects"
+and of "quantized" entries, and the key under which the state has the objects' "unsaved" tensors.
+Its "position" is the path in the state of the number of batches that the epoch has used.
 """
 
 from collections.abc import Callable
@@ -20,13 +24,16 @@ from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.errors import some
 from ckptfmt._model.flat import Namer, tree_name
-from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.optimizer import Optimizer, is_name
 from ckptfmt._model.records import Record
 from ckptfmt._model.roles import AVERAGING, Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, walk
+from ckptfmt.converters.torch import _flat_slots, _quantized
 from ckptfmt.converters.torch import _vocabulary as words
-from ckptfmt.converters.torch._containers import children, emptied
+from ckptfmt.converters.torch._containers import children, emptied, item_at
+from ckptfmt.converters.torch._conventions import convention_of
+from ckptfmt.converters.torch._objects import Opened, as_dicts
 from ckptfmt.converters.torch._optimizers import from_state_dict
 from ckptfmt.converters.torch._survey import survey, value_at, weights_in
 
@@ -35,20 +42,30 @@ Node = dict[str, Any]
 # The name of the weight, or of the entry in the state, where the root is not a container.
 BARE_TENSOR = "tensor"
 BARE_VALUE = "object"
+UNSAVED = "not_in_state_dict"
 
 
 def split(root: Any, note: Callable[[str], None]) -> Checkpoint:
+    return split_opened(as_dicts(root, note), note)
+
+
+def split_opened(opened: Opened, note: Callable[[str], None]) -> Checkpoint:
+    root, quantized = _quantized.spread(opened.root, note)
     if type(root) is Tensor:
         layout = {"root": {"part": "tensor"}}
         return Checkpoint(weights={BARE_TENSOR: root}, origin=Origin(words.FORMAT_NAME, layout))
-    return _Splitter(root, note).checkpoint()
+    return _Splitter(replace(opened, root=root), note).checkpoint(quantized)
 
 
 class _Splitter:
-    def __init__(self, root: Any, note: Callable[[str], None]) -> None:
-        self._root, self._note, self._found = root, note, survey(root)
+    def __init__(self, opened: Opened, note: Callable[[str], None]) -> None:
+        self._opened, self._root, self._note = opened, opened.root, note
+        self._convention = convention_of(self._root)
+        self._found = survey(self._root, self._convention)
         self._models = {
-            prefix: {f"{prefix}{key}": t for key, t in weights_in(self._container(path)).items()}
+            prefix: {
+                f"{prefix}{key}": t for key, t in weights_in(item_at(self._root, path)).items()
+            }
             for path, prefix in self._found.models.items()
         }
         self._weights = {name: t for own in self._models.values() for name, t in own.items()}
@@ -61,11 +78,16 @@ class _Splitter:
         parts = [*holders, *self._found.optimizers, *self._counters]
         self._branches = {(), *holders, *(p[:end] for p in parts for end in range(len(p)))}
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self, quantized: _quantized.Templates) -> Checkpoint:
         if isinstance(self._root, dict | list | tuple):
             node, state = self._node(self._root, ())
         else:
             node, state = {"part": "state"}, {BARE_VALUE: self._root}
+        more: dict[str, Any] = {"objects": self._opened.templates, "quantized": quantized}
+        if self._opened.unsaved:
+            key = more["unsaved"] = Namer(set(filter(is_name, state))).claim(UNSAVED)
+            state[key] = self._opened.unsaved
+            self._passed_over += [(key, name) for name in state[key]]
         if not self._weights and _holds_arrays(state):
             self._note("no weights were found, so all of its tensors are in its state")
         elif self._passed_over:
@@ -74,6 +96,8 @@ class _Splitter:
         counts = {n: as_counter(value_at(self._root, p)) for n, p in self._found.counters.items()}
         own_steps = [own.step for own in self._optimizers.values() if _counts_steps(own)]
         nested = {name: path for name, path in self._found.counters.items() if len(path) > 1}
+        more["position"] = self._position(counts.get("step"), counts.get("epoch"))
+        layout = {"root": node, "counters": nested} | {k: v for k, v in more.items() if v}
         return Checkpoint(
             weights=self._weights,
             kinds=self._kinds(),
@@ -81,24 +105,35 @@ class _Splitter:
             step=counts.get("step", shared_counter(own_steps)),
             epoch=counts.get("epoch"),
             state=state,
-            origin=Origin(words.FORMAT_NAME, {"root": node, "counters": nested}),
+            origin=Origin(self._convention.name, layout),
         )
 
-    def _container(self, path: Path) -> Any:
-        value = self._root
-        for key in path:
-            value = value[key]
-        return value
+    def _position(self, step: int | None, epoch: int | None) -> Path | None:
+        for path in self._convention.position:
+            batches = as_counter(value_at(self._root, path))
+            if None not in (step, epoch, batches):
+                self._note(f"saved at update {step}, after {batches} batches of epoch {epoch}")
+                return path
+        return None
+
+    def _optimizer(self, saved: Any, path: Path) -> Node:
+        name, flat_if = self._found.optimizers[path], self._convention.flat_if
+        kind = flat_if and value_at(self._root, flat_if[0])
+        if flat_if and type(kind) is str and kind == flat_if[1] and _flat_slots.is_flat(saved):
+            whole, layout = from_state_dict(saved, {}, (), self._note)
+            self._optimizers[name] = _flat_slots.split(whole, self._models, self._note)
+            layout["flat"] = True
+        else:
+            strays = [tensor.shape for tensor in self._found.strays.values()]
+            self._optimizers[name], layout = from_state_dict(
+                saved, self._models, strays, self._note, self._opened.owners.get(path, ())
+            )
+        return {"part": "optimizer", "name": name, **layout}
 
     def _node(self, value: Any, path: Path) -> tuple[Node, Any]:
         """The layout of a value, and the state that is left of it."""
         if path in self._found.optimizers:
-            name = self._found.optimizers[path]
-            strays = [tensor.shape for tensor in self._found.strays.values()]
-            self._optimizers[name], layout = from_state_dict(
-                value, self._models, strays, self._note
-            )
-            return {"part": "optimizer", "name": name, **layout}, {}
+            return self._optimizer(value, path), {}
         if path in self._counters:
             is_tensor = type(value) is Tensor
             like = {"dtype": value.dtype.value, "shape": value.shape} if is_tensor else value
@@ -169,7 +204,8 @@ class _Splitter:
         }
         tensors = self._weights.items()
         parameters = {t._identity for n, t in tensors if n in trained or words.PARAMETER in t._tags}
-        return {name: "parameter" for name, tensor in tensors if tensor._identity in parameters}
+        kinds = dict.fromkeys(parameters, "parameter") | self._opened.kinds
+        return {name: kinds[t._identity] for name, t in tensors if t._identity in kinds}
 
 
 def _holds_arrays(tree: Any) -> bool:

@@ -1,6 +1,7 @@
 """An optimizer's state dict, to and from the model."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -58,22 +59,34 @@ def _is_slots(slots: Any) -> bool:
 
 
 def from_state_dict(
-    saved: dict[Any, Any], models: Models, strays: Sequence[Shape], note: Callable[[str], None]
+    saved: dict[Any, Any],
+    models: Models,
+    strays: Sequence[Shape],
+    note: Callable[[str], None],
+    parameters: Sequence[Tensor] = (),
 ) -> tuple[Optimizer, dict[str, Any]]:
     """The optimizer, and the layout that gives this state dict back.
 
     `strays` are the shapes of tensors outside the models that it may be training as well.
+    `parameters` are the very tensors that it trains, where the file has them.
     """
     groups, state = saved.get("param_groups", []), saved["state"]
     grouped_ids = [group["params"] for group in groups] or [sorted(state, key=int)]
     ids = [id for group in grouped_ids for id in group]
     slots = {id: state[id] for id in ids if _is_slots(state.get(id))}
     spellings = _recorded_names(groups, ids)
-    if spellings is not None:
+    first_names = _first_names(models)
+    found: Sequence[str | None] = [first_names.get(tensor._identity) for tensor in parameters]
+    is_recorded = any(found) or spellings is not None
+    if any(found):
+        # Two parameters may be one view of one storage, but one name cannot stand for both.
+        uses = Counter(found)
+        found = [name if uses[name] == 1 else None for name in found]
+    elif spellings is not None:
         found = _resolve(spellings, [slots.get(id, {}) for id in ids], models)
     else:
         shapes = [[_owner_shape(slots.get(id, {})) for id in group] for group in grouped_ids]
-        owners = possible_owners(shapes, _candidates(models, strays))
+        owners = possible_owners(shapes, candidates(models, strays))
         found = [own.pop() if len(own) == 1 else None for own in owners]
     named = {id: name for id, name in zip(ids, found, strict=True) if name is not None}
     # Parameters without state may stay nameless: they have nothing to misplace.
@@ -82,7 +95,7 @@ def from_state_dict(
         id: named[id] if bound and id in named else position_name(position)
         for position, id in enumerate(ids)
     }
-    if bound and spellings is None:
+    if bound and not is_recorded:
         note("optimizer slots were bound by shape, assuming that groups follow module order")
 
     listed = ("params", "param_names") if spellings and "param_names" in groups[0] else ("params",)
@@ -106,7 +119,7 @@ def from_state_dict(
             s: r for s, r in _algorithms.ROLES.get(algorithm or "", {}).items() if s in slot_names
         },
         shared=shared,
-        binding="unbound" if not bound else "inferred" if spellings is None else "recorded",
+        binding="unbound" if not bound else "recorded" if is_recorded else "inferred",
     )
     layout = {
         "ids": None if ids == list(range(len(ids))) else ids,
@@ -178,8 +191,8 @@ def _resolve(names: list[str], slots: list[dict[str, Any]], models: Models) -> S
     if len(set(names)) < len(names):
         return nameless
     weights = {name: tensor for own in models.values() for name, tensor in own.items()}
-    first_names: dict[object, str] = {}
-    canonical = {n: first_names.setdefault(t._identity, n) for n, t in weights.items()}
+    first_names = _first_names(models)
+    canonical = {name: first_names[tensor._identity] for name, tensor in weights.items()}
     # The optimizer was given the names of a whole model, or else those of one of its modules.
     ending = _unwrapped(names[0])
     modules = {n.removesuffix(ending) for n in map(_unwrapped, weights) if n.endswith(f".{ending}")}
@@ -204,6 +217,12 @@ def _resolve(names: list[str], slots: list[dict[str, Any]], models: Models) -> S
     return names if fitting and len(models) <= 1 else nameless
 
 
+def _first_names(models: Models) -> dict[object, str]:
+    """A weight's identity → the first of its names."""
+    weights = [item for own in models.values() for item in own.items()]
+    return {tensor._identity: name for name, tensor in reversed(weights)}
+
+
 def _unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
@@ -212,9 +231,9 @@ def _all_fit(slots: Mapping[str, Any], weight: Tensor) -> bool:
     return all(fits(s.shape, weight.shape) for s in slots.values() if type(s) is Tensor)
 
 
-def _candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]]:
+def candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]]:
     seen: set[object] = set()
-    candidates: list[list[Candidate]] = [[(None, shape) for shape in strays]]
+    found: list[list[Candidate]] = [[(None, shape) for shape in strays]]
     for weights in models.values():
         # keep_vars=True marks every parameter. A few that were added by hand say nothing.
         unmarked = [name for name, tensor in weights.items() if PARAMETER not in tensor._tags]
@@ -225,8 +244,8 @@ def _candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]
             if trainable and tensor.dtype.inexact and tensor._identity not in seen:
                 seen.add(tensor._identity)
                 own.append((name, tensor.shape))
-        candidates.append(own)
-    return [own for own in candidates if own]
+        found.append(own)
+    return [own for own in found if own]
 
 
 def _owner_shape(slots: Mapping[str, Any]) -> Shape | None:

@@ -14,9 +14,9 @@ from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.files import as_file
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt.converters.torch import _pickle_machine
+from ckptfmt.converters.torch import _pickle_machine, _script
 from ckptfmt.converters.torch import _vocabulary as words
-from ckptfmt.converters.torch._layout import split
+from ckptfmt.converters.torch._layout import split, split_opened
 from ckptfmt.converters.torch._pickle_tree import Resolver
 from ckptfmt.converters.torch._tensors import TensorBuilder, storage_class
 
@@ -40,8 +40,6 @@ def read(source: Source) -> Checkpoint:
             if name.startswith("data/") or name in (words.PICKLE, words.BYTE_ORDER)
         }
         return unpack(source, words.FORMAT_NAME, manifest, found)
-    if "constants.pkl" in members:
-        raise UnsupportedError("this is a TorchScript archive; save the module's state_dict()")
     # A manifest whose name is damaged would pass for a member that nothing refers to.
     for name, info in directory.items():
         if not name.startswith(root + "data/"):
@@ -62,14 +60,26 @@ def _read_zip(source: Source, members: dict[str, ZipInfo]) -> Checkpoint:
             opened[name] = zip_reader.Member(source, members[name], has_crc=has_crc)
         return opened[name]
 
-    pickled = member(words.PICKLE)
-    if pickled.size > limits.PICKLE_BYTES:
-        raise _too_long()
-    raw, _ = _pickle_machine.run(io.BytesIO(pickled.read()))
     big_endian = words.BYTE_ORDER in members and bytes(member(words.BYTE_ORDER).read()) == b"big"
-    builder = TensorBuilder(source, lambda key: member(f"data/{key}"), big_endian=big_endian)
-    tree = Resolver(pickled.size, builder.persistent, builder.build).resolve(raw)
-    checkpoint = split(tree, source.note)
+
+    def unpickle(name: str) -> tuple[Any, TensorBuilder]:
+        """Each pickle has its storages in the folder of its name."""
+        pickled = member(f"{name}.pkl")
+        if pickled.size > limits.PICKLE_BYTES:
+            raise _too_long()
+        raw, _ = _pickle_machine.run(io.BytesIO(pickled.read()))
+        builder = TensorBuilder(source, lambda key: member(f"{name}/{key}"), big_endian=big_endian)
+        return Resolver(pickled.size, builder.persistent, builder.build).resolve(raw), builder
+
+    tree, builder = unpickle("data")
+    if f"{_script.CONSTANTS}.pkl" in members:
+        constants, _ = unpickle(_script.CONSTANTS)
+        module = _script.as_state_dict(tree, constants, members, member)
+        source.left_out.append("the TorchScript code, and its modules' settings")
+        source.left_out += [f"the file {n!r}" for n in members if n.startswith("extra/")]
+        checkpoint = split_opened(module, source.note)
+    else:
+        checkpoint = split(tree, source.note)
     for entry in reversed(entries(checkpoint)):
         if key := builder.storage_keys.get(entry.tensor._blob):
             member(f"data/{key}").tensor = entry.name

@@ -13,6 +13,7 @@ from ckptfmt._model.roles import is_average_name
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt.converters.torch._containers import children
+from ckptfmt.converters.torch._conventions import Convention
 from ckptfmt.converters.torch._optimizers import is_optimizer
 from ckptfmt.converters.torch._vocabulary import PARAMETER, REQUIRES_GRAD, tensor_in
 
@@ -24,25 +25,6 @@ _NEVER_WEIGHTS = re.compile(
     r"|(^|_)(rng|random|scheduler|schedulers|scaler)(_|$)"
 )
 _WEIGHT_NAME = re.compile(r"(^|\.)(weight|bias)(_|$)")
-
-# In order of preference.
-COUNTERS: dict[str, list[Path]] = {
-    "step": [
-        *(
-            (key,)
-            for key in ("global_step", "step", "num_updates", "iteration", "iter", "iter_num")
-        ),
-        ("optimizer_history", -1, "num_updates"),
-        ("optim", "_step"),
-        ("meta", "iter"),
-    ],
-    "epoch": [
-        ("epoch",),
-        ("current_epoch",),
-        ("extra_state", "train_iterator", "epoch"),
-        ("meta", "epoch"),
-    ],
-}
 
 
 @dataclass
@@ -66,25 +48,34 @@ class Survey:
     counters: dict[str, Path] = field(default_factory=dict)
 
 
-def survey(root: Any) -> Survey:
-    containers = dict(_containers(root, ()))
-    optimizers = [path for path, value in containers.items() if is_optimizer(value)]
-    holders = {p: v for p, v in containers.items() if p not in optimizers and weights_in(v)}
+def survey(root: Any, convention: Convention) -> Survey:
+    searched = dict(containers(root))
+    optimizers = [path for path, value in searched.items() if is_optimizer(value)]
+    holders = {p: v for p, v in searched.items() if p not in optimizers and weights_in(v)}
     models = [path for path, value in holders.items() if _is_model(path, value)]
     averages = [path for path in models if is_average_name(tree_name(path))]
     if len(averages) == len(models):
         averages = []
-    if not models:  # Nothing looks like a state dict, so any tensor that isn't a score counts.
+    if convention.models is not None:
+        models = [path for path in convention.models if isinstance(holders.get(path), dict)]
+        averages = [path for path in averages if path not in models]
+        averages += [path for path in convention.averages if weights_in(value_at(root, path))]
+    elif not models:  # Nothing looks like a state dict, so any tensor that isn't a score counts.
         models = [p for p, v in holders.items() if any(t.ndim for t in weights_in(v).values())]
         models = models or [path for path in holders if path == () and not optimizers]
+    placed = [*models, *averages]
     found = Survey(
         models=_prefixes({path: holders[path] for path in models if path not in averages}),
         averages=averages,
-        doubtful=[p for p, v in holders.items() if p not in models and _is_all_floats(v)],
-        strays=_strays(holders, models),
+        doubtful=[
+            p
+            for p, v in holders.items()
+            if p not in placed and (_is_all_floats(v) or _is_model(p, v))
+        ],
+        strays=_strays(holders, [path for path in placed if path in holders]),
         optimizers=_optimizer_names(optimizers),
     )
-    for counter, paths in COUNTERS.items():
+    for counter, paths in (("step", convention.step), ("epoch", convention.epoch)):
         for path in paths:
             value = value_at(root, path)
             is_weight = path[:-1] in found.models and type(value) is Tensor
@@ -117,18 +108,18 @@ def value_at(root: Any, path: Path) -> Any:
     return root
 
 
-def _containers(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def containers(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if not children(value):
         return
     yield path, value
     if is_optimizer(value):
         return
     for key, child in children(value):
-        if type(key) is int or (is_name(key) and _may_hold_weights(key, child)):
-            yield from _containers(child, (*path, key))
+        if type(key) is int or (is_name(key) and may_hold_weights(key, child)):
+            yield from containers(child, (*path, key))
 
 
-def _may_hold_weights(key: str, value: Any) -> bool:
+def may_hold_weights(key: str, value: Any) -> bool:
     if not _NEVER_WEIGHTS.search(key):
         return True
     # A module may be called "random_projection" or "feature_scaler".

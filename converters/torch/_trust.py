@@ -14,7 +14,7 @@ from ckptfmt.converters.torch import _vocabulary as words
 _CALLABLES = {
     Global("torch", "Size"),
     Global("torch", "device"),
-    Global("torch._utils", "_rebuild_qtensor"),
+    words.REBUILD_QUANTIZED,
     Global("torch._utils", "_rebuild_sparse_tensor"),
     Global("torch.serialization", "_get_layout"),
     words.META,

@@ -18,6 +18,13 @@ REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
 REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
 REBUILD_PARAMETER = Global("torch._utils", "_rebuild_parameter")
+REBUILD_QUANTIZED = Global("torch._utils", "_rebuild_qtensor")
+SCRIPT_OBJECT = Global("torch", "ScriptObject")
+# Before torch 1.0, these were pickled as ordinary objects.
+OLD_VARIABLES = (
+    Global("torch.nn.parameter", "Parameter"),
+    Global("torch.autograd.variable", "Variable"),
+)
 META = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
 
 # Records of these two wrap a tensor, their first argument, that has attributes or a subclass.
@@ -39,14 +46,14 @@ STORAGES = {
     DType.COMPLEX64: Global("torch", "ComplexFloatStorage"),
     DType.COMPLEX128: Global("torch", "ComplexDoubleStorage"),
 }
+SUB_BYTE_STORAGES = (Global("torch", "QUInt4x2Storage"), Global("torch", "QUInt2x4Storage"))
 STORAGE_ELEMENTS = {
     **{storage: dtype for dtype, storage in STORAGES.items()},
     UNTYPED_STORAGE: DType.UINT8,
     Global("torch", "QInt8Storage"): DType.INT8,
     Global("torch", "QInt32Storage"): DType.INT32,
     Global("torch", "QUInt8Storage"): DType.UINT8,
-    Global("torch", "QUInt4x2Storage"): DType.UINT8,
-    Global("torch", "QUInt2x4Storage"): DType.UINT8,
+    **dict.fromkeys(SUB_BYTE_STORAGES, DType.UINT8),
 }
 
 # One element of this type is two of ours, along the last axis.
@@ -63,6 +70,10 @@ def storage_contents(value: Any) -> Tensor | None:
     [contents] = value.args
     fits = type(contents) is Tensor and contents.dtype == STORAGE_ELEMENTS.get(value.cls)
     return contents if fits else None
+
+
+def is_quantized(value: Any) -> bool:
+    return type(value) is Record and value.cls == REBUILD_QUANTIZED
 
 
 def tensor_in(value: Any) -> Tensor | None:

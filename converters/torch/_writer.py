@@ -47,7 +47,8 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
         withheld[str(value if type(value) is Global else value.cls)] += 1
         return True
 
-    pickled = _pickler.dumps(assemble(checkpoint), locate, withhold)
+    saved = assemble(checkpoint, objects=output.options.trust_records)
+    pickled = _pickler.dumps(saved, locate, withhold)
     output.lose(
         [f"the pickled {name!r} ({times} in all)" for name, times in withheld.items()],
         "torch.load would import and run these; if you trust the source, --trust-records writes "

@@ -141,16 +141,11 @@ def test_parameters_and_attributes(tmp_path, options):
 
 @pytest.mark.filterwarnings("ignore")
 @both_containers
-def test_sparse_and_quantized_tensors_are_kept_as_state_with_a_note(tmp_path, options):
+def test_sparse_tensors_are_kept_as_state_with_a_note(tmp_path, options):
     dense = torch.tensor([[0.0, 1.5], [2.0, 0.0]])
     odd = {
         "coo.weight": dense.to_sparse(),
         "csr.weight": dense.to_sparse_csr(),
-        "qint8.weight": torch.quantize_per_tensor(dense, 0.5, 1, torch.qint8),
-        "channel.weight": torch.quantize_per_channel(
-            dense, torch.tensor([0.5, 0.25]), torch.tensor([0, 1]), 0, torch.quint8
-        ),
-        "fc._packed_params": (torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8), dense[0]),
     }
     checkpoint = assert_returns_as_saved({"fc.bias": torch.ones(2), **odd}, tmp_path, **options)
     assert list(checkpoint.weights) == ["fc.bias"]

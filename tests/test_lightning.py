@@ -1,0 +1,155 @@
+"""Lightning's own checkpoints and the plug-in, judged by a real Trainer."""
+
+import random
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ckptfmt
+from ckptfmt.lightning import CheckpointIO, ExactResume
+from tests.converters.helpers import anatomy, assert_bound_truly, convert, there_and_back
+
+pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
+
+
+class Model(pl.LightningModule):
+    def __init__(self, width=3):
+        super().__init__()
+        self.save_hyperparameters()
+        layers = [nn.Linear(width, width) for _ in range(3)]
+        layers[2].weight = layers[0].weight
+        self.net = nn.Sequential(*layers, nn.BatchNorm1d(width), nn.Dropout(0.3))
+
+    def training_step(self, batch, index):
+        return (self.net(batch[0]) - batch[0] * random.random()).square().mean()
+
+    def validation_step(self, batch, index):
+        self.log("loss", self.net(batch[0]).square().mean())
+
+    def configure_optimizers(self):
+        # In this order, no shape tells which parameter a slot belongs to.
+        optimizer = torch.optim.AdamW(list(self.parameters())[::-1], lr=0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+class Hooked(Model):
+    def on_train_epoch_start(self):
+        torch.rand(1)
+
+
+def fit(
+    folder,
+    resume=None,
+    *,
+    seed=0,
+    native=False,
+    every=None,
+    validate=None,
+    own_rng=False,
+    model=Model,
+):
+    """Three epochs of four batches. `every` and `validate` are intervals, in batches."""
+    pl.seed_everything(seed, verbose=False)
+    data = TensorDataset(torch.randn(16, 3, generator=torch.Generator().manual_seed(1)))
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=every)
+    trainer = pl.Trainer(
+        max_epochs=3,
+        accelerator="cpu",
+        val_check_interval=validate,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=[saver, ExactResume()] if native else [saver],
+        plugins=[CheckpointIO()] if native else None,
+    )
+    generator = torch.Generator().manual_seed(2) if own_rng else None
+    loaders = [DataLoader(data, 4, shuffle=True, generator=generator)]
+    trainer.fit(model(), *loaders, *[DataLoader(data, 8)] * bool(validate), ckpt_path=resume)
+    return trainer
+
+
+def outcome(trainer):
+    optimizer = trainer.optimizers[0].state_dict()
+    return anatomy([trainer.global_step, trainer.lightning_module.state_dict(), optimizer])
+
+
+def test_a_run_resumes_from_its_checkpoint_after_a_trip_through_the_native_format(tmp_path, run):
+    fit(tmp_path, every=6, validate=4)
+    original = tmp_path / "step=6.ckpt"
+    with ckptfmt.load(original) as checkpoint:
+        assert (checkpoint.origin.format, checkpoint.step, checkpoint.epoch) == ("lightning", 6, 1)
+        assert list(checkpoint.weights) == list(Model().state_dict())
+        assert checkpoint.optimizers["main"].algorithm == "adamw"
+    assert "after 2 batches of epoch 1" in run("inspect", original).output
+    back = there_and_back(original)
+    assert anatomy(torch.load(back)) == anatomy(torch.load(original))
+    ours, theirs = (fit(tmp_path / "later", path, seed=1) for path in (back, original))
+    assert ours.global_step == 12
+    assert outcome(ours) == outcome(theirs)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"every": 2}, (2, 4, 6)),
+        ({"every": 2, "own_rng": True}, (2, 4, 6)),
+        ({"every": 3, "validate": 4, "model": Hooked}, (3, 6)),
+        ({"model": Hooked}, (4,)),
+        ({"validate": 2}, (2, 4, 6)),
+    ],
+    ids=["mid-epoch", "own generator", "hooks", "epochs", "after validation"],
+)
+def test_the_plug_in_resumes_as_if_the_run_had_not_stopped(tmp_path, options, steps):
+    expected = outcome(fit(tmp_path / "plain", **options))
+    assert outcome(fit(tmp_path, native=True, **options)) == expected
+    for step in steps:
+        path = tmp_path / f"step={step}.ckpt"
+        resumed = fit(tmp_path / f"from{step}", path, seed=5, native=True, **options)
+        assert outcome(resumed) == expected, step
+
+
+def test_a_resumed_run_can_be_resumed_within_the_same_epoch(tmp_path):
+    options = {"native": True, "every": 1}
+    expected = outcome(fit(tmp_path, **options))
+    for first in (1, 5):
+        fit(tmp_path / "b", tmp_path / f"step={first}.ckpt", seed=5, **options)
+        again = fit(tmp_path / "c", tmp_path / f"b/step={first + 1}.ckpt", seed=6, **options)
+        assert outcome(again) == expected
+
+
+def test_the_plug_in_saves_natively_with_names_and_ties(tmp_path, run):
+    trainer = fit(tmp_path, native=True)
+    path, model = tmp_path / "step=12.ckpt", trainer.lightning_module
+    assert "ckptfmt (from lightning)" in run("inspect", path).output
+    with ckptfmt.load(path) as checkpoint:
+        ours = checkpoint.optimizers["main"]
+        assert (ours.binding, checkpoint.aliases) == ("recorded", {"net.2.weight": "net.0.weight"})
+        assert_bound_truly(ours, trainer.optimizers[0], model.named_parameters())
+    loaded = Model.load_from_checkpoint(convert(path, tmp_path / "plain.ckpt"))
+    assert anatomy(loaded.state_dict()) == anatomy(model.state_dict())
+    CheckpointIO().remove_checkpoint(path)
+    assert not path.exists()
+
+
+def test_what_could_not_be_loaded_is_refused_when_it_is_saved(tmp_path):
+    saved = {"state_dict": {}, "hyper_parameters": {"loss": nn.MSELoss()}}
+    with pytest.raises(ckptfmt.CheckpointError, match="hyper_parameters/loss"):
+        CheckpointIO().save_checkpoint(saved, tmp_path / "a.ckpt")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_checkpoint_without_random_state_is_warned_of(tmp_path):
+    fit(tmp_path)
+    with pytest.warns(Warning, match="no random state"):
+        assert fit(tmp_path / "later", tmp_path / "step=8.ckpt", native=True).global_step == 12
+
+
+def test_a_validation_that_lightning_skips_is_warned_of(tmp_path):
+    options = {"native": True, "every": 4, "validate": 4}
+    fit(tmp_path, **options)
+    with pytest.warns(Warning, match="epoch's last batch"):
+        fit(tmp_path / "later", tmp_path / "step=8.ckpt", **options)
