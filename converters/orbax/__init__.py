@@ -1,0 +1,12 @@
+"""Orbax: a folder of items, whose arrays are zarr, in an OCDBT store or in a folder each."""
+
+from ckptfmt._storage.format import Format, deferred
+from ckptfmt.converters.orbax._folders import detect
+
+FORMAT = Format(
+    name="orbax",
+    suffixes=(),
+    summary="an Orbax folder, with optax state; needs tensorstore",
+    detect=detect,
+    read=deferred(f"{__name__}._reader", "read"),
+)
