@@ -1,5 +1,6 @@
 """The state dict of a pickled or scripted module, found without its code."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ckptfmt.converters.torch import _vocabulary as words
 # Modules may be shared, so a short pickle can stand for any number of names.
 _MOST_CHARACTERS = 2**28
 _CHARACTERS_PER_ENTRY = 128
+_QUANTIZED_CONVOLUTION = re.compile(r"\.quantized\..*\.Conv\w+$")
 
 
 @dataclass
@@ -80,7 +82,7 @@ class Flattener:
         return found
 
     def _add(self, module: Any, prefix: str, found: Any, label: str, depth: int) -> None:
-        parts = self._parts_of(module)
+        parts = self._parts_of(module) or _quantized_convolution(module)
         if parts is None:  # It pickles itself in a way of its own, as quantized layers do.
             if type(module) is Record and module.state is not None:
                 found[prefix.removesuffix(".")] = _contents(module)
@@ -112,6 +114,17 @@ class Flattener:
         if self._budget < 0:
             raise UnsupportedError("the pickle's modules have too many members")
         return [(prefix + key, members[key]) for key in keys]
+
+
+def _quantized_convolution(module: Any) -> Parts | None:
+    """It pickles a tuple: ten settings, the four entries of its state dict, and its mode."""
+    is_one = type(module) is Record and _QUANTIZED_CONVOLUTION.search(str(module.cls))
+    if not is_one or type(module.state) is not tuple or len(module.state) != 15:
+        return None
+    weight, bias, scale, zero_point = module.state[10:14]
+    return Parts(
+        {"weight": weight, "bias": bias}, {}, {}, {"scale": scale, "zero_point": zero_point}
+    )
 
 
 def _is_small_int(value: Any) -> bool:

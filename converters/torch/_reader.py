@@ -75,7 +75,7 @@ def _read_zip(source: Source, members: dict[str, ZipInfo]) -> Checkpoint:
     if f"{_script.CONSTANTS}.pkl" in members:
         constants, _ = unpickle(_script.CONSTANTS)
         module = _script.as_state_dict(tree, constants, members, member)
-        source.left_out.append("the TorchScript code, and its modules' settings")
+        source.left_out.append("the TorchScript program")
         source.left_out += [f"the file {n!r}" for n in members if n.startswith("extra/")]
         checkpoint = split_opened(module, source.note)
     else:

@@ -168,7 +168,7 @@ def test_torchscript(tmp_path, traced):
     assert checkpoint.kinds["norm.weight"] == "parameter"
     assert checkpoint.kinds["norm.running_var"] == "buffer"
     assert anatomy(dict(torch.load(there_and_back(source)))) == anatomy(dict(expected))
-    with pytest.raises(ckptfmt.CheckpointError, match="TorchScript code"):
+    with pytest.raises(ckptfmt.CheckpointError, match="TorchScript program"):
         convert(source, source, "torch")
 
 
@@ -209,6 +209,16 @@ def test_a_quantized_model_loads_what_comes_back(tmp_path, dtype):
     assert torch.equal(other(x), model(x))
     source = there_and_back(torch_file(model, tmp_path), trust_records=True)
     assert torch.equal(torch.load(source, weights_only=False)(x), model(x))
+
+
+@pytest.mark.parametrize("script", [False, True])
+def test_a_quantized_convolution_has_the_weights_of_its_state_dict(tmp_path, script):
+    model = nn.Sequential(torch.ao.nn.quantized.Conv2d(2, 3, 2))
+    model[0].scale, model[0].zero_point = 0.25, 3
+    source = scripted(torch.jit.script(model), tmp_path) if script else torch_file(model, tmp_path)
+    weights = ckptfmt.load(source).weights
+    assert weights.keys() == {*model.state_dict(), "0.weight_scale", "0.weight_zero_point"}
+    assert (weights["0.scale"].numpy(), weights["0.zero_point"].numpy()) == (0.25, 3)
 
 
 def test_quantized_tensors_of_every_scheme(tmp_path):
