@@ -58,7 +58,7 @@ def to_checkpoint(
         source.note("under MultiSteps the step counts batches, and the optimizer's counts updates")
     skeleton, state = reader.divide()
     if kept := [path_text(path) for path, tensor in tensors(state).items() if _is_heavy(tensor)]:
-        source.note(f"{some(kept)} belong to no model or optimizer, so they are state")
+        source.note(f"arrays that belong to no model or optimizer are state: {some(kept)}")
     return Checkpoint(
         weights={name: weights.arrays[path] for path, name in weights.names.items()},
         kinds={name: weights.kinds[p] for p, name in weights.names.items() if p in weights.kinds},

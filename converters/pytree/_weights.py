@@ -128,11 +128,13 @@ class Weights:
         params = inner.get("params")
         has_params = bool(tensors(params).keys() - {()})
         modules = children(children(params).get("params", params)).keys()
+        is_old_optimizer = "param_states" in children(inner.get("state"))
         for key, child in inner.items():
             at = (*path, key)
             if at in self._optimizers or not tensors(child).keys() - {()}:
                 continue
-            if key == "params":
+            # The retired flax.optim has its accumulators beside a "target".
+            if key == "params" or (key == "target" and is_old_optimizer):
                 yield _Root(at, path, "parameter")
             elif _OTHER_MODEL.fullmatch(str(key)) and (has_params or self._optimizers):
                 yield _Root(at, at, "parameter")

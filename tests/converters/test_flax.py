@@ -155,6 +155,7 @@ ADAM = optax.adam(0.1).init(PARAMS)
         (W, ["array"], {}),
         ({"model": PARAMS, "lm_head": {"w": W}}, ["model.fc.w", "lm_head.w"], {}),
         ({"state": {"w": W, "step": np.array(2)}}, ["state.w"], {}),
+        ({"target": PARAMS, "state": {"param_states": {"fc": {"w": {"m": W}}}}}, ["fc.w"], {}),
         ({"0": {"mu": W, "nu": W}}, ["0.mu", "0.nu"], {}),
         ({"params": PARAMS, "batch_stats": PARAMS}, ["fc.w", "batch_stats.fc.w"], {}),
         ({"params": {"params": PARAMS}, "losses": W}, ["fc.w"], {}),
