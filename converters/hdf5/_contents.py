@@ -15,8 +15,8 @@ from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.strides import blocks
 from ckptfmt._model.tensor import Tensor, checked_shape
-from ckptfmt._storage.files import as_file
 from ckptfmt._storage.source import Source, blaming, parsing
+from ckptfmt.converters.hdf5._heaps import CheckedFile
 from ckptfmt.converters.hdf5._structure import DTYPE_TAG
 
 
@@ -24,11 +24,14 @@ def contents_of(source: Source, blob: Blob | None = None) -> "Contents":
     """Walk the source, or an HDF5 file that lies within it."""
     blob = source.blob if blob is None else blob
     with parsing("the HDF5 file"):
-        file = h5py.File(as_file(blob), "r")
+        stream = CheckedFile(blob)
+        file = h5py.File(stream, "r")
         # At exit, HDF5 must let go of our file object before Python does.
         source.on_close(weakref.finalize(file, _close, weakref.ref(file)))
         contents = Contents(source, blob, file)
+        stream.checks = file.id.get_create_plist().get_sizes()[1] == 8
         contents.visit(file, "", 0)
+        stream.checks = False  # From here on it reads tensors, which may look like anything.
     return contents
 
 

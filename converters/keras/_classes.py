@@ -71,7 +71,8 @@ VARIABLES: dict[str, tuple[Variable, ...]] = {
 }
 BUFFERS = {v.name for own in VARIABLES.values() for v in own if v.kind == "buffer"}
 
-_ATTENTION = {
+ATTENTION = ("MultiHeadAttention", "GroupedQueryAttention")
+_PROJECTIONS = {
     "query_dense": Sublayer("query", "EinsumDense"),
     "key_dense": Sublayer("key", "EinsumDense"),
     "value_dense": Sublayer("value", "EinsumDense"),
@@ -90,8 +91,7 @@ def _with_cell(cell: str) -> dict[str, Sublayer]:
 
 # Attribute → sublayer, in the order in which the layer attaches them.
 SUBLAYERS: dict[str, dict[str, Sublayer]] = {
-    "MultiHeadAttention": _ATTENTION,
-    "GroupedQueryAttention": _ATTENTION,
+    **dict.fromkeys(ATTENTION, _PROJECTIONS),
     **{cell.removesuffix("Cell"): _with_cell(cell) for cell in _CELLS},
     **{f"ConvLSTM{n}D": _with_cell("ConvLSTMCell") for n in (1, 2, 3)},
     "RNN": {"cell": Sublayer("cell", None, "cell")},

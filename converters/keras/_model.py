@@ -95,6 +95,8 @@ class Model:
         if isinstance(stated, str):
             is_built_in = str(entry.get("module")).split(".")[0] in ("keras", "tf_keras")
             cls = stated if is_built_in else f"{entry.get('module')}.{stated}"
+        elif cls in _classes.ATTENTION and not _is_built_in_attention(node):
+            cls = None
         if "trainable" in settings:  # A layer can be thawed within a frozen model.
             trainable = bool(settings["trainable"])
         if node.variables:
@@ -182,6 +184,17 @@ class Model:
             # A layer that names its own variables may store them in any order.
             own = chain if is_whole else self._chain()
             own.append(Unit((name,), (shape,), False if trainable is False else None))
+
+
+def _is_built_in_attention(node: Node) -> bool:
+    """Many a custom layer has this class's name and attributes, perhaps in another order."""
+    sublayers = _classes.SUBLAYERS[_classes.ATTENTION[0]]
+    for key, child in node.children.items():
+        kernel = next(iter(child.variables.values()), None)
+        own = sublayers.get(key.lstrip("_"))
+        if own and kernel and (kernel.ndim < 3 or child.name not in (None, own.name)):
+            return False
+    return True
 
 
 def _name(node: Node, entry: dict[str, Any]) -> str | None:

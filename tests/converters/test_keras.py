@@ -246,7 +246,7 @@ def test_without_a_config_equal_shapes_stay_unbound_and_can_be_bound(zoo, tmp_pa
     path = saved(zoo, tmp_path, ".weights.h5")
     checkpoint = ckptfmt.load(path)
     assert checkpoint.optimizers["main"].binding == "unbound"
-    assert "both/forward_lstm/lstm_cell/recurrent_kernel" in checkpoint.weights
+    assert {"both/forward_lstm/lstm_cell/bias", "attend/key/bias"} <= checkpoint.weights.keys()
     there_and_back(path)
     names = {key(tensor): name for name, tensor in checkpoint.weights.items()}
     bound = checkpoint.bind(names[key(v.value)] for v in zoo.trainable_variables)
@@ -292,7 +292,6 @@ def test_a_subclassed_model_is_bound_only_by_shapes(keras, tmp_path, width, bind
         def __init__(self):
             super().__init__()
             self.first, self.after = keras.layers.Dense(3), keras.layers.Dense(width)
-            self.error_tracker = keras.metrics.Mean()
 
         def call(self, x):
             return self.after(self.first(x))
@@ -302,11 +301,24 @@ def test_a_subclassed_model_is_bound_only_by_shapes(keras, tmp_path, width, bind
     path = saved(scrambled(compiled(model, "adam")), tmp_path, suffix)
     checkpoint = ckptfmt.load(path)
     assert set(checkpoint.weights) == {"first/kernel", "first/bias", "after/kernel", "after/bias"}
-    assert len(checkpoint.state["variables"]) == 2
     assert checkpoint.optimizers["main"].binding == binding
     if binding == "inferred":
         assert_bound_as_in_keras(checkpoint, model)
     there_and_back(path)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_custom_layer_is_not_taken_for_its_built_in_namesake(keras, tmp_path, suffix):
+    class MultiHeadAttention(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.key_dense, self.query_dense = keras.layers.Dense(3), keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.key_dense(x) * self.query_dense(x)
+
+    model = compiled(keras.Sequential([keras.Input((3,)), MultiHeadAttention()]), "adam")
+    assert ckptfmt.load(saved(model, tmp_path, suffix)).optimizers["main"].binding == "unbound"
 
 
 def test_what_a_bare_file_cannot_tell_is_said(keras, tmp_path):
@@ -393,6 +405,32 @@ def test_a_vocabulary_comes_back(keras, tmp_path):
     assert datasets(there_and_back(path))[1]["assets/layers/lookup/vocabulary.txt"] == b"a\nb"
 
 
+def test_the_variables_of_metrics_are_state(files, tmp_path):
+    path = tmp_path / "model.weights.h5"
+    path.write_bytes(files[".weights.h5"].read_bytes())
+    added = {f"{owner}/vars/{at}" for owner in ("metrics/mean", "loss_tracker") for at in (0, 1)}
+    with h5py.File(path, "a") as file:
+        file.update(dict.fromkeys(added, np.float32(3)))
+    assert ckptfmt.load(path).state["variables"].keys() == added
+    there_and_back(path)
+
+
+def test_a_legacy_file_s_weights_reach_keras_3_through_a_reset(keras, files, tmp_path, run):
+    model = mlp(keras, "adam")
+    fresh, out = saved(model, tmp_path, ".keras"), tmp_path / "new.keras"
+    run("reset", fresh, files[".h5"], "-o", out, "--optimizer", "fresh")
+    model.load_weights(out)
+    assert_same_array(ckptfmt.load(files[".h5"]).weights["a/kernel"], model.layers[2].kernel.value)
+
+
+def test_keras_loads_a_real_archive_that_came_back(keras, corpus, tmp_path):
+    path = tmp_path / "real.keras"
+    path.write_bytes((corpus[0] / "keras3/flownet.keras").read_bytes())
+    original, back = map(keras.saving.load_model, (path, there_and_back(path)))
+    assert trained(back, []) == trained(original, [])
+    assert int(back.optimizer.iterations.value) == 21600
+
+
 def test_our_own_hdf5_stays_hdf5(files, tmp_path):
     ours = convert(files[".weights.h5"], tmp_path / "ours.h5")
     assert ckptfmt.convert(ours, tmp_path / "back.weights.h5").source_format == "hdf5"
@@ -455,4 +493,12 @@ def test_a_damaged_text_type_is_refused_before_hdf5_reads_it(files):
     # An attribute's name, and then its type: variable-length, of the kind text.
     data[data.index(b"name\0\0\0\0\x19\x01") + 9] ^= 2
     with pytest.raises(CheckpointError):
+        ckptfmt.load(io.BytesIO(data))
+
+
+def test_a_damaged_heap_is_refused_before_hdf5_loops_over_it(files):
+    data = bytearray(files[".weights.h5"].read_bytes())
+    first_entry = data.index(b"GCOL") + 16
+    data[first_entry : first_entry + 16] = bytes(16)
+    with pytest.raises(CheckpointError, match="heap"):
         ckptfmt.load(io.BytesIO(data))
