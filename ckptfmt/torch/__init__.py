@@ -7,8 +7,9 @@ except ModuleNotFoundError as error:
         "ckptfmt.torch needs PyTorch: pip install torch", name="torch"
     ) from error
 
+from ckptfmt._ops.live.restoring import Restored
 from ckptfmt.torch._capture import capture, save
 from ckptfmt.torch._loader import ResumableLoader
-from ckptfmt.torch._restore import Restored, restore
+from ckptfmt.torch._restore import restore
 
 __all__ = ["Restored", "ResumableLoader", "capture", "restore", "save"]

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-import ckptfmt
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UsageError, warn
+from ckptfmt._ops.live.generators import GLOBAL_RNG
+from ckptfmt._ops.live.saving import save_to
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location
@@ -17,7 +18,6 @@ from ckptfmt.torch._run import Run
 from ckptfmt.torch._tensors import to_tree
 
 ORIGIN = "ckptfmt.torch"
-GLOBAL_RNG = "global_rng"
 
 
 def capture(
@@ -61,12 +61,7 @@ def save(
         objects: anything with a `state_dict`, random generators, data loaders, and plain values.
     """
     checkpoint = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
-    if not isinstance(destination, Manager):
-        ckptfmt.save(checkpoint, destination, format=format, fsync=fsync)
-    elif format is None and fsync:
-        destination.save(checkpoint)
-    else:
-        raise UsageError("a Manager always saves durably, in the native format")
+    save_to(destination, checkpoint, format, fsync)
 
 
 def _view(

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ckptfmt._model.tree import ATOMS
+from ckptfmt._ops.live.generators import Accessors
 from ckptfmt.torch import _rng
 from ckptfmt.torch._pipeline import generator_states, set_generator_states
 from ckptfmt.torch._tensors import Undo
@@ -17,7 +18,7 @@ def has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def accessors(value: Any) -> _rng.Accessors | None:
+def accessors(value: Any) -> Accessors | None:
     """For an object with a state; None for a plain value."""
     if isinstance(value, DataLoader):
         return _loader_accessors(value)
@@ -68,7 +69,7 @@ def adapted(value: Any, state: Any, change: Callable[[Any, Any], Any]) -> Any:
     return state
 
 
-def set_state(accessors: _rng.Accessors, state: Any, undo: Undo) -> None:
+def set_state(accessors: Accessors, state: Any, undo: Undo) -> None:
     get, put = accessors
     undo.append(partial(put, _detached_copy(get())))
     put(state)
@@ -82,7 +83,7 @@ def _detached_copy(state: Any) -> Any:
         return state
 
 
-def _loader_accessors(loader: Any) -> _rng.Accessors:
+def _loader_accessors(loader: Any) -> Accessors:
     def get() -> dict[str, Any]:
         own = loader.state_dict() if has_state_dict(loader) else {}
         return {**own, **generator_states(loader)}

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ckptfmt._model.errors import RefusedError
+from ckptfmt._ops.live.generators import Accessors
 from ckptfmt.torch import _rng
 
 _GENERATORS = "generators"
@@ -29,7 +30,7 @@ def set_generator_states(loader: Any, state: Mapping[str, Any]) -> None:
         put(own)
 
 
-def _generators(loader: Any) -> list[_rng.Accessors]:
+def _generators(loader: Any) -> list[Accessors]:
     found, seen, pending = [], {id(loader)}, deque([loader])
     while pending:
         for part in _parts(pending.popleft()):

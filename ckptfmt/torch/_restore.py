@@ -1,39 +1,29 @@
 """Matching a checkpoint to a live run."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError, warn
 from ckptfmt._ops import io
+from ckptfmt._ops.live.generators import GLOBAL_RNG
+from ckptfmt._ops.live.restoring import (
+    NO_RANDOM_STATE,
+    HyperparameterPolicy,
+    Restored,
+    opened,
+    restore_policy,
+)
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import ResetReport, require_success
+from ckptfmt._ops.reset.account import require_success
 from ckptfmt._ops.reset.planning import plan
-from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
-from ckptfmt._ops.rules.files import RulesLike, as_rules
+from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap
+from ckptfmt._ops.rules.files import RulesLike
 from ckptfmt._storage.files import Location
 from ckptfmt.torch import _old_files
 from ckptfmt.torch._apply import apply
-from ckptfmt.torch._capture import GLOBAL_RNG
 from ckptfmt.torch._fresh import with_initial_slots
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._state import SavedState
-
-
-@dataclass(frozen=True)
-class Restored:
-    """What `restore` found.
-
-    Attributes:
-        state: the saved values that no object took, such as numbers passed to `save`.
-        report: what became of every tensor.
-    """
-
-    step: int | None
-    epoch: int | None
-    state: dict[Any, Any]
-    report: ResetReport
 
 
 def restore(
@@ -46,7 +36,7 @@ def restore(
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
-    hyperparameters: Literal["restore", "keep"] = "restore",
+    hyperparameters: HyperparameterPolicy = "restore",
     bind: _old_files.Bind | None = None,
     global_rng: bool | None = None,
     verify: bool = True,
@@ -72,23 +62,17 @@ def restore(
         if optimizers is not None:
             raise UsageError("the optimizer was passed twice")
         optimizers, optimizer = optimizer, None
-    if hyperparameters not in ("restore", "keep"):
-        raise UsageError(f"hyperparameters is {hyperparameters!r}, not 'restore' or 'keep'")
-    policy = Policy(
-        optimizer=cast(Any, optimizer or "carry"),
+    policy = restore_policy(
+        optimizer=optimizer,
         extra=extra,
         missing=missing,
         map=map,
-        rules=as_rules(rules),
-        keep_hyperparameters=hyperparameters == "keep",
-        carry_averages=True,
+        rules=rules,
+        hyperparameters=hyperparameters,
     )
     if global_rng is None:
         global_rng = policy.optimizer == "carry"
-    with ExitStack() as stack:
-        if isinstance(source, Manager):
-            source = stack.enter_context(source.load())
-        saved, notes = stack.enter_context(io.opened(source, verify=verify, assume=assume))
+    with opened(source, verify=verify, assume=assume) as (saved, notes):
         run = Run(model, optimizers, objects, None if policy.optimizer == "ignore" else saved)
         current = run.checkpoint()
         if not policy.rules.rules:  # Rules speak of the names as the file has them.
@@ -104,7 +88,7 @@ def restore(
         require_success(report)
         generators = state.take(GLOBAL_RNG) if GLOBAL_RNG in saved.state else None
         if generators is None and global_rng:
-            report.notes.append("the file holds no random state, so a resume can't be exact")
+            report.notes.append(NO_RANDOM_STATE)
         rest = state.rest()
         apply(run, current, result, states, gradients, generators if global_rng else None)
     for message in report.warnings:

@@ -1,0 +1,1 @@
+"""What the adapters for live runs share, whatever the framework."""
