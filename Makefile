@@ -19,9 +19,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Regenerates the JSON Schema and the conformance files.
+# Regenerates the JSON Schema, the conformance files and the tables of algorithms.
 spec: $(INSTALLED)
 	$(BIN)/python -m spec.generate
+	$(BIN)/python -m spec.tables
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """Rules that rename and rearrange a checkpoint's tensors, for `convert`, `reset` and `restore`."""
 
 from ckptfmt._ops.rules.files import dumps, read
+from ckptfmt._ops.rules.layouts import Layout
 from ckptfmt._ops.rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
 from ckptfmt._ops.rules.steps import (
     Add,
@@ -32,6 +33,7 @@ __all__ = [
     "Flip",
     "FoldBatchNorm",
     "FoldWeightNorm",
+    "Layout",
     "Move",
     "Pad",
     "Reorder",

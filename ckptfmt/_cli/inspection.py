@@ -68,7 +68,8 @@ def _optimizer(name: str, facts: Facts, everything: bool) -> Iterator[str]:
         settings = group["hyperparameters"].items()
         listed = " ".join(f"{k}={v}" for k, v in settings if v is not None and v is not False)
         details.append(
-            f"  group {index}, {counted(len(group['parameters']), 'parameter')}: {listed}"
+            f"  group {index}, {counted(len(group['parameters']), 'parameter')}"
+            + f": {listed}" * bool(listed)
         )
     details = _capped(details, everything)
     if example := next((parameter for parameter, own in facts["slots"].items() if own), None):

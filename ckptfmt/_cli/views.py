@@ -30,6 +30,7 @@ def reset(report: ResetReport, output: str | None) -> Iterator[str]:
     totals = f"{counted(len(report.assigned), 'tensor')} set"
     if output is None:
         yield f"would write: {totals}"
+        yield from _handovers(report)
         yield from _changes(report.changes)
         yield from table(
             [
@@ -43,9 +44,17 @@ def reset(report: ResetReport, output: str | None) -> Iterator[str]:
         )
         return
     yield f"wrote {output}: {totals}"
+    yield from _handovers(report)
     for verb, items in (("ignored", report.ignored), ("kept", report.kept)):
         if items:
             yield f"  {verb} {_by_role(items)}"
+
+
+def _handovers(report: ResetReport) -> Iterator[str]:
+    for handover in report.handovers:
+        yield f"  {handover}"
+        yield f"    build it with {', '.join(f'{k}={v!r}' for k, v in handover.settings.items())}"
+        yield from (f"    and {step}" for step in handover.steps)
 
 
 def _changes(changes: list[Change]) -> Iterator[str]:
@@ -63,7 +72,7 @@ def matching(report: MatchReport, output: str) -> Iterator[str]:
     )
     yield f"  {counted(len(report.constants), 'constant')} left alone"
     for title, reasons in (
-        ("unbound in the graph", report.unbound),
+        ("unbound in the target", report.unbound),
         ("unused in the source", report.unused),
     ):
         yield from [f"{title}:", *table(list(reasons.items()), fit=False)] if reasons else []

@@ -31,14 +31,7 @@ def cast(tensor: Tensor, dtype: DType, name: str = "a tensor") -> Tensor:
         return tensor
 
     def convert(values: Array) -> Array:
-        with np.errstate(all="ignore"):
-            result = (widened(values) if dtype.inexact else values).astype(dtype.numpy())
-            lost = _out_of_range(values, result, dtype)
-        if lost.any():
-            raise RefusedError(
-                f"{name!r} holds {values[lost].flat[0]}, which overflows {dtype}", tensor=name
-            )
-        return result
+        return rounded(values, dtype, name)
 
     if min(dtype.bits, tensor.dtype.bits) < 8:
         return derived(dtype, tensor.shape, convert, tensor)
@@ -47,6 +40,17 @@ def cast(tensor: Tensor, dtype: DType, name: str = "a tensor") -> Tensor:
         tensor._blob, dtype.nbytes(tensor.shape), lambda data: convert(np.frombuffer(data, element))
     )
     return Tensor._lazy(dtype, tensor.shape, blob)
+
+
+def rounded(values: Array, dtype: DType, name: str) -> Array:
+    with np.errstate(all="ignore"):
+        result = (widened(values) if dtype.inexact else values).astype(dtype.numpy())
+        lost = _out_of_range(values, result, dtype)
+    if lost.any():
+        raise RefusedError(
+            f"{name!r} holds {values[lost].flat[0]}, which overflows {dtype}", tensor=name
+        )
+    return result
 
 
 def _out_of_range(values: Array, result: Array, dtype: DType) -> Array:

@@ -37,8 +37,7 @@ AVERAGING = "average"
 _MOMENTS = (Role.FIRST_MOMENT, Role.SECOND_MOMENT)
 # The slots that an algorithm has under any hyperparameters.
 _NEEDED = {
-    **dict.fromkeys(("adam", "adamw", "radam"), _MOMENTS),
-    "nadam": (*_MOMENTS, Role.MOMENTUM_PRODUCT),
+    **dict.fromkeys(("adam", "adamw", "nadam", "radam"), _MOMENTS),
     "adamax": (Role.FIRST_MOMENT, Role.INFINITY_NORM),
     "rmsprop": (Role.SECOND_MOMENT,),
     "adagrad": (Role.SQUARED_SUM,),

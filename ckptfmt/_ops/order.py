@@ -55,6 +55,10 @@ def _by_model_order(checkpoint: Checkpoint, name: str, parameters: list[str]) ->
         checkpoint.weights,
         checkpoint.aliases,
     )
+    # PEFT saves "lora_A.default.weight" without the adapter's name.
+    parameters = [
+        own if own in weights else re.sub(r"(\.lora_\w+)\.\w+", r"\1", own) for own in parameters
+    ]
     if absent := [own for own in parameters if own not in weights]:
         raise RefusedError(f"the model has {some(absent)}, which the checkpoint lacks")
     ordered = dict.fromkeys(aliases.get(own, own) for own in parameters)

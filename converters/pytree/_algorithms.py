@@ -51,6 +51,8 @@ def role_of_field(field: str, keys: Set[str], algorithm: str | None) -> Role | N
     if field == "nu" and keys == {"count", "mu", "nu"} and algorithm not in (*_ADAMS, "rmsprop"):
         # Adam, Adamax, AdaBelief and Yogi all have these fields.
         return Role.INFINITY_NORM if algorithm in _ADAMAXES else None
+    if field == "mu" and algorithm == "lion":
+        return Role.MOMENTUM
     known = (fields for fields in _STATES if keys - {"count"} == fields.keys())
     return next(known, {}).get(field)
 

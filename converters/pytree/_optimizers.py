@@ -1,16 +1,19 @@
 """From optax's states to an Optimizer."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from math import isclose
+from typing import Any, Protocol
 
 from ckptfmt._model.counters import shared_counter
+from ckptfmt._model.errors import some
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Binding, Group, Optimizer, position_name
 from ckptfmt._model.roles import Role
 from ckptfmt._model.stored import FIXED_SLOTS, INITIAL, SESSION_SETTINGS, UNEXPLAINED
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._storage.source import Source
+from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt.converters.pytree._algorithms import FIELDS, checked_algorithm, role_of_field
 from ckptfmt.converters.pytree._chains import Chain, Field
 from ckptfmt.converters.pytree._paths import (
@@ -21,9 +24,19 @@ from ckptfmt.converters.pytree._paths import (
     tensors,
     unboxed,
 )
+from ckptfmt.converters.pytree._settings import ASSUMED, assumed_settings
 from ckptfmt.converters.pytree._weights import Weights, weight_name
 
 FRAMEWORK = "optax"
+
+
+class TreeSource(Protocol):
+    """A file, or a live run."""
+
+    @property
+    def assumed(self) -> Assumptions: ...
+
+    def note(self, text: str) -> None: ...
 
 
 class OptimizerReader:
@@ -43,7 +56,7 @@ class OptimizerReader:
                 self._others |= leaves(field.node, field.path)
         self._binding, self._parameters = self._bind()
 
-    def read(self, source: Source) -> Optimizer:
+    def read(self, source: TreeSource) -> Optimizer:
         fields = {field.name for field in self._fields}
         algorithm = checked_algorithm(source.assumed.get("algorithm"), fields, self._name)
         slots, roles = self._slots(algorithm)
@@ -51,11 +64,14 @@ class OptimizerReader:
         variant: dict[str, Any] = {"framework": FRAMEWORK, FIXED_SLOTS: True}
         if not any(group.hyperparameters for group in groups):
             variant[SESSION_SETTINGS] = True
+        if settings := assumed_settings(source.assumed):
+            variant[ASSUMED] = list(settings)
+            groups = self._with_assumed(groups, settings, source.note)
         if algorithm is None and slots:
             variant[UNEXPLAINED] = ["algorithm"]
             source.note("optax doesn't record its algorithm; --assume algorithm=... gives it")
         sums = [slot for slot, role in roles.items() if role == Role.SQUARED_SUM]
-        if sums and (start := source.assumed.number("initial_accumulator_value")) is not None:
+        if sums and (start := settings.get("initial_accumulator_value")) is not None:
             variant[INITIAL] = dict.fromkeys(sums, start)
         if self._binding != "recorded":
             source.note(
@@ -149,6 +165,20 @@ class OptimizerReader:
             group = list(settings).index(reached[0])
             self._references[at] = ("setting", self._name, group, key, *storage_of(value))
         return [Group(members.get(branch, ()), own) for branch, own in settings.items()]
+
+    def _with_assumed(
+        self, groups: list[Group], settings: dict[str, Any], note: Callable[[str], None]
+    ) -> list[Group]:
+        """What the state itself holds comes first. It may be rounded, even to bfloat16."""
+        held = [item for group in groups for item in group.hyperparameters.items()]
+        if differing := {
+            k: None for k, v in held if not isclose(v, settings.get(k, v), rel_tol=0.01)
+        }:
+            note(f"optimizer {self._name!r} holds its own {some(differing)}, unlike those assumed")
+        merged = [
+            Group(group.parameters, {**settings, **group.hyperparameters}) for group in groups
+        ]
+        return merged or [Group((), settings)]
 
     def _step(self) -> int | None:
         """MultiSteps knows best, then a link with slots. A schedule's count may have been moved."""

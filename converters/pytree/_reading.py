@@ -17,9 +17,8 @@ from ckptfmt._model.roles import AVERAGING, Role
 from ckptfmt._model.stored import FIXED_SLOTS
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text, rebuild
-from ckptfmt._storage.source import Source
 from ckptfmt.converters.pytree._chains import Chain, find_chains
-from ckptfmt.converters.pytree._optimizers import OptimizerReader
+from ckptfmt.converters.pytree._optimizers import OptimizerReader, TreeSource
 from ckptfmt.converters.pytree._paths import (
     Reference,
     children,
@@ -40,7 +39,12 @@ SKELETON = "skeleton"
 
 
 def to_checkpoint(
-    tree: Any, source: Source, format: str, layout: dict[str, Any], *, none_is_empty: bool = False
+    tree: Any,
+    source: TreeSource,
+    format: str,
+    layout: dict[str, Any],
+    *,
+    none_is_empty: bool = False,
 ) -> Checkpoint:
     """`none_is_empty` if the container stores optax's empty states as None."""
     if not is_branch(tree) and not isinstance(tree, Tensor):
@@ -94,7 +98,7 @@ class _Reader:
     def _refer(self, path: Path, reference: Reference) -> None:
         self.references[unboxed(path, node_at(self.tree, path))[0]] = reference
 
-    def optimizers(self, source: Source) -> dict[str, Optimizer]:
+    def optimizers(self, source: TreeSource) -> dict[str, Optimizer]:
         found, namer = {}, Namer()
         roots = [chain.root for chain in self.chains]
         common = min((shared_length(roots[0], root) for root in roots), default=0)

@@ -16,6 +16,7 @@ from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import Path, path_text
 from ckptfmt.converters.pytree._paths import Reference
 from ckptfmt.converters.pytree._reading import implied_step
+from ckptfmt.converters.pytree._settings import ASSUMED
 
 
 class Refilling:
@@ -105,7 +106,8 @@ class Refilling:
                     yield f"{key!r} of optimizer {name!r}"
             for group in optimizer.groups:
                 for key, value in group.hyperparameters.items():
-                    if ("setting", name, key, repr(value)) not in self._placed:
+                    is_placed = ("setting", name, key, repr(value)) in self._placed
+                    if not is_placed and not _is_assumed(optimizer, key):
                         yield f"hyperparameter {key!r} of optimizer {name!r}"
         yield from self._state_left(self._checkpoint.state, ("state",))
 
@@ -128,6 +130,12 @@ class Refilling:
         for name, optimizer in checkpoint.optimizers.items():
             if name not in counted and optimizer.step not in (None, checkpoint.step):
                 yield f"the step of optimizer {name!r}"
+
+
+def _is_assumed(optimizer: Optimizer, key: str) -> bool:
+    """Whether a hyperparameter is one that the tree never held."""
+    assumed = optimizer.variant.get(ASSUMED)
+    return type(assumed) is list and key in assumed
 
 
 def _has_pending(optimizer: Optimizer) -> bool:

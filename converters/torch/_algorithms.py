@@ -36,6 +36,7 @@ _SIGNATURES = [
     ("nadam", {"betas", "momentum_decay"}),
     ("radam", {"betas", "decoupled_weight_decay"}),
     ("adamax", {"betas", "exp_inf"}),
+    ("adamax", {"betas", "capturable"}),  # Before its first step.
     ("rmsprop", {"alpha", "centered"}),
     ("adagrad", {"lr_decay"}),
     ("adadelta", {"rho", "eps"}),

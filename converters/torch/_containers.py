@@ -21,7 +21,7 @@ def emptied(container: Any) -> Any:
 
 
 def refilled(shell: Any, items: Iterable[tuple[Any, Any]]) -> Any:
-    if not isinstance(shell, dict):
+    if type(shell) in (list, tuple):
         return type(shell)(value for _, value in items)
     container = copy.copy(shell)
     for key, value in items:

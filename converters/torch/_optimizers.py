@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ckptfmt._model.binding import Candidate, possible_owners
 from ckptfmt._model.checkpoint import fits
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.optimizer import Group, Optimizer, is_name, position_name
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.torch import _algorithms
-from ckptfmt.converters.torch._binding import Candidate, possible_owners
 from ckptfmt.converters.torch._containers import emptied, refilled
 from ckptfmt.converters.torch._vocabulary import PARAMETER
 

@@ -1,6 +1,8 @@
 """Checkpoints written by real tools, against the hashes that their own libraries gave."""
 
 import hashlib
+import subprocess
+import sys
 from pickle import UnpicklingError
 
 import pytest
@@ -63,3 +65,20 @@ def test_what_torch_opened_safely_it_still_does(corpus, tmp_path):
         assert anatomy(ours) == anatomy(original), path
         opened += 1
     assert opened
+
+
+def test_every_entry_converts_with_no_framework(corpus, tmp_path):
+    folder, index = corpus
+    script = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'keras', 'jax', 'flax', 'orbax']))\n"
+        "import ckptfmt\n"
+        "for number, path in enumerate(sys.argv[1:]): ckptfmt.convert(path, f'{number}.ckptfmt')"
+    )
+    paths = [folder.resolve() / path for path in index]
+    subprocess.run([sys.executable, "-c", script, *paths], cwd=tmp_path, check=True)
+    for number, (path, row) in enumerate(index.items()):
+        with ckptfmt.load(tmp_path / f"{number}.ckptfmt") as checkpoint:
+            assert hashes(checkpoint, "weight") == sorted(row["weights"]), path
+            assert hashes(checkpoint, "slot") == sorted(row["accumulators"]), path
+            assert checkpoint.step == row["step"], path

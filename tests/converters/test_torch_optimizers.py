@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import ckptfmt
-from ckptfmt.converters.torch._binding import possible_owners
+from ckptfmt._model.binding import possible_owners
 from tests.converters.helpers import (
     assert_bound_truly,
     assert_returns_as_saved,

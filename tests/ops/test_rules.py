@@ -346,3 +346,25 @@ def test_many_stars_dont_take_for_ever():
 def test_an_empty_file_is_not_taken_for_no_rules(typed):
     with pytest.raises(ckptfmt.InvalidFileError, match="no rules"):
         rules.read(typed(""))
+
+
+def test_a_replaced_weight_takes_its_slots_with_it():
+    checkpoint = Checkpoint(weights={"a": W, "b": W + 1}, optimizers=trained(b=W).optimizers)
+    result = converted(checkpoint, [Move("a", "b", [rules.Pad(6)], replace=True)])
+    assert (result.weights["b"].shape, dict(result.optimizers["main"].slots)) == ((6, 3), {})
+
+
+def test_a_pending_gradient_is_padded_with_zeros():
+    optimizer = Optimizer(slots={"a": {"grad": W}}, roles={"grad": "gradient"})
+    checkpoint = Checkpoint(weights={"a": W}, optimizers={"main": optimizer})
+    result = converted(checkpoint, [Move("a", steps=[rules.Pad(5, value=1)])])
+    assert (result.weights["a"][4, 0], result.optimizers["main"].slots["a"]["grad"][4, 0]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"),
+    [("f2", rules.Scale(1e9)), ("f2", rules.Pad(5, value=1e9)), ("i1", rules.Pad(5, value=300))],
+)
+def test_no_step_overflows_unnoticed(dtype, step):
+    with pytest.raises(RefusedError, match="overflows"):
+        converted(Checkpoint(weights={"a": W.astype(dtype)}), [Move("a", steps=[step])])

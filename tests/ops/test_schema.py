@@ -168,3 +168,7 @@ def test_every_real_checkpoint_meets_its_own_schema_in_any_format(corpus, check)
     for path in index:
         ckptfmt.convert(folder / path, native := io.BytesIO())
         assert check(native, ckptfmt.schema(folder / path)) == [], path
+
+
+def test_what_is_not_described_is_not_checked_but_a_misspelt_tie_is_found(check):
+    assert check(model(), 'step = true\n[ties]\nhed = "wte.weight"') == [("schema-tie", "hed")]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ckptfmt._model.errors import RefusedError, printable
+from ckptfmt._ops.handover.verdict import Handover
 from ckptfmt._ops.report import Report, counted
 from ckptfmt._ops.rules.moving import Change
 
@@ -33,6 +34,7 @@ class ResetReport(Report):
         missing: the target's tensors that the source has no value for.
         constants: the graph's tensors that owe nothing to the weights, and stay.
         changes: what the rules made of the source, before it was paired.
+        handovers: the verdict on each optimizer that goes to another framework.
         conflicts: whatever else stands in the way.
     """
 
@@ -43,6 +45,7 @@ class ResetReport(Report):
     missing: list[Item] = field(default_factory=list)
     constants: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    handovers: list[Handover] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

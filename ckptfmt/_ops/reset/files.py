@@ -76,7 +76,7 @@ def reset(
         elif file.source.left_out:
             raise RefusedError(
                 f"the target is {file.format.name}, and as {format.name} it would lose "
-                f"{file.source.left_out[0]}; give the output the target's suffix",
+                f"{file.source.left_out[0]}",
                 path=file.source.name,
             )
         io.write(result, destination, format, options)

@@ -17,12 +17,12 @@ from ckptfmt._ops.reset.policy import Policy
 from ckptfmt._ops.reset.sides import Side, resolve_map
 
 
-def pair(target: Checkpoint, source: Checkpoint, policy: Policy) -> tuple[Checkpoint, ResetReport]:
+def pair(target: Checkpoint, source: Checkpoint, policy: Policy, report: ResetReport) -> Checkpoint:
     """The target as it would be, which is of use only if the report shows nothing in the way.
 
     A weight that keeps its value is the very same Tensor in the result.
     """
-    return _Pairing(Side(target), Side(source), policy).run()
+    return _Pairing(Side(target), Side(source), policy, report).run()
 
 
 def _stale(optimizer: Optimizer) -> str:
@@ -32,15 +32,15 @@ def _stale(optimizer: Optimizer) -> str:
 
 
 class _Pairing:
-    def __init__(self, target: Side, source: Side, policy: Policy) -> None:
+    def __init__(self, target: Side, source: Side, policy: Policy, report: ResetReport) -> None:
         self._target, self._source, self._policy = target, source, policy
-        self._report = ResetReport()
+        self._report = report
         self._map = resolve_map(policy.map, source, target)
         self._mapped_away = {old.name for old, _ in self._map}
         # The name of a target's weight → the source's tensor that it takes.
         self._feeders: dict[str, Entry] = {}
 
-    def run(self) -> tuple[Checkpoint, ResetReport]:
+    def run(self) -> Checkpoint:
         target = self._target.checkpoint
         weights = self._weights()
         if not self._feeders:
@@ -57,7 +57,7 @@ class _Pairing:
             new = replaced.get(value._identity) if type(value) is Tensor else None
             return value if new is None else new._tagged(value._tags)
 
-        result = replace(
+        return replace(
             target,
             weights=weights,
             optimizers=optimizers,
@@ -65,7 +65,6 @@ class _Pairing:
             epoch=self._counter("epoch"),
             state=rebuild(target.state, ("state",), follow),
         )
-        return result, self._report
 
     def _weights(self) -> dict[str, Tensor]:
         weights = dict(self._target.checkpoint.weights)

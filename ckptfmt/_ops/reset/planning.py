@@ -8,6 +8,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._ops.handover.translating import translate
 from ckptfmt._ops.patterns import Patterns, literal
 from ckptfmt._ops.reset.account import Item, ResetReport
 from ckptfmt._ops.reset.graph_checks import check_against_graph
@@ -30,7 +31,14 @@ def plan(
         target = replace(target, weights={**target.weights, **merged})
         graph = graph.restricted(target.weights)
     outcome = engine.apply(source, rules)
-    result, report = pair(target, outcome.checkpoint, policy)
+    report = ResetReport()
+    values = outcome.checkpoint
+    if policy.optimizer == "carry":
+        values = translate(target, values, report)
+    if policy.extra == "ignore":
+        report.ignored.extend(report.extra)
+        report.extra.clear()
+    result = pair(target, values, policy, report)
     report.changes.extend(outcome.changes)
     report.ignored.extend(Item(name, "dropped") for name in outcome.dropped)
     _settle_stranded(outcome.stranded, policy, report)
@@ -38,6 +46,7 @@ def plan(
         report.warnings.append(
             "the rules are unproven; compare the result's outputs with the model's"
         )
+    report.warnings.extend(rules._caveats() if result.optimizers else ())
     _check_unchanged(rules, source, report)
     # What a rule left of a tied weight has been used, under its other name.
     spent = [

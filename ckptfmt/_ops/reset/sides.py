@@ -97,7 +97,7 @@ def unexplained(ours: Optimizer, theirs: Optimizer) -> str | None:
         return None
     return (
         f"The {sides[0]}'s accumulators depend on settings that its file doesn't record. "
-        f"Read the ONNX file with {needs[sides[0]]}"
+        f"Read it with {needs[sides[0]]}"
     )
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from ckptfmt._model.errors import CheckpointError, InvalidFileError
 from ckptfmt._ops import toml
+from ckptfmt._ops.rules.layouts import Layout
 from ckptfmt._ops.rules.rules import AddPrefix, Drop, Move, Rule, Rules, Select, StripPrefix
 from ckptfmt._ops.rules.steps import STEP_NAMES, STEPS, Step
 from ckptfmt._storage.source import blaming
@@ -64,7 +65,6 @@ def _rule(entry: Any) -> Rule:
     if "from" in table and not table.keys() & _SIMPLE.keys():
         steps = table.pop("steps", [])
         steps = [_step(step) for step in (steps if isinstance(steps, list) else [steps])]
-        table["source"] = table.pop("from")
         return replace(_build(Move, table), steps=steps)
     table.pop("evidence", None)
     if len(table) != 1 or not table.keys() <= _SIMPLE.keys():
@@ -79,7 +79,7 @@ def _step(entry: Any) -> Step:
     if len(table) != 1:
         raise InvalidFileError(f"each step is one table with one key, not {entry!r}")
     [(name, value)] = table.items()
-    arguments = [field.name for field in fields(STEPS[name])]
+    arguments = [_key(field.name) for field in fields(STEPS[name])]
     if not isinstance(value, dict):
         value = {} if value is True else {arguments[0] if arguments else name: value}
     try:
@@ -88,21 +88,26 @@ def _step(entry: Any) -> Step:
         raise InvalidFileError(f"{name}: {error.message}") from None
 
 
+def _key(field: str) -> str:
+    """Python can't call an argument `from`."""
+    return "from" if field == "source" else field
+
+
 def _build(cls: type[T], table: dict[str, Any]) -> T:
     """Make a dataclass from a table, checking each value against its field's type."""
     values = {}
     for field in fields(cls):  # type: ignore[arg-type]
-        if field.name in table:
-            value = table[field.name]
+        if (key := _key(field.name)) in table:
+            value = table[key]
             is_keyword = field.name in ("slots", "value") and isinstance(value, str)
             try:
                 values[field.name] = msgspec.convert(
                     value.lower() if is_keyword else value, field.type
                 )
             except msgspec.ValidationError as error:
-                raise InvalidFileError(f"{field.name} = {toml.text_of(value)}: {error}") from None
+                raise InvalidFileError(f"{key} = {toml.text_of(value)}: {error}") from None
         elif field.default is MISSING and field.default_factory is MISSING:
-            raise InvalidFileError(f"{field.name} is missing")
+            raise InvalidFileError(f"{key} is missing")
     return cls(**values)
 
 
@@ -131,6 +136,8 @@ def dumps(rules: Rules) -> str:
 
 def _step_entry(step: Any) -> Any:
     name, given = STEP_NAMES[type(step)], _given(step)
+    if isinstance(step, Layout):
+        return {name: {_key(field): value for field, value in given.items()}}
     if not given:
         return name
     first = fields(step)[0].name

@@ -33,6 +33,7 @@ def follow(
     if any(slots.keys() != first.keys() for _, slots in sources):
         raise CannotFollow("the weights that are joined have different slots")
     results: list[dict[str, Any]] = [{} for _ in range(count)]
+    steps = _plain(steps, weights)
     moves = [step for step in steps if not isinstance(step, Cast)]
     for slot in first:
         values, role = [slots[slot] for _, slots in sources], role_of(optimizer, slot)
@@ -40,7 +41,11 @@ def follow(
         if role in FACTORS and moves:
             made = [_transposed_factor(optimizer, first, role, weights, moves)]
         elif shapes == [weight.shape for weight in weights] and role != Role.STEP:
-            own = steps if role == Role.GRADIENT else [_for_role(s, role, settings) for s in moves]
+            # A gradient has its weight's dtype.
+            own = [
+                _for_slot(s, slot, role, settings)
+                for s in (steps if role == Role.GRADIENT else moves)
+            ]
             made = run(own, values, slot)
         elif not moves:
             made = values
@@ -53,18 +58,29 @@ def follow(
     return results
 
 
+def _plain(steps: Sequence[Step], tensors: list[Tensor]) -> list[Step]:
+    plain = []
+    for step in steps:
+        plain += step._plain(tensors)
+        tensors = run([step], tensors, "")
+    return plain
+
+
 def _is_scalar(value: Any) -> bool:
     return (
         value.size == 1 if isinstance(value, Tensor) else not isinstance(value, list | tuple | dict)
     )
 
 
-def _for_role(step: Step, role: str | None, settings: Mapping[str, Any]) -> Step:
+def _for_slot(step: Step, slot: str, role: str | None, settings: Mapping[str, Any]) -> Step:
     """New rows of a slot are as they would be in a new optimizer."""
-    if not isinstance(step, Pad) or role in _COPIES_OF_THE_WEIGHT:
+    if role in _COPIES_OF_THE_WEIGHT:
         return step
+    if not isinstance(step, Pad):
+        return step._for_gradients()
     start = settings.get("initial_accumulator_value", 0.0) if role == Role.SQUARED_SUM else 0.0
-    return replace(step, value=start)
+    # Rprop's steps start at the rate, and would never grow from zero.
+    return replace(step, value=settings.get("lr", start) if slot == "step_size" else start)
 
 
 def _transposed_factor(

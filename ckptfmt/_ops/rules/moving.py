@@ -30,6 +30,7 @@ class _Made:
     source: str
     rank: Rank
     kind: str | None
+    is_slot: bool
     role: str | None
     # optimizer → its group and rank there, and its slots
     training: dict[str, tuple[tuple[int | None, Rank], dict[str, Any]]] = field(
@@ -100,6 +101,7 @@ class Mover:
                 first,
                 (*draft.ranks.get(first, (len(draft.ranks),)), position),
                 draft.kinds.get(first),
+                key is not None,
                 key and draft.optimizers[key[0]].roles.get(key[2]),
             )
             for position, (name, tensor) in enumerate(zip(targets, results, strict=True))
@@ -182,6 +184,9 @@ class Mover:
             return
         for name in draft.tied(made.name) if is_taken else [made.name]:
             draft.put(name, made.tensor, draft.ranks[name] if is_taken else made.rank)
+            # The old slots are those of another weight, unless it gives way to one of them.
+            for own, optimizer in draft.optimizers.items() if not made.is_slot else ():
+                self.dropped += [slot_name(own, name, s) for s in optimizer.slots.pop(name, ())]
         if made.kind:
             draft.kinds[made.name] = made.kind
         for name, (member, slots) in made.training.items():

@@ -97,5 +97,9 @@ class Rules:
         if not all(isinstance(rule, Rule) for rule in self.rules):
             raise UsageError("rules must be those of ckptfmt.rules; a step goes inside a Move")
 
+    def _caveats(self) -> list[str]:
+        steps = (step for rule in self.rules if isinstance(rule, Move) for step in rule.steps)
+        return list(dict.fromkeys(step._caveat for step in steps if step._caveat))
+
     def _place(self, index: int) -> str:
         return self._places[index] if index < len(self._places) else f"rule {index + 1}"

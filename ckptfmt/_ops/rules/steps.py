@@ -1,5 +1,6 @@
 """What a rule can do to tensors. Nothing is read until the result is."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,11 +9,15 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from ckptfmt._model.arithmetic import cast, derived, widened
+from ckptfmt._model.arithmetic import cast, derived, rounded, widened
 from ckptfmt._model.checkpoint import fits
 from ckptfmt._model.dtypes import Array, DType, dtype_named
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tensor import Tensor, checked_shape, describe, filled
+
+# Every step by its name in a file, and the other way. A step enters these by being defined.
+STEPS: dict[str, Any] = {}
+STEP_NAMES: dict[type, str] = {}
 
 
 class Step:
@@ -20,6 +25,24 @@ class Step:
 
     # Whether it only moves elements about, so that an accumulator can do as its weight does.
     _rearranges: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        STEP_NAMES[cls] = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower().lstrip("_")
+        if not cls.__name__.startswith("_"):
+            STEPS[STEP_NAMES[cls]] = cls
+
+    @property
+    def _caveat(self) -> str | None:
+        """How it changes the course of training, although the slots follow."""
+        return None
+
+    def _plain(self, tensors: list[Tensor]) -> list["Step"]:
+        """The steps that it comes down to for these tensors."""
+        return [self]
+
+    def _for_gradients(self) -> "Step":
+        """What it does to a gradient, and to all that is gathered from gradients."""
+        return self
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         return [self._each(tensor) for tensor in tensors]
@@ -191,7 +214,13 @@ class Pad(Step):
 
         def pad(array: Array) -> Array:
             fill = widened(array).mean(axis, keepdims=True) if self.value == "mean" else self.value
-            return np.concatenate([array, np.broadcast_to(fill, added).astype(array.dtype)], axis)
+            return np.concatenate(
+                [
+                    array,
+                    np.broadcast_to(rounded(np.asarray(fill), tensor.dtype, "the padding"), added),
+                ],
+                axis,
+            )
 
         return derived(tensor.dtype, _resized(tensor, axis, self.length), pad, tensor)
 
@@ -216,7 +245,8 @@ class _Arithmetic(Step):
 
         def compute(*arrays: Array) -> Array:
             with np.errstate(all="ignore"):
-                return np.asarray(formula(*map(widened, arrays))).astype(tensors[0].dtype.numpy())
+                result = np.asarray(formula(*map(widened, arrays)))
+            return rounded(result, tensors[0].dtype, "a step's result")
 
         return derived(tensors[0].dtype, like.shape, compute, *tensors)
 
@@ -299,27 +329,6 @@ class FoldBatchNorm(_Arithmetic):
             self._compute(weight, folded_weight, weight, gamma, variance),
             self._compute(beta, folded_bias, beta, gamma, mean, variance, *bias),
         ]
-
-
-STEPS: dict[str, Any] = {
-    "cast": Cast,
-    "transpose": Transpose,
-    "reshape": Reshape,
-    "flip": Flip,
-    "slice": Slice,
-    "take": Take,
-    "reorder": Reorder,
-    "split": Split,
-    "concatenate": Concatenate,
-    "pad": Pad,
-    "broadcast": Broadcast,
-    "scale": Scale,
-    "add": Add,
-    "exp": Exp,
-    "fold_weight_norm": FoldWeightNorm,
-    "fold_batch_norm": FoldBatchNorm,
-}
-STEP_NAMES = {cls: name for name, cls in STEPS.items()}
 
 
 def run(steps: Sequence[Step], tensors: list[Tensor], name: str) -> list[Tensor]:

@@ -88,8 +88,11 @@ class _Checker:
     def ties(self) -> Iterator[Finding]:
         weights = self._checkpoint.weights
         for text, name in self._schema.ties.items():
-            for alias in _matching(Pattern(text), weights):
-                if name not in weights or weights[alias]._identity is not weights[name]._identity:
+            for alias in _matching(Pattern(text), weights) or [text]:
+                if (
+                    not {alias, name} <= weights.keys()
+                    or weights[alias]._identity is not weights[name]._identity
+                ):
                     yield finding("schema-tie", f"{alias!r} should be tied to {name!r}", alias)
 
     def optimizers(self) -> Iterator[Finding]:
@@ -108,7 +111,7 @@ class _Checker:
             if table.optimizer in optimizers:
                 yield from self._slots(table, described[table.optimizer])
         for name, optimizer in optimizers.items():
-            if name in wanted and name not in described:
+            if not wanted or (name in wanted and name not in described):
                 continue
             for parameter, slots in optimizer.slots.items():
                 for slot in slots if parameter not in self._extra else ():

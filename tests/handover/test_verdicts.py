@@ -1,0 +1,141 @@
+"""Every verdict is held to account against the real optimizers on both sides."""
+
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ckptfmt
+import ckptfmt.torch
+from ckptfmt import Checkpoint, Group, Optimizer
+from spec import tables
+
+PAIRS = [
+    "torch to keras",
+    "torch to optax",
+    "keras to torch",
+    "keras to optax",
+    "optax to torch",
+    "optax to keras",
+]
+WORDS = {"E": "exact", "C": "conditional", "A": "approximate", "N": "impossible"}
+# A letter for each of those pairs, and the row of the manual's matrix that says the same.
+EXPECTED = {
+    "sgd": ("CECCEC", "SGD with momentum, Nesterov or dampening"),
+    "nesterov": ("CECCEC", None),
+    "dampening": ("CECCEC", None),
+    "sgd with decay": ("NENNEN", "the same, with weight decay"),
+    "scheduled sgd": ("NENNEN", None),
+    "scheduled sgd, rate first": ("---E-E", None),
+    "adam": ("AEAAEA", "Adam"),
+    "adam with decay": ("NENNEN", "Adam with weight decay"),
+    "adamw": ("AEAAEA", "AdamW"),
+    "scheduled adamw": ("-E--E-", None),
+    "amsgrad": ("ANANNN", "AMSGrad"),
+    "amsgrad, uncorrected": ("AAAEAE", "AMSGrad, `bias_correction_nu=False` in optax"),
+    "adamax": ("AEAAEA", "Adamax"),
+    "rmsprop": ("AEAEAE", "RMSprop, centered or not"),
+    "centered rmsprop with momentum": ("ACAEAE", "the same, with momentum"),
+    "adagrad": ("AAEEEE", "Adagrad"),
+    "adadelta": ("EEEEEE", "Adadelta"),
+    "lion": ("---E-E", "Lion"),
+    "nadam": ("NNNNNN", None),
+}
+CASES = {
+    f"{name}: {pair}": WORDS[letter]
+    for name, (letters, _) in EXPECTED.items()
+    for pair, letter in zip(PAIRS, letters, strict=True)
+    if letter != "-"
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    command = [sys.executable, Path(__file__).with_name("frameworks.py")]
+    done = subprocess.run(
+        command, cwd=tmp_path_factory.mktemp("runs"), stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(done.stdout)
+
+
+@pytest.mark.xdist_group("handover")
+@pytest.mark.parametrize("case", CASES)
+def test_the_verdict_holds(results, case):
+    result = results[case]
+    assert result["verdict"] == CASES[case], result
+    if result["verdict"] == "impossible":
+        assert "--optimizer fresh" in result["message"]
+    elif result["verdict"] == "approximate":
+        assert result["stated"] / 30 < result["first"] <= result["stated"]
+    else:
+        assert result["last"] < 1e-10 < 1e-4 < result["moved"]
+
+
+def test_the_tables_are_current_and_say_what_the_optimizers_do():
+    assert all(path.read_text("utf-8") == text for path, text in tables.pages().items())
+    letters = {"exact": "E", "exact¹": "C", "approx.": "A", "approx.¹": "A", "no": "N", "-": "-"}
+    matrix = {name: "".join(map(letters.get, row)) for name, *row in tables.matrix()[1:]}
+    assert matrix == {row: own for own, row in EXPECTED.values() if row}
+
+
+def in_keras(**settings):
+    weights = {"weight": np.ones((2, 2), "f4"), "bias": np.ones(2, "f4")}
+    settings = {
+        "learning_rate": 0.5,
+        "beta_1": 0.8,
+        "beta_2": 0.9,
+        "epsilon": 0.0,
+        "weight_decay": 0.25,
+    } | settings
+    optimizer = Optimizer(
+        algorithm="adamw",
+        variant={"framework": "keras", "fixed_slots": True},
+        groups=[Group(list(weights), settings)],
+        step=3,
+        slots={name: {"momentum": value, "velocity": value} for name, value in weights.items()},
+        roles={"momentum": "first_moment", "velocity": "second_moment"},
+    )
+    return Checkpoint(weights=weights, optimizers={"main": optimizer}, step=3)
+
+
+def in_torch(**bias_settings):
+    model = torch.nn.Linear(2, 2)
+    return model, torch.optim.AdamW(
+        [{"params": [model.weight]}, {"params": [model.bias], **bias_settings}]
+    )
+
+
+def test_a_live_optimizer_that_differs_is_pointed_out_and_an_exempt_group_stays_so():
+    model, optimizer = in_torch(weight_decay=0)
+    with pytest.warns(ckptfmt.CheckpointWarning, match="built with lr=0.001, not 0.5"):
+        [handover] = ckptfmt.torch.restore(in_keras(), model, optimizer).report.handovers
+    assert (handover.verdict, handover.settings["betas"]) == ("exact", (0.8, 0.9))
+    assert [(g["lr"], g["weight_decay"]) for g in optimizer.param_groups] == [(0.5, 0.25), (0.5, 0)]
+    assert optimizer.state[model.bias]["step"] == 3
+
+
+def to_keras(model, optimizer):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    ckptfmt.save(in_keras(), target := io.BytesIO())
+    return ckptfmt.reset(target, ckptfmt.torch.capture(model, optimizer), None)
+
+
+def test_groups_may_differ_only_in_having_decay():
+    [handover] = to_keras(*in_torch(weight_decay=0)).handovers
+    assert handover.conditions == ["the target exempts 'bias' from weight decay"]
+    with pytest.raises(ckptfmt.RefusedError, match="groups differ"):
+        to_keras(*in_torch(lr=0.1))
+
+
+def test_parameters_with_different_counts_are_refused():
+    model, optimizer = in_torch()
+    model.bias.grad = torch.ones(2)
+    optimizer.step()
+    with pytest.raises(ckptfmt.RefusedError, match="no one count"):
+        to_keras(model, optimizer)
