@@ -119,6 +119,22 @@ def test_a_live_optimizer_that_differs_is_pointed_out_and_an_exempt_group_stays_
     assert optimizer.state[model.bias]["step"] == 3
 
 
+def test_a_setting_that_one_framework_has_is_refused_on_either_side():
+    with pytest.raises(ckptfmt.RefusedError, match="torch's maximize"):
+        ckptfmt.torch.restore(in_keras(), *in_torch(maximize=True))
+    with pytest.raises(ckptfmt.RefusedError, match="keras's ema_overwrite_frequency"):
+        ckptfmt.torch.restore(in_keras(ema_overwrite_frequency=5), *in_torch())
+
+
+@pytest.mark.filterwarnings("ignore::ckptfmt.CheckpointWarning")
+def test_what_keras_does_to_gradients_is_a_condition():
+    source = in_keras(clipnorm=1.0, gradient_accumulation_steps=4)
+    [handover] = ckptfmt.torch.restore(source, *in_torch()).report.handovers
+    assert str(handover).endswith(
+        "if both sides clip their gradients alike and both sides accumulate their gradients alike"
+    )
+
+
 def to_keras(model, optimizer):
     model(torch.ones(2)).sum().backward()
     optimizer.step()

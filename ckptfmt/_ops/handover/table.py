@@ -143,6 +143,6 @@ OPTAX_DECAYS = {"adamw": 1e-4, "adamaxw": 1e-4, "lion": 1e-3}
 # Settings that change the update, and that no other framework has. They must be off.
 PECULIAR = {
     "torch": ("maximize", "lr_decay"),
-    "keras": (),
+    "keras": ("ema_overwrite_frequency",),
     "optax": ("eps_root", "bias_correction"),
 }

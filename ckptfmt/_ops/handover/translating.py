@@ -26,7 +26,11 @@ from ckptfmt._ops.rules.steps import Add, Scale, Step, run
 _WAY_OUT = (
     "--optimizer fresh starts the target's anew, and --optimizer ignore takes the weights alone."
 )
-_CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
+# What Keras's optimizer does, and elsewhere the loop or the chain.
+_DONE_OUTSIDE = {
+    "clip": ("clipnorm", "global_clipnorm", "clipvalue"),
+    "accumulate": ("gradient_accumulation_steps",),
+}
 
 
 def translate(target: Checkpoint, source: Checkpoint, report: ResetReport) -> Checkpoint:
@@ -77,6 +81,8 @@ class _Translation:
         self._rule, self._undecayed = self._one_rule()
         self._declared = ours.groups[0].hyperparameters if ours.groups else {}
         framework = ours.variant["framework"]
+        for group in ours.groups:
+            update_rule.refuse_peculiar(framework, group.hyperparameters)
         self._adapted: Adaptation = adapt(
             self._rule, framework, ours.algorithm or "", self._declared
         )
@@ -169,9 +175,10 @@ class _Translation:
         adapted, conditions = self._adapted, list(self._adapted.conditions)
         if self._undecayed:
             conditions.append(f"the target exempts {some(self._undecayed)} from weight decay")
-        for side in (self._theirs, self._ours):
-            if any(group.hyperparameters.get(key) for group in side.groups for key in _CLIPPING):
-                conditions.append("both sides clip their gradients alike")
+        groups = [*self._theirs.groups, *self._ours.groups]
+        for verb, keys in _DONE_OUTSIDE.items():
+            if any(group.hyperparameters.get(key) for group in groups for key in keys):
+                conditions.append(f"both sides {verb} their gradients alike")
         if self._step is None and self._rule.is_scheduled:
             conditions.append(
                 "the schedule goes on from the right update, which the source doesn't record"

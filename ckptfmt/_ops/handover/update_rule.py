@@ -78,11 +78,15 @@ def family_of(optimizer: Optimizer) -> str:
     return FAMILIES[name]
 
 
+def refuse_peculiar(framework: str, settings: Mapping[str, Any]) -> None:
+    if odd := [key for key in PECULIAR[framework] if settings.get(key)]:
+        raise Impossible(f"no other framework has {framework}'s {odd[0]}")
+
+
 def read(optimizer: Optimizer, settings: Mapping[str, Any]) -> UpdateRule:
     framework, algorithm = optimizer.variant["framework"], family_of(optimizer)
     form, name = ALGORITHMS[algorithm][framework], optimizer.algorithm or ""
-    if odd := [key for key in PECULIAR[framework] if settings.get(key)]:
-        raise Impossible(f"no other framework has {framework}'s {odd[0]}")
+    refuse_peculiar(framework, settings)
     stated = {own: number(settings, key) for own, (key, _) in form.settings.items()}
     values = {
         own: form.settings[own][1] if value is None else value for own, value in stated.items()
