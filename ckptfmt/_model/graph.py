@@ -7,6 +7,9 @@ from typing import Literal
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.tensor import Tensor
 
+# Buffers that no graph's result owes anything to, or that are the same in every checkpoint.
+BOOKKEEPING = ("num_batches_tracked", "position_ids")
+
 
 @dataclass(frozen=True)
 class Use:
@@ -46,6 +49,8 @@ class Place:
         folded_from: the parameters that the exporter says it was computed from.
         is_merged: whether the graph has no tensor for it yet, because the exporter merged it
             with an equal one or left it out. It gets one when its value comes to differ.
+        operations: the torch functions that the exporter says it computed it with.
+        is_named: whether someone chose a constant's name, so that it may be a weight after all.
     """
 
     tensor: Tensor
@@ -53,6 +58,8 @@ class Place:
     uses: tuple[Use, ...] = ()
     folded_from: tuple[str, ...] = ()
     is_merged: bool = False
+    operations: tuple[str, ...] = ()
+    is_named: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,16 @@ class Graph:
         digest: of its structure. A reset doesn't change it.
         parameters: the names of all that the exporter was given to store, where it says.
         doubts: the name of a place → why no new value for it can be right.
+        is_optimized: whether a runtime has rewritten it, folding and merging without a record.
+        scalars: the floating-point numbers that are written into its nodes, and are no places.
     """
 
     digest: str
     places: Mapping[str, Place]
     parameters: frozenset[str] = frozenset()
     doubts: Mapping[str, str] = field(default_factory=dict)
+    is_optimized: bool = False
+    scalars: frozenset[float] = frozenset()
 
     def restricted(self, weights: Container[str]) -> "Graph":
         """Without the places that hold an optimizer's state, which are no weights."""

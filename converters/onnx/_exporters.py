@@ -11,6 +11,8 @@ _CALL = "pkg.torch.onnx.fx_node"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
+_LOOKUPS = {"embedding", "index", "index_select", "gather"}
+_ARITHMETIC = re.compile(r"(add|r?sub|mul|div)(_\d+)?")
 
 # An ATen function → the ONNX operator and input that an argument ends up at → its position.
 _ARGUMENTS: dict[str, dict[tuple[str, int], int]] = {
@@ -36,6 +38,7 @@ class Call:
     arguments: tuple[str | None, ...] = ()
     parameters: tuple[str, ...] = ()
     last_number: float | None = None
+    transients: tuple[str, ...] = ()
 
     def owner(self, op: str, index: int) -> str | None:
         position = _ARGUMENTS.get(self.function, {}).get((op, index), len(self.arguments))
@@ -48,6 +51,7 @@ class Provenance:
     Attributes:
         stored: the names of the parameters and persistent buffers that the exporter was given.
         transient: the names of its other tensors, which no checkpoint has.
+        is_optimized: whether onnxruntime saved the graph, which lists its private domains then.
     """
 
     def __init__(self, model: ModelProto) -> None:
@@ -58,7 +62,12 @@ class Provenance:
             line[0]: line[2] for line, kept in zip(lines, is_stored, strict=True) if kept
         }
         self.stored = frozenset(self._names.values())
-        self.transient = frozenset(line[2] for line in lines) - self.stored
+        self._transients = {line[0]: line[2] for line in lines if line[2] not in self.stored}
+        self.transient = frozenset(self._transients.values())
+        self._graph = model.graph
+        self.is_optimized = model.producer_name == "onnxruntime.transformers" or any(
+            opset.domain == "com.microsoft.nchwc" for opset in model.opset_import
+        )
         self.is_torch = model.producer_name == "pytorch"
         self._values = {value.name: _metadata(value) for value in model.graph.value_info}
         self._marks_originals = any(_ORIGINAL_NAME in own for own in self._values.values())
@@ -67,6 +76,28 @@ class Provenance:
         """The parameters that a tensor was computed from; None if the exporter doesn't say."""
         listed = self._values.get(name, {}).get(_FOLDED_FROM)
         return None if listed is None else tuple(n for n in _quoted(listed) if n in self.stored)
+
+    def operations(self, name: str) -> tuple[str, ...]:
+        """A folded tensor, and each step on the way to it, is named for its function."""
+        if not self.folded_from(name):
+            return ()
+        listed = [*_quoted(self._values.get(name, {}).get(_FOLDED_FROM, "")), name]
+        steps = [n for n in listed if n not in self.stored and n not in self.transient]
+        found = [re.sub(r"_\d+$", "", n) for n in steps if not n.startswith(("val_", "scalar_"))]
+        # Of a lookup's steps, any but the last may have served to compute the indices.
+        if _LOOKUPS.intersection(found):
+            found = found[-1:] * (not name.startswith("val_"))
+        return tuple(dict.fromkeys(found))
+
+    def deleted_arithmetic(self) -> bool:
+        """Whether the graph speaks of a sum or a product that it doesn't have."""
+        present = {tensor.name for tensor in self._graph.initializer}
+        mentioned: set[str] = set()
+        for node in self._graph.node:
+            names = re.findall(r"%(\w+)", _metadata(node).get(_CALL, ""))
+            present.update(names[:1])
+            mentioned.update(names, node.output if names else ())
+        return any(_ARITHMETIC.fullmatch(str(name)) for name in mentioned - present)
 
     def was_rewritten(self, name: str) -> bool:
         """Whether a tensor took over a parameter's name, without the mark of being one."""
@@ -81,11 +112,13 @@ class Provenance:
         function = re.sub(r"^conv.*", "conv", re.sub(r".*batch_norm.*", "batch_norm", found[1]))
         arguments = re.sub(r"\[[^\]]*\]", "[]", found[2]).split(", ")
         number = re.fullmatch(r"\d+\.?\d*(e-?\d+)?", arguments[-1])
+        named = re.findall(r"%(\w+)", found[2])
         return Call(
             function,
             tuple(self._names.get(argument.lstrip("%")) for argument in arguments),
-            tuple(self._names[n] for n in re.findall(r"%(\w+)", found[2]) if n in self._names),
+            tuple(self._names[n] for n in named if n in self._names),
             float(number[0]) if number else None,
+            tuple(self._transients[n] for n in named if n in self._transients),
         )
 
 

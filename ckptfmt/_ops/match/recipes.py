@@ -1,11 +1,13 @@
 """A recipe for a place, and how well it rebuilds it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ckptfmt._model.arithmetic import widened
+from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.tensor import Tensor, same_bits
 from ckptfmt._ops.rules.steps import Cast, Step, run
@@ -44,7 +46,9 @@ class Recipe:
             else replace(self, steps=(*self.steps, Cast(place.dtype)))
         )
 
-    def error(self, weights: Weights, place: Tensor) -> float:
+    def error(
+        self, weights: Weights, place: Tensor, overall: Callable[[Array], Any] = np.max
+    ) -> float:
         """Up to 1, the recipe rebuilds the place. Only arithmetic may miss by a bit."""
         try:
             made = self.make(weights)
@@ -57,9 +61,12 @@ class Recipe:
             if error.rule:  # Damage, as opposed to a cast that overflows.
                 raise
             return np.inf
-        bits = min(tensor.dtype.bits for tensor in (place, weights[self.sources[0]]))
-        rounding = 2.0**-23 if bits >= 32 else 2.0**-8
+        rounding = max(_rounding(tensor.dtype) for tensor in (place, weights[self.sources[0]]))
         scale = np.abs(theirs) + np.abs(theirs).mean() + np.finfo(np.float32).tiny
         with np.errstate(all="ignore"):
-            worst = np.nan_to_num(np.abs(ours - theirs) / scale, nan=np.inf).max()
-        return float(worst) / (_ROUNDINGS * rounding)
+            miss = overall(np.nan_to_num(np.abs(ours - theirs) / scale, nan=np.inf))
+        return float(miss) / (_ROUNDINGS * rounding)
+
+
+def _rounding(dtype: DType) -> float:
+    return 2.0 ** (-23 if dtype.bits >= 32 else -11 if dtype is DType.FLOAT16 else -8)

@@ -21,7 +21,8 @@ from ckptfmt._ops.rules import steps
 from ckptfmt._ops.rules.steps import Step
 
 _EVIDENCE = "the values"
-_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5, 1e-2, 1e-7, 1e-8)
+FITTED = "the values, with a factor that may depend on the weights"
+EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5, 1e-2, 1e-7, 1e-8)
 _HIGHEST_PERMUTED_RANK = 5
 
 
@@ -97,7 +98,7 @@ class Values:
                         self._head(name)[:per_filter], ours
                     ):
                         for norm in self._loose_norms:
-                            for eps in _EPSILONS:
+                            for eps in EPSILONS:
                                 yield structure.fused(
                                     self._weights, name, norm, eps, use, _EVIDENCE
                                 )
@@ -157,7 +158,7 @@ class Values:
                 if magnitude is not None and magnitude in self._weights:
                     yield Recipe((name, magnitude), (steps.FoldWeightNorm(), *moves), _EVIDENCE)
                 elif ours.size > 4 and (factor := _factor(theirs, ours)):
-                    yield Recipe((name,), (steps.Scale(float(f"{factor:.9g}")), *moves), _EVIDENCE)
+                    yield Recipe((name,), (steps.Scale(float(f"{factor:.9g}")), *moves), FITTED)
 
 
 def _transpose(axes: tuple[int, ...]) -> Step:

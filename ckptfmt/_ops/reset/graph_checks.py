@@ -1,11 +1,11 @@
 """What pairing by name gets wrong in an exported graph, whatever `--extra` and `--missing` say."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.errors import some
-from ckptfmt._model.graph import Graph
-from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.graph import BOOKKEEPING, Graph
+from ckptfmt._model.tensor import Tensor, same_bits
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.rules.engine import Outcome
 
@@ -37,8 +37,13 @@ def check_against_graph(
     unused = {
         name: tensor
         for name, tensor in weights.items()
-        if tensor._identity not in used and tensor.dtype.inexact and not may_ignore(name)
+        if tensor._identity not in used and not name.endswith(BOOKKEEPING) and not may_ignore(name)
     }
+    left = [name for name in report.constants if not may_keep(name)]
+
+    def changes(name: str) -> bool:
+        return fed[name] not in weights or not same_bits(weights[fed[name]], places[name].tensor)
+
     quantized = [name for name, place in places.items() if place.kind == "quantized"]
     if stale := [
         n for n in quantized if n in unset or (n in fed and _is_cast(n, fed[n], graph, weights))
@@ -59,12 +64,22 @@ def check_against_graph(
             name for name in unused if name in graph.parameters
         ],
         "may be in the graph as constants": _shaped_like_constants(graph, report.constants, unused),
+        "are constants that equal a weight, and may be a fixed copy of it or the weight itself": [
+            name for name in left if any(map(changes, _equals(graph, name, fed)))
+        ],
+        "may have been merged or folded when onnxruntime optimized the graph": [
+            *(name for name in unset if places[name].kind == "weight"),
+            *unused,
+        ]
+        * graph.is_optimized,
     }
     doubts = [
         f"{name!r} can't be renewed: {graph.doubts[name]}."
         for name in fed
-        if name in graph.doubts and not may_keep(name)
+        if name in graph.doubts and not may_keep(name) and changes(name)
     ]
+    if named := [name for name in left if places[name].is_named]:
+        report.warnings.append(f"the source has no {some(named)}, taken to be constant")
     found = [f"{some(names, 100)} {reason}." for reason, names in reasons.items() if names]
     report.conflicts.extend([*doubts, *found, *[_TO_MATCH] * bool(found and not stale)])
 
@@ -85,12 +100,23 @@ def _fused(graph: Graph, by_name: list[str], unused: Mapping[str, Tensor]) -> li
     ]
 
 
+def _equals(graph: Graph, constant: str, names: Iterable[str]) -> list[str]:
+    tensor = graph.places[constant].tensor
+    if graph.parameters or not tensor.dtype.inexact or is_uniform(tensor):
+        return []
+    return [name for name in names if same_bits(graph.places[name].tensor, tensor)]
+
+
 def _shaped_like_constants(
     graph: Graph, constants: list[str], unused: Mapping[str, Tensor]
 ) -> list[str]:
-    """The legacy exporter makes a constant of a parameter that is read through `.data`."""
+    """The legacy exporter makes a constant of a parameter that is read by `.data` or `.item()`."""
     if graph.parameters or not unused:
         return []
     tensors = [graph.places[name].tensor for name in constants]
-    sizes = {t.size for t in tensors if t.dtype.inexact and not is_uniform(t)}
-    return [name for name, tensor in unused.items() if tensor.size in sizes]
+    sizes = {t.size for t in tensors if t.dtype.inexact and (t.size == 1 or not is_uniform(t))}
+    sizes |= {1} if graph.scalars else set()
+    shapes = {t.shape for t in tensors if t.dtype.inexact}
+    return [
+        n for n, t in unused.items() if t.dtype.inexact and (t.size in sizes or t.shape in shapes)
+    ]
