@@ -20,7 +20,7 @@ from ckptfmt.converters.hdf5._contents import Contents
 from ckptfmt.converters.keras import _algorithms, _classes
 from ckptfmt.converters.keras._algorithms import ACCUMULATION, PRODUCT
 from ckptfmt.converters.keras._layout import LEGACY, NAME, TEXTS, VARIABLES, part_of, unwrapped
-from ckptfmt.converters.keras._optimizers import PENDING_BATCHES
+from ckptfmt.converters.keras._optimizers import PENDING_BATCHES, RATE
 from ckptfmt.converters.keras._order import Unit, owners
 
 _MODEL, _OPTIMIZER, _TOP_LEVEL = "model_weights", "optimizer_weights", "top_level_model_weights"
@@ -147,6 +147,8 @@ class LegacyReader:
             del shared[counters[-1]]
             if batches := as_counter(settings.get(ACCUMULATION)):
                 step, shared[PENDING_BATCHES] = divmod(step, batches)
+        if rates := [name for name in shared if name.endswith(f"/{RATE}")]:
+            shared[RATE] = shared.pop(rates[-1])  # Its prefix is numbered by the process.
         products = [name for name in shared if _PRODUCT.search(name)]
         if algorithm == "nadam" and slots and len(products) == 1:
             product = shared.pop(products[0])

@@ -22,7 +22,7 @@ from ckptfmt.converters.keras._order import owners
 # Keys of the shared state.
 RATE = "learning_rate"
 PENDING_BATCHES = "accumulated_batches"
-_SCALER = ("scaler_iteration", "scaler_learning_rate", "scaler_step_counter", "loss_scale")
+SCALER = ("scaler_iteration", "scaler_learning_rate", "scaler_step_counter", "loss_scale")
 # The settings that are no switches.
 _ASSUMABLE = {"momentum": ((int, float), "a number"), ACCUMULATION: ((int,), "a whole number")}
 
@@ -185,7 +185,7 @@ class OptimizerReader:
             own, copies = outer[: -len(copied)], outer[-len(copied) :]
             if [t.shape for _, t in copies] == [t.shape for _, t in copied]:
                 places |= {a: places[b] for (a, _), (b, _) in zip(copies, copied, strict=True)}
-                for key, variable in zip(_SCALER, own, strict=False):
+                for key, variable in zip(SCALER, own, strict=False):
                     self._share(key, *variable)
         for dataset, tensor in node.all_variables():
             if dataset not in places:

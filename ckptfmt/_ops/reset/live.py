@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Optim
 from ckptfmt._ops.rules.files import RulesLike, as_rules
 from ckptfmt._storage.files import Location
 
-# A library, its class, and our module with an `open_model` for it. The object's own library
-# is already imported, so none is imported just to ask.
+# A library, its class, and our module with an `open_model` for it, or with a `reset_model` if what
+# the object holds depends on the source. The object's own library is already imported, so none is
+# imported just to ask. A Keras layer may be a torch module too.
 _ADAPTERS = [
     ("onnx", "ModelProto", "ckptfmt.converters.onnx._memory"),
+    ("keras", "Layer", "ckptfmt.keras._restore"),
     ("torch.nn", "Module", "ckptfmt.torch._apply"),
 ]
 
@@ -35,15 +37,18 @@ def reset_weights(
     map: NameMap = (),
     rules: RulesLike = None,
 ) -> ResetReport:
-    """Give an `onnx.ModelProto`, a torch module or a dict of arrays the source's values, in place.
+    """Give an `onnx.ModelProto`, a torch or Keras model or a dict of arrays the source's values.
 
-    The arguments are those of `reset`. After any error the target is as it was.
+    It is changed in place. The arguments are those of `reset`. After any error it is as it was.
     """
     policy = Policy(
         optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
     )
-    live = _open(target)
+    adapter = _adapter(target)
     with io.opened(source) as (values, notes):
+        if hasattr(adapter, "reset_model"):
+            return cast(ResetReport, adapter.reset_model(target, values, notes, policy))
+        live: Live = adapter.open_model(target) if adapter else _open_arrays(target)
         result, report = plan(live.checkpoint, values, policy, live.graph)
         report.notes.extend(notes)
         require_success(report)
@@ -51,13 +56,13 @@ def reset_weights(
     return report
 
 
-def _open(target: Any) -> Live:
+def _adapter(target: Any) -> Any:
+    """None for a dict of arrays."""
     for library, cls, adapter in _ADAPTERS:
-        if library in sys.modules and isinstance(target, getattr(sys.modules[library], cls)):
-            live: Live = import_module(adapter).open_model(target)
-            return live
+        if isinstance(target, getattr(sys.modules.get(library), cls, ())):
+            return import_module(adapter)
     if isinstance(target, Mapping):
-        return _open_arrays(target)
+        return None
     raise UsageError(
         f"a {type(target).__name__} cannot be reset in place; for a file, use ckptfmt.reset"
     )

@@ -1,0 +1,208 @@
+"""Matching a checkpoint to a live run, and changing the run whole or not at all."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import RefusedError, UsageError, warn
+from ckptfmt._ops import io
+from ckptfmt._ops.live.restoring import HyperparameterPolicy, Restored, opened, restore_policy
+from ckptfmt._ops.manager.folder import Manager
+from ckptfmt._ops.reset.account import ResetReport, require_success
+from ckptfmt._ops.reset.carry import counterparts
+from ckptfmt._ops.reset.planning import plan
+from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
+from ckptfmt._ops.rules.files import RulesLike
+from ckptfmt._storage.files import Location
+from ckptfmt.converters.keras._optimizers import RATE
+from ckptfmt.keras import _aligning, _loading, _objects
+from ckptfmt.keras._optimizers import LiveOptimizer
+from ckptfmt.keras._run import Run
+from ckptfmt.keras._state import SavedState
+from ckptfmt.keras._variables import Undo, undone_on_error, write
+
+
+def restore(
+    source: Location | Checkpoint | Manager,
+    model: Any,
+    optimizers: Any = None,
+    *,
+    optimizer: Any = None,
+    extra: ExtraPolicy = "error",
+    missing: MissingPolicy = "error",
+    map: NameMap = (),
+    rules: RulesLike = None,
+    hyperparameters: HyperparameterPolicy = "restore",
+    bind: Literal["position"] | None = None,
+    global_rng: bool | None = None,
+    verify: bool = True,
+    assume: io.Assume = None,
+    **objects: Any,
+) -> Restored:
+    """Put a saved run, in any format, into live objects. After a refusal they are as they were.
+
+    Build and compile the model first. Its optimizer is built here.
+
+    Args:
+        source: a path, a binary file object, a Checkpoint, or a Manager for its newest.
+        optimizers: an optimizer, or a list or dict of them; by default, those the model holds.
+        optimizer: "carry" (the default), "ignore" or "fresh", as for `ckptfmt.reset`. The
+            optimizer itself may be passed by this name too, as it is to `save`.
+        extra, missing, map, rules: as for `ckptfmt.reset`.
+        hyperparameters: "keep" leaves the live learning rate and the like alone.
+        bind: for a Keras file that doesn't tell whose slots it holds: "position" pairs them with
+            the live ones in order, as Keras does.
+        global_rng: whether to restore the global generators; by default, only with "carry".
+    """
+    if not isinstance(optimizer, str | None):
+        if optimizers is not None:
+            raise UsageError("the optimizer was passed twice")
+        optimizers, optimizer = optimizer, None
+    if bind not in (None, "position"):
+        raise UsageError(f"bind is {bind!r}, not 'position' or None")
+    policy = restore_policy(
+        optimizer=optimizer,
+        extra=extra,
+        missing=missing,
+        map=map,
+        rules=rules,
+        hyperparameters=hyperparameters,
+    )
+    if global_rng is None:
+        global_rng = policy.optimizer == "carry"
+    run = Run(model, optimizers, objects)
+    with opened(source, verify=verify, assume=assume) as (saved, notes), undone_on_error() as undo:
+        change = _Change(run, saved, notes, policy, undo, by_position=bind is not None)
+        state = SavedState(run, saved, policy, global_rng, change.report)
+        require_success(change.report)
+        state.load(undo)
+        change.apply(undo)
+    for message in change.report.warnings:
+        warn(message)
+    return Restored(saved.step, saved.epoch, state.rest, change.report)
+
+
+def reset_model(model: Any, source: Checkpoint, notes: list[str], policy: Policy) -> ResetReport:
+    """For `reset_weights`: a restore that moves no state."""
+    with undone_on_error() as undo:
+        change = _Change(Run(model, None, {}), source, notes, policy, undo, by_position=False)
+        require_success(change.report)
+        change.apply(undo)
+    return change.report
+
+
+class _Change:
+    """What becomes of a run's weights and optimizers."""
+
+    def __init__(
+        self,
+        run: Run,
+        saved: Checkpoint,
+        notes: list[str],
+        policy: Policy,
+        undo: Undo,
+        *,
+        by_position: bool,
+    ) -> None:
+        self._run, notes = run, list(notes)
+        undo.append(partial(_objects.set_global_generators, _objects.global_generators()))
+        if not (policy.rules.rules or policy.map):  # They speak of the names as the file has them.
+            classes = {name for model in run.models.values() for name in model.classes}
+            saved = _aligning.renumbered(saved, run.checkpoint({}), classes, notes)
+        self._twins = [
+            (own, _loading.unbuilt_twin(name, own))
+            for name, own in run.optimizers.items()
+            if policy.optimizer == "fresh" and own.built
+        ]
+        if policy.optimizer == "carry":
+            _build_optimizers(run, saved, undo)
+        live = {} if policy.optimizer == "fresh" else run.open_optimizers()
+        current = run.checkpoint(live)
+        if policy.optimizer == "carry":
+            saved = _bound(saved, current, live, by_position)
+        result, self.report = plan(current, saved, policy)
+        self.report.notes.extend(notes)
+        _excuse_rates(self.report, current, saved)
+        self._loadings = [
+            _loading.Loading(own, result.optimizers[name], policy.keep_hyperparameters, self.report)
+            for name, own in live.items()
+            if result.optimizers[name] is not own.view
+        ]
+        self._writes = [
+            (tensor, run.weights[name])
+            for name, tensor in result.weights.items()
+            if tensor is not current.weights[name]
+        ]
+
+    def apply(self, undo: Undo) -> None:
+        for loading in self._loadings:
+            loading.set_attributes(undo)
+        write([*self._writes, *(pair for loading in self._loadings for pair in loading.writes)])
+        for optimizer, twin in self._twins:
+            write(_loading.initial_values(optimizer, twin))
+        if any(loading.settings for loading in self._loadings):
+            # A step that has been traced has the old settings in it.
+            for model in self._run.models.values():
+                if getattr(model.live, "train_function", None) is not None:
+                    model.live.make_train_function(force=True)
+
+
+def _build_optimizers(run: Run, saved: Checkpoint, undo: Undo) -> None:
+    """Keras makes the slots at the first step, and until then has nowhere to put them."""
+    unbuilt = {name: own for name, own in run.optimizers.items() if not own.built}
+    sources = counterparts(run.checkpoint(run.open_optimizers()), saved) if unbuilt else {}
+    models = [model.live for model in run.models.values()]
+    for name, optimizer in unbuilt.items():
+        theirs = saved.optimizers.get(sources.get(name, ""))
+        if theirs is not None and not theirs.parameters and not theirs.step:
+            continue  # It was saved before it was built.
+        compiled = [model for model in models if getattr(model, "optimizer", None) is optimizer]
+        named = theirs.parameters if theirs is not None else []
+        if compiled:
+            parameters = compiled[0].trainable_variables
+        elif len(run.optimizers) == 1:
+            # A model's own order is the one that a training loop will use.
+            listed = [*(v for m in models for v in m.trainable_variables), *run.weights.values()]
+            parameters = list({id(v): v for v in listed if v.trainable}.values())
+        elif theirs is None or (named and all(parameter in run.weights for parameter in named)):
+            parameters = [run.weights[parameter] for parameter in named]
+        else:
+            raise RefusedError(
+                f"it is not known which weights optimizer {name!r} trains; call its "
+                "build(variables) first"
+            )
+        _loading.build(optimizer, parameters, undo)
+
+
+def _bound(
+    saved: Checkpoint, current: Checkpoint, live: Mapping[str, LiveOptimizer], by_position: bool
+) -> Checkpoint:
+    optimizers = dict(saved.optimizers)
+    for name, source in counterparts(current, saved).items():
+        theirs = optimizers[source]
+        if theirs.variant.get("framework") != "keras":
+            continue
+        if not theirs.parameters and not live[name].view.slots:
+            # Plain SGD has no slots, so its file doesn't tell what it trains.
+            groups = [replace(group, parameters=list(saved.weights)) for group in theirs.groups]
+            optimizers[source] = replace(theirs, groups=groups)
+        if theirs.binding != "unbound":
+            continue
+        if not by_position:
+            raise RefusedError(
+                f"the file doesn't tell which weight each slot of optimizer {source!r} belongs to. "
+                'If the model is built as it was then, restore(..., bind="position") pairs them '
+                'in order, as Keras does; optimizer="fresh" takes the weights alone'
+            )
+        optimizers[source] = _aligning.bound_by_position(theirs, live[name])
+    return replace(saved, optimizers=optimizers)
+
+
+def _excuse_rates(report: ResetReport, current: Checkpoint, saved: Checkpoint) -> None:
+    """A rate is a variable only where it is no schedule, so it is judged as a hyperparameter."""
+    rates = {f"optimizers/{n}/shared/{RATE}" for n in (*current.optimizers, *saved.optimizers)}
+    for refused, allowed in ((report.extra, report.ignored), (report.missing, report.kept)):
+        allowed.extend(item for item in refused if item.name in rates)
+        refused[:] = [item for item in refused if item.name not in rates]
