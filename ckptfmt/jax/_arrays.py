@@ -1,0 +1,84 @@
+"""Between a pytree's leaves and tensors."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ckptfmt._model.blob import Generated
+from ckptfmt._model.dtypes import Array, from_numpy
+from ckptfmt._model.errors import UsageError
+from ckptfmt._model.tensor import Tensor, filled
+
+# What a tensor doesn't tell of its array. The tag of a typed key goes on to name its generator.
+WEAK, NUMPY, KEY = "weak", "numpy", "key "
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+
+
+def is_abstract(leaf: Any) -> bool:
+    """Whether it has a shape and no values, like an array that was donated."""
+    if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
+        return True
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def tag_of(leaf: Any) -> str | None:
+    if isinstance(leaf, np.ndarray):
+        return NUMPY
+    if _is_key(leaf):
+        names = []
+        jax.eval_shape(lambda key: names.append(str(jax.random.key_impl(key))), _shape_of(leaf))
+        return KEY + names[0]
+    return WEAK if getattr(leaf, "weak_type", False) else None
+
+
+def _is_key(leaf: Any) -> bool:
+    return is_array(leaf) and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _shape_of(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)  # type: ignore[no-untyped-call]
+
+
+def to_tensor(leaf: Any, name: str) -> Tensor:
+    """It stays on its device until it is read. An abstract array reads as zeros."""
+    if isinstance(leaf, np.ndarray):
+        return Tensor(leaf)
+    data = jax.eval_shape(jax.random.key_data, _shape_of(leaf)) if _is_key(leaf) else leaf
+    if (dtype := from_numpy(np.dtype(data.dtype))) is None:
+        raise UsageError(f"{name!r} is of {data.dtype}, which a checkpoint cannot hold")
+    if is_abstract(leaf):
+        return filled(dtype, data.shape, 0)
+
+    def fetch() -> Any:
+        return Tensor(jax.random.key_data(leaf) if _is_key(leaf) else leaf).chunks()
+
+    return Tensor._lazy(dtype, data.shape, Generated(dtype.nbytes(data.shape), fetch))
+
+
+def is_narrowed(dtype: np.dtype[Any]) -> bool:
+    """Whether JAX would cut it to 32 bits, as it does without a word unless x64 is enabled."""
+    return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
+
+
+def to_array(values: Array, tag: str | None, template: Any = None) -> Any:
+    """An array that lies where the template does."""
+    if tag == NUMPY or is_narrowed(values.dtype):
+        return values
+    sharding = getattr(template, "sharding", None)
+    # One that JAX was free to move stays so, or it could not meet the sharded ones.
+    place = sharding if getattr(template, "committed", True) else None
+    if tag is not None and tag.startswith(KEY):
+        key = jax.random.wrap_key_data(jnp.asarray(values), impl=tag.removeprefix(KEY))
+        return jax.device_put(key, place)
+    return jax.device_put(_weak(values) if tag == WEAK else values, place)
+
+
+def _weak(values: Array) -> Any:
+    """A weak float32 times a bfloat16 is a bfloat16, so training depends on this."""
+    weak = jnp.full(values.shape, np.zeros((), values.dtype).item())
+    return weak.at[...].set(values) if weak.dtype == values.dtype else values
