@@ -90,6 +90,16 @@ def test_a_frozen_twin_doesnt_stand_in_for_a_layer_that_was_trained_on(export, e
     assert case.error(rules=report.rules) < 1e-5
 
 
+def test_values_correct_a_scope_that_has_two_matrices(export):
+    parts = {"weight": torch.randn(8, 8) / 8, "other": torch.randn(8, 8) / 8}
+    inner = Formula(lambda m, x: (x @ m.other.T).sin() @ m.weight.T, **parts)
+    case = export(nn.Sequential(inner), shape=(2, 3, 8))
+    report = case.match()
+    case.change("0.weight", "0.other")
+    assert report.proven
+    assert case.error(rules=report.rules) < 1e-5
+
+
 def test_a_changed_matrix_is_told_from_a_formula(export):
     case = export(nn.Sequential(linear(), linear()), shape=(2, 3, 8))
     case.change("1.weight")

@@ -52,6 +52,12 @@ class Binder:
                 self.unbound[name] = graph.doubts[name]
             else:
                 self._prove(name, places[name], suggested[name])
+        # A weight that is proven elsewhere has not been trained on, so the structure misled.
+        left_over = set(self._left_over())
+        for name in list(self._rivals):
+            if all(left_over.isdisjoint(recipe.sources) for recipe in suggested[name]):
+                del self._rivals[name]
+                self._search(name, places[name])
         # One that has changed where its name is certain shows this to be a later checkpoint.
         named = [
             n
