@@ -1,19 +1,20 @@
 """`match`: the rules for a graph, and the account of both sides."""
 
-from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.graph import Graph, Place
+from ckptfmt._model.graph import BOOKKEEPING, Graph, Place
 from ckptfmt._ops import io
+from ckptfmt._ops.match.account import Bound, MatchReport
 from ckptfmt._ops.match.binding import Binder
+from ckptfmt._ops.match.frameworks import match_frameworks
 from ckptfmt._ops.match.prefixes import prefix_rules
+from ckptfmt._ops.match.proof import omitted_sources
 from ckptfmt._ops.match.recipes import Weights
 from ckptfmt._ops.match.structure import ASSUMED, module_of
 from ckptfmt._ops.match.writing import as_moves
 from ckptfmt._ops.patterns import literal
-from ckptfmt._ops.report import Report
 from ckptfmt._ops.reset.planning import tensor_digest
 from ckptfmt._ops.rules import engine
 from ckptfmt._ops.rules.files import dumps
@@ -25,7 +26,7 @@ from ckptfmt._storage.output import WriteOptions, writing
 
 _HEADING = """\
 # Rules for `ckptfmt reset --rules`, from `ckptfmt match`. A weight that has no rule here
-# goes to the initializer of its own name.
+# goes to the tensor of its own name.
 
 """
 _EXPORT_OPTIONS = (
@@ -37,37 +38,7 @@ _EPS = "Neither file has the BatchNorms' eps. If it isn't torch's default, pass 
 _NOT_USED = "the graph doesn't use it"
 _PINNED = "it may be folded into the graph or deleted from it, so it must not change"
 _UNKNOWN = "no place was found for it, so a reset will take it for extra"
-
-
-@dataclass(frozen=True)
-class Bound:
-    target: str
-    sources: list[str]
-    steps: list[str]
-    evidence: str
-    proven: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class MatchReport(Report):
-    """Every tensor of the graph is in `bound`, `constants` or `unbound`.
-
-    Attributes:
-        proven: whether the rules rebuilt every weight of the graph from this source.
-        unbound: the name of a graph's tensor → why it has no rule.
-        unused: the name of a source's weight → what a reset will make of it.
-    """
-
-    rules: Rules
-    proven: bool
-    bound: list[Bound]
-    constants: list[str]
-    unbound: dict[str, str]
-    unused: dict[str, str]
-    advice: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(replace(self, rules=Rules())) | {"rules": dumps(self.rules)}
+_VANISHED = "the graph may have lost it at another value, so a reset will take it for extra"
 
 
 def match(
@@ -78,7 +49,7 @@ def match(
     ignore_manifest: bool = False,
     assume: io.Assume = None,
 ) -> MatchReport:
-    """Work out the rules by which a checkpoint becomes a graph's weights.
+    """Work out the rules by which a checkpoint becomes a graph's weights, or another framework's.
 
     Args:
         source: the checkpoint that the graph was exported from, which proves the rules; or
@@ -89,9 +60,11 @@ def match(
     options: dict[str, Any] = {"ignore_manifest": ignore_manifest, "assume": assumed}
     file = io.read(target, **options)
     with file.checkpoint, io.opened(source, **options) as (checkpoint, _):
-        eps = assumed.number("eps")
+        is_graph = file.source.graph() is not None
+        report = None if is_graph else match_frameworks(file.checkpoint, checkpoint, assumed)
+        eps = None if report else assumed.number("eps")
         assumed.check_all_used()
-        report = _match(_graph_of(file), Checkpoint(weights=checkpoint.weights), eps)
+        report = report or _match(_graph_of(file), Checkpoint(weights=checkpoint.weights), eps)
     if destination is not None:
         with writing(destination, WriteOptions()) as output:
             output.main_file().write_at(0, (_HEADING + dumps(report.rules)).encode())
@@ -112,14 +85,19 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
     original = dict(zip(weights, source.weights, strict=True))
     binder = Binder(graph, weights, eps)
     choices = {name: binder.choices[name] for name in graph.places if name in binder.choices}
-    proven = not binder.unbound and all(choice.proven for choice in choices.values())
     unused = _unused(graph, weights, binder)
+    is_complete = not binder.unbound and _VANISHED not in unused.values()
+    proven = is_complete and all(choice.proven for choice in choices.values())
     pinned = [name for name, fate in unused.items() if fate == _PINNED]
     # If one was merged with its equal, a new value for that would reach both.
     pinned += [twin for name in pinned for twin in binder.values.twins(name)]
+    pinned += [name for origins in binder.held.values() for name in origins]
+    for name, own in choices.items():
+        pinned += omitted_sources(own.recipe, graph.places[name], weights)
     rules = Rules(
         [*prefixes, *as_moves(choices, graph, weights)],
-        ignore_extra=[literal(name) for name, fate in unused.items() if fate != _UNKNOWN],
+        ignore_extra=[literal(n) for n, fate in unused.items() if fate in (_NOT_USED, _PINNED)],
+        keep_missing=list(map(literal, binder.held)),
         unchanged={original[name]: tensor_digest(weights[name]) for name in pinned},
         graph=graph.digest or None,
         proven=proven,
@@ -127,7 +105,7 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
     is_quantized = any(place.kind == "quantized" for place in graph.places.values())
     is_lacking = bool(binder.unbound or rules.unchanged) and not is_quantized
     advice = {
-        _TO_PROVE: not binder.is_original and not is_quantized,
+        _TO_PROVE: (not binder.is_original or _VANISHED in unused.values()) and not is_quantized,
         _EPS: eps is None and any(ASSUMED in own.recipe.evidence for own in choices.values()),
         _EXPORT_OPTIONS: is_lacking,
     }
@@ -151,6 +129,19 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
     )
 
 
+def _has_vanished(name: str, graph: Graph, weights: Weights, binder: Binder) -> bool:
+    """Whether a weight could have been deleted or merged, but not with the values that it has."""
+    tensor = weights[name]
+    may_be_inlined = tensor.size == 1 and graph.scalars and not graph.parameters
+    may_be_lost = name in graph.parameters or graph.is_optimized or may_be_inlined
+    if not may_be_lost or binder.values.twins(name):
+        return False
+    if tensor.size and is_uniform(tensor):
+        return tensor.numpy().item(0) not in {0, 1, *graph.scalars}
+    shared = (place.tensor.shape for place in graph.places.values() if len(place.uses) > 1)
+    return graph.is_optimized and tensor.shape in shared
+
+
 def _unused(graph: Graph, weights: Weights, binder: Binder) -> dict[str, str]:
     used = {weights[n]._identity for own in binder.choices.values() for n in own.recipe.sources}
     mentioned = {
@@ -158,14 +149,20 @@ def _unused(graph: Graph, weights: Weights, binder: Binder) -> dict[str, str]:
         for place in graph.places.values()
         for name in (*place.folded_from, *(n for use in place.uses for n in use.parameters))
     }
+    held = {name for origins in binder.held.values() for name in origins}
     fates = {}
     for name, tensor in weights.items():
         if tensor._identity in used or name.endswith("num_batches_tracked"):
             continue
-        if not tensor.dtype.inexact:
-            fates[name] = _PINNED if name in mentioned and binder.is_original else _NOT_USED
+        if name in held:
+            fates[name] = _PINNED
+        elif not tensor.dtype.inexact:
+            was_given = name in graph.parameters or not graph.parameters
+            fates[name] = _PINNED if was_given and not name.endswith(BOOKKEEPING) else _NOT_USED
         elif not binder.is_original:
             fates[name] = _UNKNOWN
+        elif name not in mentioned and _has_vanished(name, graph, weights, binder):
+            fates[name] = _VANISHED
         else:
             # An exporter deletes what has no effect, merges what is equal, and folds a scalar
             # without a trace. Anything else would have left a tensor that nothing explains.
