@@ -18,7 +18,7 @@ from ckptfmt._model.flat import Namer
 from ckptfmt.converters.keras import _layout
 from ckptfmt.converters.keras._classes import snake_case
 from ckptfmt.converters.keras._model import Model, Node, tree_of
-from ckptfmt.keras._variables import distinct, lazy
+from ckptfmt.keras._variables import distinct, lazy, read
 
 
 class LiveModel:
@@ -31,6 +31,7 @@ class LiveModel:
         datasets: each path in Keras's file → the variable that is stored there.
         classes: the names that Keras gives layers of its classes by default.
         with_assets: the layers that hold more than variables, such as a vocabulary.
+        recurrent_states: what stateful RNNs carry from batch to batch. Keras doesn't list these.
     """
 
     def __init__(self, model: Any) -> None:
@@ -45,6 +46,8 @@ class LiveModel:
         self.datasets: dict[str, Any] = {}
         self.classes: set[str] = set()
         self.with_assets: list[str] = []
+        self.recurrent_states: list[Any] = []
+        self._deriving: list[tuple[Any, dict[str, Any]]] = []
         self._groups: dict[str, dict[str, str]] = {}
         self._visited: set[int] = set()
         # Each variable with a dataset of its layer, to name it by if Keras doesn't store it.
@@ -73,6 +76,14 @@ class LiveModel:
             "groups": [group for group in self._groups if group not in filled],
             "attributes": self._groups,
         }
+
+    def refresh(self, *, has_new_settings: bool) -> None:
+        """After the variables were set: renew what was derived or traced from the old values."""
+        for layer, stored in self._deriving:
+            layer.load_own_variables({key: read(variable) for key, variable in stored.items()})
+        for stage in ("train", "test", "predict") if self._deriving or has_new_settings else ():
+            if getattr(self.live, f"{stage}_function", None) is not None:
+                getattr(self.live, f"make_{stage}_function")(force=True)
 
     def _tree(self) -> Node:
         """The file without its optimizers, which the reader could only guess at."""
@@ -137,11 +148,20 @@ class LiveModel:
             self._is_as_keras_stores = False
             namer = Namer()
             stored = {namer.claim(variable.name): variable for variable in own}
+        if stored and _overrides(layer, "load") and not _overrides(layer, "save"):
+            self._deriving.append((layer, stored))  # As Normalization does its constants.
+        if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states:
+            self.recurrent_states += keras.tree.flatten(layer.states)
         if hasattr(layer, "save_assets"):
             self.with_assets.append(layer.name)
         datasets = {f"{group}/{key}": variable for key, variable in stored.items()}
         self.datasets |= datasets
         self._siblings += [(variable, next(iter(datasets), "")) for variable in own]
+
+
+def _overrides(layer: Any, verb: str) -> bool:
+    method = f"{verb}_own_variables"
+    return getattr(type(layer), method) is not getattr(keras.Layer, method)
 
 
 def _config_of(model: Any) -> str | None:

@@ -142,11 +142,8 @@ class _Change:
         write([*self._writes, *(pair for loading in self._loadings for pair in loading.writes)])
         for optimizer, twin in self._twins:
             write(_loading.initial_values(optimizer, twin))
-        if any(loading.settings for loading in self._loadings):
-            # A step that has been traced has the old settings in it.
-            for model in self._run.models.values():
-                if getattr(model.live, "train_function", None) is not None:
-                    model.live.make_train_function(force=True)
+        for model in self._run.models.values():
+            model.refresh(has_new_settings=any(loading.settings for loading in self._loadings))
 
 
 def _build_optimizers(run: Run, saved: Checkpoint, undo: Undo) -> None:

@@ -87,11 +87,13 @@ class Run:
         tied: dict[int, Tensor] = {}
         kinds = {p + n: kind for p, own in self.models.items() for n, kind in own.kinds.items()}
         trained = [name for own in optimizers.values() for name in own.parameters]
+        # A GAN is compiled with an optimizer that it never uses.
+        in_use = [own for own in optimizers.values() if own.view.step]
         return Checkpoint(
             weights={n: tied.setdefault(id(v), lazy(v)) for n, v in self.weights.items()},
             kinds=kinds | dict.fromkeys(trained, "parameter"),
             optimizers={name: own.view for name, own in optimizers.items()},
-            step=shared_counter(own.view.step for own in optimizers.values()),
+            step=shared_counter(own.view.step for own in in_use or optimizers.values()),
             origin=Origin(_layout.NAME, self._layout(optimizers)),
         )
 
@@ -102,7 +104,7 @@ class Run:
         for optimizer in optimizers.values():
             places |= optimizer.places
         layers = {p + path: cls for p, m in self.models.items() for path, cls in m.layers.items()}
-        if "" in self.models:
+        if list(self.models) == [""]:
             return {**self.models[""].layout(places), "layers": layers}
         # Several models fit no Keras file, but their places still tell which layer is which.
         joined = {

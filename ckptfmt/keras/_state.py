@@ -15,7 +15,7 @@ from ckptfmt.keras import _objects
 from ckptfmt.keras._run import Run
 from ckptfmt.keras._variables import Undo, distinct, read, refusing
 
-SEEDS, METRICS = "seed_generators", "metric_variables"
+SEEDS, RUNNING = "seed_generators", "running_variables"
 # In the origin's layout: the keywords of the objects that have a state.
 OBJECTS = "objects"
 
@@ -27,26 +27,28 @@ def seeds_of(run: Run) -> list[Any]:
     return distinct(v for model in models for v in model.variables if id(v) not in weights)
 
 
-def _metrics_of(run: Run) -> dict[str, Any]:
+def _running_variables(run: Run) -> dict[str, Any]:
+    """Those of metrics and of stateful RNNs."""
     namer, found = Namer(), {}
     for prefix, model in run.models.items():
         for variable in distinct(model.live.metrics_variables):
             # A metric's default name is numbered by the process.
             path = "/".join(numbered(step)[0] for step in variable.path.split("/")[-2:])
             found[namer.claim(prefix + path)] = variable
+        found |= {namer.claim(f"{prefix}recurrent_state"): v for v in model.recurrent_states}
     return found
 
 
 def model_state(run: Run) -> dict[str, Any]:
     state = {
         SEEDS: [read(variable).tolist() for variable in seeds_of(run)],
-        METRICS: {name: read(variable) for name, variable in _metrics_of(run).items()},
+        RUNNING: {name: read(variable) for name, variable in _running_variables(run).items()},
     }
     return {key: value for key, value in state.items() if value}
 
 
 def keyword_state(run: Run) -> dict[str, Any]:
-    if taken := run.objects.keys() & {SEEDS, METRICS}:
+    if taken := run.objects.keys() & {SEEDS, RUNNING}:
         raise UsageError(f"the keyword {taken.pop()!r} is taken; choose another")
     return {key: _objects.state_of(value, key) for key, value in run.objects.items()}
 
@@ -65,7 +67,7 @@ class SavedState:
         self.rest: dict[Any, Any] = _objects.in_memory(dict(saved.state))
         self._states = self._by_keyword(policy)
         self._variables: list[tuple[Any, Any]] = []
-        seeds, metrics = self.rest.pop(SEEDS, []), self.rest.pop(METRICS, {})
+        seeds, running = self.rest.pop(SEEDS, []), self.rest.pop(RUNNING, {})
         generators = self.rest.pop(GLOBAL_RNG, None)
         self._generators = generators if global_rng else None
         if global_rng and generators is None:
@@ -73,7 +75,7 @@ class SavedState:
         if policy.optimizer != "carry":
             return
         self._take_seeds(seeds)
-        self._take_metrics(metrics)
+        self._take_running(running)
         objects = layout_of(saved, _layout.NAME).get(OBJECTS, ())
         if run.optimizers and (forgotten := [key for key in self.rest if key in objects]):
             report.warnings.append(f"{some(forgotten)}: saved, but not passed to restore")
@@ -100,13 +102,13 @@ class SavedState:
                 f"{len(live)}, so dropout and the like won't draw as they would have"
             )
 
-    def _take_metrics(self, saved: dict[str, Any]) -> None:
-        live = _metrics_of(self._run)
+    def _take_running(self, saved: dict[str, Any]) -> None:
+        live = _running_variables(self._run)
         fitting = [n for n in saved if n in live and tuple(live[n].shape) == saved[n].shape]
         self._variables += [(live[name], saved[name]) for name in fitting]
         if left := [name for name in saved if name not in fitting]:
             self._report.notes.append(
-                f"the metric variables {some(left)} have no place; Keras makes those of "
+                f"the variables {some(left)} have no place; Keras makes those of "
                 "compiled metrics at the first batch"
             )
 

@@ -39,13 +39,10 @@ def distinct(objects: Iterable[Any]) -> list[Any]:
 
 def write(writes: Writes) -> None:
     """All is read first: the source may be damaged, or be made of these very variables."""
-    values = {
-        id(variable): (variable, value.numpy().reshape(variable.shape).astype(variable.dtype))
-        for value, variable in writes
-    }
+    values = {id(variable): (variable, value.numpy()) for value, variable in writes}
     while values:
         _, (variable, array) = values.popitem()
-        variable.assign(array)
+        variable.assign(array.reshape(variable.shape).astype(variable.dtype, copy=False))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Restoring selectively, and being refused."""
 
+import importlib
 import io
 import random
 
@@ -203,3 +204,27 @@ def test_reset_weights():
         ckptfmt.reset_weights(bare, capture(source))
     ckptfmt.reset_weights(bare, capture(source), optimizer="ignore")
     assert weights(bare) == weights(source)
+
+
+def test_a_torch_run_is_handed_over():
+    torch = pytest.importorskip("torch")
+    adapter = importlib.import_module("ckptfmt.torch")
+    theirs, ours = torch.nn.LayerNorm(4), keras.layers.LayerNormalization()
+    trained = torch.optim.SGD(theirs.parameters(), 0.25, momentum=0.5)
+    optimizer = optimizers.SGD(0.01, momentum=0.9)
+    ours.build((4,))
+
+    def step():
+        for parameter in theirs.parameters():
+            parameter.grad = torch.tensor(runs.X[0])
+        trained.step()
+        trained.zero_grad()
+
+    step()
+    names = {"weight": "gamma", "bias": "beta"}
+    with pytest.warns(CheckpointWarning, match="was built with"):
+        restored = restore(adapter.capture(theirs, trained, step=1), ours, optimizer, map=names)
+    step()
+    optimizer.apply([runs.X[0]] * 2, ours.trainable_variables)
+    assert [handover.source for handover in restored.report.handovers] == ["torch"]
+    np.testing.assert_allclose(ours.gamma.numpy(), theirs.weight.detach().numpy(), rtol=1e-6)
