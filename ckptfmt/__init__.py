@@ -22,7 +22,8 @@ from ckptfmt._ops.diff import DiffReport, diff
 from ckptfmt._ops.fingerprint import fingerprint
 from ckptfmt._ops.io import load, save
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.match.matching import MatchReport, match
+from ckptfmt._ops.match.account import MatchReport
+from ckptfmt._ops.match.matching import match
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.reset.files import reset
 from ckptfmt._ops.reset.live import reset_weights

@@ -40,7 +40,7 @@ def keras_model():
         layers.Conv2D(8, 3, use_bias=False), layers.BatchNormalization(momentum=0.9, epsilon=1e-5),
         layers.Activation("tanh"), layers.Flatten(), layers.Dense(32, "tanh"), layers.Dense(1),
     ])  # fmt: skip
-    model.compile(keras.optimizers.AdamW(3e-3, weight_decay=0.01), "mse")
+    model.compile(keras.optimizers.AdamW(1e-2, weight_decay=0.01), "mse")
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -51,7 +51,7 @@ def losses(folder):
     x = torch.randn(1024, 3, 4, 4)
     y = torch.sin(x[:, 0, 0, :1] + x[:, 1, 2, 2:3]) + x[:, 2, 1, 1:2] * x[:, 0, 3, 3:] / 2
     model = torch_model()
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     run, fresh, resumed = (folder / name for name in ("run.pt", "fresh.keras", "resumed.keras"))
     curves = [[]]
     for step in range(END):

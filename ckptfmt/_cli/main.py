@@ -103,9 +103,10 @@ def reset(
 def match(
     target: str, source: str, output: str, force: bool, as_json: bool, **settings: Any
 ) -> None:
-    """Work out the rules by which SOURCE becomes the weights of the graph TARGET.
+    """Work out the rules by which SOURCE becomes the weights of TARGET.
 
-    Give it the checkpoint that the graph was exported from, and it proves them.
+    TARGET is a graph, or a checkpoint of the same model in another framework. Give it the
+    checkpoint that a graph was exported from, and it proves them.
     """
     options.check_free(output, force)
     report = ckptfmt.match(target, source, output, **settings)

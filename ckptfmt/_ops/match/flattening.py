@@ -103,7 +103,8 @@ class Flattening:
             if self._width(before) == width:
                 return 1
             if before in self._maps:
-                is_next = not distance and not feeder and self._graph.is_channels_last
+                is_plain = feeder in ("", "Flatten") and self._graph.is_channels_last
+                is_next = is_plain and not distance
                 return self._width(before) if is_next and self._is_square(before, width) else _DOUBT
         return _DOUBT if any(width % self._width(own) == 0 for own in self._maps) else 1
 

@@ -14,7 +14,7 @@ from ckptfmt._ops.rules.layouts import CONVOLUTIONS, FLAX, KERAS, TORCH
 ARRAY = "array"
 
 _TELLTALES = {
-    TORCH: re.compile(r"(^|\.)(weight|running_mean|in_proj_weight|weight_hh(_l\d+)?)$"),
+    TORCH: re.compile(r"(^|\.)(weight|in_proj_weight|weight_hh(_l\d+)?)$"),
     KERAS: re.compile(r"/(\w*kernel|gamma|embeddings|moving_mean)$"),
     FLAX: re.compile(r"(^|\.)(kernel|embedding)$"),
 }
