@@ -195,7 +195,7 @@ def _essence(setting: Any) -> Any:
 
 def _described(rate: Any) -> str:
     if not isinstance(rate, dict):
-        return str(rate)
+        return f"{rate:.7g}" if isinstance(rate, float) else str(rate)
     config = _essence(rate.get("config"))
     is_plain = isinstance(config, dict) and rate.get("class_name") != "__lambda__"
     settings = ", ".join(f"{k}={v}" for k, v in config.items()) if is_plain else ""

@@ -179,13 +179,7 @@ def _bound(
     optimizers = dict(saved.optimizers)
     for name, source in counterparts(current, saved).items():
         theirs = optimizers[source]
-        if theirs.variant.get("framework") != "keras":
-            continue
-        if not theirs.parameters and not live[name].view.slots:
-            # Plain SGD has no slots, so its file doesn't tell what it trains.
-            groups = [replace(group, parameters=list(saved.weights)) for group in theirs.groups]
-            optimizers[source] = replace(theirs, groups=groups)
-        if theirs.binding != "unbound":
+        if theirs.variant.get("framework") != "keras" or theirs.binding != "unbound":
             continue
         if not by_position:
             raise RefusedError(

@@ -135,6 +135,33 @@ def test_what_keras_does_to_gradients_is_a_condition():
     )
 
 
+def test_a_setting_that_the_source_does_not_record_stays_the_targets():
+    source = in_keras(beta_2=None, epsilon=None)
+    model, optimizer = in_torch(betas=(0.5, 0.6), eps=1e-3)
+    with pytest.warns(ckptfmt.CheckpointWarning):
+        [handover] = ckptfmt.torch.restore(source, model, optimizer).report.handovers
+    assert (optimizer.param_groups[1]["betas"], optimizer.param_groups[1]["eps"]) == (
+        (0.8, 0.6),
+        1e-3,
+    )
+    assert "the target has the source's beta_2, epsilon" in str(handover)
+
+
+@pytest.mark.filterwarnings("ignore::ckptfmt.CheckpointWarning")
+def test_plain_sgd_is_handed_over_though_its_file_lists_no_parameters():
+    plain = Optimizer(
+        algorithm="sgd",
+        variant={"framework": "keras", "fixed_slots": True},
+        groups=[Group([], {"learning_rate": 0.5})],
+        step=3,
+    )
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    source = Checkpoint(weights=in_keras().weights, optimizers={"main": plain})
+    [handover] = ckptfmt.torch.restore(source, model, optimizer).report.handovers
+    assert (handover.verdict, optimizer.param_groups[0]["lr"]) == ("exact", 0.5)
+
+
 def to_keras(model, optimizer):
     model(torch.ones(2)).sum().backward()
     optimizer.step()

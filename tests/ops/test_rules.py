@@ -218,7 +218,9 @@ def test_any_name_survives_being_written_as_a_rule(tmp_path):
     names = ['"\n[[rule]]\x7f\x1b', "a*b", "a{n}\\", "\U0001f600"]
     values = [W * n for n in range(1, 5)]
     ckptfmt.save(Checkpoint(weights=dict(zip(names, values, strict=True))), tmp_path / "target")
-    source = Checkpoint(weights=dict(zip(names, values[::-1], strict=True)))
+    source = Checkpoint(
+        weights=dict(zip([f"{name}]" for name in names], values[::-1], strict=True))
+    )
     assert ckptfmt.match(tmp_path / "target", source, tmp_path / "rules.toml").proven
     assert ckptfmt.fingerprint(converted(source, tmp_path / "rules.toml")) == ckptfmt.fingerprint(
         tmp_path / "target"

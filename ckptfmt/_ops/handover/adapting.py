@@ -46,9 +46,8 @@ def adapt(source: UpdateRule, framework: str, name: str, declared: Mapping[str, 
         if bool(source.rate_in_momentum) != bool(rule.rate_in_momentum):
             conditions.append(_constant_rate(source, rule, declared))
     if source.guessed:
-        conditions.append(
-            f"the source used its framework's defaults for {', '.join(source.guessed)}"
-        )
+        keys = ", ".join(str(source.key(own)) for own in source.guessed)
+        conditions.append(f"the target has the source's {keys}, which the source doesn't record")
     return Adaptation(rule, is_exact, conditions, _steps(source, rule), scales, shifts)
 
 

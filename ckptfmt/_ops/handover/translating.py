@@ -143,7 +143,8 @@ class _Translation:
         trained, groups = set(self._theirs.parameters), []
         decays = any(group.hyperparameters.get("weight_decay") for group in self._ours.groups)
         for group in self._ours.groups:
-            old, new = group.hyperparameters, dict(self._settings)
+            old = group.hyperparameters
+            new = update_rule.written(update_rule.without_guesses(self._adapted.rule, old))
             # Keras and optax don't save what they exempted, so an exempt group stays so.
             if not old.get("weight_decay") and (decays or not new.get("weight_decay")):
                 new.pop("weight_decay", None)
@@ -161,7 +162,7 @@ class _Translation:
 
     def _point_out(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         differing = [
-            f"{key}={old[key]!r}, not {value!r}"
+            f"{key}={_shown(old[key])}, not {_shown(value)}"
             for key, value in new.items()
             if key in old and not _is_near(old[key], value)
         ]
@@ -204,6 +205,10 @@ class _Translation:
                 else []
             )
         return max(errors) * (1 if self._rule.rate is None else self._rule.rate)
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)
 
 
 def _is_near(old: Any, new: Any) -> bool:

@@ -33,7 +33,7 @@ class UpdateRule:
 
     Attributes:
         rate: None if it is not known.
-        guessed: the framework's keys of the numbers that were taken from its defaults.
+        guessed: the numbers that were taken from the framework's defaults.
     """
 
     algorithm: str
@@ -57,6 +57,9 @@ class UpdateRule:
     @property
     def form(self) -> Form:
         return ALGORITHMS[self.algorithm][self.framework]
+
+    def key(self, setting: str) -> Key:
+        return self.form.settings[setting][0] if setting in self.form.settings else setting
 
     def momentum_scale(self) -> float:
         """The momentum slot, over the plain decayed sum of what goes into it."""
@@ -91,9 +94,7 @@ def read(optimizer: Optimizer, settings: Mapping[str, Any]) -> UpdateRule:
     values = {
         own: form.settings[own][1] if value is None else value for own, value in stated.items()
     }
-    guessed = [
-        str(form.settings[own][0]) for own, value in stated.items() if value is None and values[own]
-    ]
+    guessed = [own for own, value in stated.items() if value is None and values[own]]
     weight_decay = number(settings, "weight_decay")
     if weight_decay is None and framework == "optax" and name in OPTAX_DECAYS:
         weight_decay, guessed = OPTAX_DECAYS[name], [*guessed, "weight_decay"]
@@ -143,6 +144,12 @@ def as_built(rule: UpdateRule, settings: Mapping[str, Any]) -> UpdateRule:
     if rule.algorithm == "sgd" and settings.get("rate_first"):
         rule = replace(rule, rate_in_momentum=-1)
     return rule
+
+
+def without_guesses(rule: UpdateRule, settings: Mapping[str, Any]) -> UpdateRule:
+    """What the user built the target with is better evidence than a default."""
+    built: dict[str, Any] = {own: number(settings, rule.key(own)) for own in rule.guessed}
+    return replace(rule, **{own: value for own, value in built.items() if value is not None})
 
 
 def written(rule: UpdateRule) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.graph import Graph
+from ckptfmt._model.stored import FIXED_SLOTS
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._ops.handover.translating import translate
 from ckptfmt._ops.patterns import Patterns, literal
@@ -34,7 +35,7 @@ def plan(
     report = ResetReport()
     values = outcome.checkpoint
     if policy.optimizer == "carry":
-        values = translate(target, values, report)
+        values = translate(target, _training_all(values), report)
     if policy.extra == "ignore":
         report.ignored.extend(report.extra)
         report.extra.clear()
@@ -65,6 +66,16 @@ def plan(
 
 def tensor_digest(tensor: Tensor) -> str:
     return digest((describe(tensor) + "".join(map(digest, tensor.chunks()))).encode())
+
+
+def _training_all(source: Checkpoint) -> Checkpoint:
+    """Plain SGD has no slots, so the files of Keras and optax don't tell what it trains."""
+    optimizers = dict(source.optimizers)
+    for name, own in optimizers.items():
+        if own.variant.get(FIXED_SLOTS) and not own.parameters and len(own.groups) == 1:
+            group = replace(own.groups[0], parameters=list(source.weights))
+            optimizers[name] = replace(own, groups=[group])
+    return replace(source, optimizers=optimizers)
 
 
 def _excuser(names: str | Sequence[str]) -> Callable[[str], bool]:
