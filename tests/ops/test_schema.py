@@ -1,6 +1,7 @@
 import codecs
 import io
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,3 +173,20 @@ def test_every_real_checkpoint_meets_its_own_schema_in_any_format(corpus, check)
 
 def test_what_is_not_described_is_not_checked_but_a_misspelt_tie_is_found(check):
     assert check(model(), 'step = true\n[ties]\nhed = "wte.weight"') == [("schema-tie", "hed")]
+
+
+def test_the_example_of_the_specification(tmp_path):
+    page = (Path(__file__).parents[2] / "spec/schema.md").read_text("utf-8")
+    (path := tmp_path / "example.toml").write_text(page.split("```toml\n")[1].split("```")[0])
+    words = np.ones((5, 768), "f4")
+    layers = {f"h.{n}.fc.weight": np.ones((2, 768), "f4") for n in range(12)}
+    trained = {"wte.weight": words, **{n: w for n, w in layers.items() if n != "h.0.fc.weight"}}
+    slots = {n: {"exp_avg": w, "exp_avg_sq": w, "step": np.array(1)} for n, w in trained.items()}
+    checkpoint = Checkpoint(
+        weights={"wte.weight": words, "head.weight": words, **layers, "aux.x": np.ones(1)},
+        optimizers={"main": Optimizer(algorithm="adamw", slots=slots)},
+        step=1,
+        state={"scheduler": {}, "global_rng": {"torch": b""}},
+    )
+    assert ckptfmt.validate(checkpoint, schema=path).ok
+    assert not ckptfmt.validate(replace(checkpoint, step=None, state={}), schema=path).ok

@@ -75,7 +75,8 @@ def test_both_readers_agree_on_shuffled_manifests(name, tmp_path):
         path.write_bytes(
             forge(entries=entries, data=file[start:], **manifest | {"checksum": BLANK})
         )
-        ours = {finding.id for finding in ckptfmt.validate(path).findings}
+        # That a slot lacks its fellow makes no sense, but breaks no rule of the format.
+        ours = {finding.id for finding in ckptfmt.validate(path).findings} - {"half-present"}
         outcomes |= ours or {"valid"}
         if not ours:
             minimal_reader.read(path)
