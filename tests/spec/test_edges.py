@@ -17,6 +17,7 @@ from spec import generate, minimal_reader
 from spec.cases.forge import BLANK, forge, mapping, node
 
 VALID = generate.FOLDER / "conformance/valid"
+RULES = set(json.loads((VALID.parent / "index.json").read_text())["invalid"].values())
 
 
 def nested(value, levels):
@@ -75,8 +76,8 @@ def test_both_readers_agree_on_shuffled_manifests(name, tmp_path):
         path.write_bytes(
             forge(entries=entries, data=file[start:], **manifest | {"checksum": BLANK})
         )
-        # That a slot lacks its fellow makes no sense, but breaks no rule of the format.
-        ours = {finding.id for finding in ckptfmt.validate(path).findings} - {"half-present"}
+        # Contents may make no sense, and still break no rule of the format.
+        ours = {finding.id for finding in ckptfmt.validate(path).findings} & RULES
         outcomes |= ours or {"valid"}
         if not ours:
             minimal_reader.read(path)
