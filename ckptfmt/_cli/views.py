@@ -70,7 +70,8 @@ def matching(report: MatchReport, output: str) -> Iterator[str]:
     yield from table(
         [(f"{count:4}", state, why) for (why, state), count in kinds.most_common()], "", fit=False
     )
-    yield f"  {counted(len(report.constants), 'constant')} left alone"
+    if report.constants:
+        yield f"  {counted(len(report.constants), 'constant')} left alone"
     for title, reasons in (
         ("unbound in the target", report.unbound),
         ("unused in the source", report.unused),

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -167,6 +168,14 @@ def to_keras(model, optimizer):
     optimizer.step()
     ckptfmt.save(in_keras(), target := io.BytesIO())
     return ckptfmt.reset(target, ckptfmt.torch.capture(model, optimizer), None)
+
+
+def test_a_keras_target_that_was_never_built_is_told_so():
+    built = in_keras()
+    main = replace(built.optimizers["main"], slots={}, groups=[Group([], {})])
+    ckptfmt.save(replace(built, optimizers={"main": main}), target := io.BytesIO())
+    with pytest.raises(ckptfmt.RefusedError, match=r"(?s)4 extra.*optimizer\.build"):
+        ckptfmt.reset(target, built, None)
 
 
 def test_groups_may_differ_only_in_having_decay():

@@ -65,6 +65,11 @@ class Carry:
         if obstacle := _obstacle(name, ours, source_name, theirs):
             self.report.conflicts.append(f"{obstacle}; {_WAY_OUT}.")
             return ours
+        if ours.variant.get("framework") == "keras" and theirs.slots and not ours.slots:
+            self.report.warnings.append(
+                f"the target's optimizer {name!r} has no slots; Keras makes them, if it has any, "
+                "in optimizer.build(model.trainable_variables)"
+            )
         owners = self._owners(ours, theirs)
         slots = {}
         for parameter in ours.parameters:

@@ -44,7 +44,9 @@ class _Pairing:
         target = self._target.checkpoint
         weights = self._weights()
         if not self._feeders:
-            self._report.conflicts.append("It would set no weight at all.")
+            self._report.conflicts.append(
+                "It would set no weight at all. `ckptfmt match` can work out the rules."
+            )
         optimizers = self._with_mapped_slots(self._optimizers(weights))
         self._settle_source()
         if self._policy.missing == "keep":
