@@ -7,6 +7,7 @@ import stat
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ckptfmt._model.blob import CHUNK, Blob, InMemory
@@ -30,19 +31,25 @@ def check_stream(stream: Any, method: str) -> None:
         raise UsageError(f"expected a path or a file opened in binary mode, not {type(stream)}")
 
 
-class FileBlob(Blob):
+class OpenFile(Blob):
+    """A file that can be read until it is closed."""
+
+    close: Callable[[], object]
+
+
+class FileBlob(OpenFile):
     """An open file, read with pread: mapped pages would count as our memory."""
 
     is_random_access = True
 
     def __init__(self, descriptor: int, name: str) -> None:
         self._descriptor, self._name = descriptor, name
-        self.close = weakref.finalize(self, os.close, descriptor)
-        self.close.atexit = False  # Background work may still be reading at exit.
+        self.close = self._finalizer = weakref.finalize(self, os.close, descriptor)
+        self._finalizer.atexit = False  # Background work may still be reading at exit.
         self.size = os.fstat(descriptor).st_size
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        if not self.close.alive:
+        if not self._finalizer.alive:
             raise UsageError("the checkpoint is closed; read its tensors first", path=self._name)
         while buffer:
             try:
