@@ -80,7 +80,7 @@ def pages() -> dict[Path, str]:
     made = {}
     for name, (heading, *rows) in {
         "spec/algorithms.md": forms(),
-        "docs/optimizers.md": matrix(),
+        "docs/reference/optimizers.md": matrix(),
     }.items():
         lines = [f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)]
         table = "\n".join(["<!-- generated -->", *lines, "<!-- end -->"])

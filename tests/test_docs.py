@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from ckptfmt._cli.main import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
@@ -67,4 +67,4 @@ def test_links_lead_somewhere(page):
             "",
             *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
         ]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or str(page.relative_to(ROOT)) in PAGES[0].read_text()

@@ -115,7 +115,7 @@ def test_names_stay_text(run):
 def test_formats(run):
     listed = json.loads(run("formats", "--json").stdout)["formats"]
     assert listed.keys() >= {"ckptfmt", "torch", "onnx", "safetensors", "hdf5", "npz"}
-    page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
     assert f"$ ckptfmt formats\n{run('formats').stdout}```" in page
 
 
