@@ -10,6 +10,7 @@ from ckptfmt._model.blob import Generated
 from ckptfmt._model.dtypes import Array, from_numpy
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tensor import Tensor, filled
+from ckptfmt.jax._shards import shard_reader, sharding_of
 
 # What a tensor doesn't tell of its array. The tag of a typed key goes on to name its generator.
 WEAK, NUMPY, KEY = "weak", "numpy", "key "
@@ -34,6 +35,10 @@ def tag_of(leaf: Any) -> str | None:
         jax.eval_shape(lambda key: names.append(str(jax.random.key_impl(key))), _shape_of(leaf))
         return KEY + names[0]
     return WEAK if getattr(leaf, "weak_type", False) else None
+
+
+def is_key_tag(tag: str | None) -> bool:
+    return tag is not None and tag.startswith(KEY)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -65,17 +70,25 @@ def is_narrowed(dtype: np.dtype[Any]) -> bool:
     return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
 
 
-def to_array(values: Array, tag: str | None, template: Any = None) -> Any:
-    """An array that lies where the template does."""
-    if tag == NUMPY or is_narrowed(values.dtype):
+def to_array(tensor: Tensor, tag: str | None, template: Any = None) -> Any:
+    """An array that lies where the template does, read only as far as this process holds it."""
+    if tag == NUMPY or is_narrowed(tensor.dtype.numpy()):
+        return tensor.numpy()
+    sharding = sharding_of(template)
+    if tag == WEAK:  # JAX can't make such an array from shards. Nearly all are scalars.
+        return jax.device_put(_weak(tensor.numpy()), sharding)
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(_typed(tensor.numpy(), tag), sharding)
+    shape = tensor.shape[: template.ndim]
+    dtype = template.dtype if is_key_tag(tag) else tensor.dtype.numpy()
+    read = shard_reader(tensor, shape, sharding)
+    return jax.make_array_from_callback(shape, sharding, lambda at: _typed(read(at), tag), dtype)
+
+
+def _typed(values: Array, tag: str | None) -> Any:
+    if not is_key_tag(tag):
         return values
-    sharding = getattr(template, "sharding", None)
-    # One that JAX was free to move stays so, or it could not meet the sharded ones.
-    place = sharding if getattr(template, "committed", True) else None
-    if tag is not None and tag.startswith(KEY):
-        key = jax.random.wrap_key_data(jnp.asarray(values), impl=tag.removeprefix(KEY))
-        return jax.device_put(key, place)
-    return jax.device_put(_weak(values) if tag == WEAK else values, place)
+    return jax.random.wrap_key_data(jnp.asarray(values), impl=str(tag).removeprefix(KEY))
 
 
 def _weak(values: Array) -> Any:

@@ -13,7 +13,7 @@ from ckptfmt._ops.reset.policy import Policy
 from ckptfmt.converters.pytree._paths import node_at
 from ckptfmt.converters.pytree._refilling import Refilling
 from ckptfmt.jax import _arrays
-from ckptfmt.jax._arrays import KEY, NUMPY, WEAK
+from ckptfmt.jax._arrays import NUMPY, WEAK, is_key_tag
 from ckptfmt.jax._template import Template
 
 
@@ -90,8 +90,8 @@ class Filling:
         """The template says what is a key or NumPy's, and the saved run what is weakly typed."""
         ours = _arrays.tag_of(leaf) if _arrays.is_array(leaf) else WEAK
         theirs = ours if place is None else self._saved.tag(place, ours)
-        if not _arrays.is_array(leaf) or _is_key(ours):
-            return theirs if _is_key(theirs) or not _is_key(ours) else ours
+        if not _arrays.is_array(leaf) or is_key_tag(ours):
+            return theirs if is_key_tag(theirs) or not is_key_tag(ours) else ours
         if ours == NUMPY or (ours == WEAK and type(value) is not Tensor):
             return ours
         return WEAK if theirs == WEAK else None
@@ -102,15 +102,11 @@ class Filling:
         for path, (value, tag) in self._values.items():
             leaf = self._run.leaves[path]
             if type(value) is Tensor:
-                value = _arrays.to_array(value.numpy(), tag, leaf)
+                value = _arrays.to_array(value, tag, leaf)
             elif _arrays.is_array(leaf):
-                value = _arrays.to_array(np.array(value, leaf.dtype), tag, leaf)
+                value = _arrays.to_array(Tensor(np.array(value, leaf.dtype)), tag, leaf)
             leaves[path] = value
         return leaves
-
-
-def _is_key(tag: str | None) -> bool:
-    return tag is not None and tag.startswith(KEY)
 
 
 def _misfit(leaf: Any, old: Any, value: Any, tag: str | None) -> str | None:
@@ -118,9 +114,9 @@ def _misfit(leaf: Any, old: Any, value: Any, tag: str | None) -> str | None:
     if not isinstance(value, Tensor | int | float | complex | np.generic | np.ndarray):
         return f"is an array in the template, but a {type(value).__name__} in the source"
     ours, theirs = (own if type(own) is Tensor else Tensor(own) for own in (old, value))
-    if ours.shape != theirs.shape or (_is_key(tag) and ours.dtype != theirs.dtype):
+    if ours.shape != theirs.shape or (is_key_tag(tag) and ours.dtype != theirs.dtype):
         return f"is {describe(ours)} in the template, but {describe(theirs)} in the source"
-    if _is_key(tag) and tag != _arrays.tag_of(leaf):
+    if is_key_tag(tag) and tag != _arrays.tag_of(leaf):
         return f"is a {_arrays.tag_of(leaf)} in the template, but a {tag} in the source"
     if type(value) is Tensor and tag != NUMPY and _arrays.is_narrowed(value.dtype.numpy()):
         return f"is {value.dtype} in the source, which JAX holds only with jax_enable_x64"

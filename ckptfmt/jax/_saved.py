@@ -77,7 +77,7 @@ class SavedTree:
 
         def visit(node: Any, path: Path) -> Any:
             if type(node) is Tensor:
-                return _arrays.to_array(node.numpy(), self.tag(path))
+                return _arrays.to_array(node, self.tag(path))
             if type(node) is not dict and path not in holders:
                 return rebuild(node, path, lambda v: v.numpy() if type(v) is Tensor else v)
             inner = children(list(node) if type(node) is tuple else node)

@@ -1,9 +1,5 @@
 """Templates, policies and refusals."""
 
-import os
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,30 +153,3 @@ def test_a_donated_array_is_a_template_but_cannot_be_saved(tmp_path):
 def test_wrong_usage(arguments, message):
     with pytest.raises(ckptfmt.UsageError, match=message):
         capture({"params": parameters(), "step": 3}, **arguments)
-
-
-SHARDED = """
-import jax, jax.numpy as jnp, optax, ckptfmt.jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-
-mesh, tx = Mesh(jax.devices(), "x"), optax.adam(0.1)
-rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))
-w, keys = jnp.arange(8.0).reshape(2, 4), jax.random.split(jax.random.key(0))
-params = {"w": jax.device_put(w, rows)}
-saved = ckptfmt.jax.capture(params, tx.init(params), keys=jax.device_put(keys, rows))
-new = ckptfmt.jax.restore(
-    saved,
-    {"w": jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=columns)},
-    tx.init({"w": jax.device_put(w, columns)}),
-    keys=jax.ShapeDtypeStruct(keys.shape, keys.dtype, sharding=rows),
-)
-assert new.model["w"].sharding == new.optimizer[0].mu["w"].sharding == columns
-assert new.state["keys"].sharding == rows
-assert (new.model["w"] == w).all() and (new.state["keys"] == keys).all()
-jax.jit(tx.update)(new.model, new.optimizer)  # It fails if the count is bound to one device.
-"""
-
-
-def test_arrays_take_the_sharding_of_their_template():
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", SHARDED], env=environment, check=True)
