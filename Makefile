@@ -6,7 +6,7 @@ SNNLAB := 0.1.1 0.28.2
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint spec
+.PHONY: demo test lint spec bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ lint: $(INSTALLED)
 spec: $(INSTALLED)
 	$(BIN)/python -m spec.generate
 	$(BIN)/python -m spec.tables
+
+# About ten minutes, on a quiet Linux machine with 16 GB of memory and as much of free disk.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed --chart docs/figures.svg
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,24 +1,23 @@
 """Peak resident memory of whole `ckptfmt` processes, on files far larger than it.
 
-Usage: python benchmarks/memory.py [FOLDER]. It needs 10 GB there, and 8 GB of memory to make
+Usage: python -m benchmarks.memory [FOLDER]. It needs 10 GB there, and 8 GB of memory to make
 the inputs.
 """
 
-import multiprocessing
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import onnx
+import torch
+
+from benchmarks import processes
 
 SUFFIXES = ["pt", "ckptfmt", "safetensors", "onnx", "h5", "npz"]
 
 
 def make_inputs(folder: Path) -> None:
-    import onnx
-    import torch
-
     # A third of the bytes are in one weight and its moments, and one weight is a transposed view.
     weights = {
         "embedding.weight": torch.randn(85_000, 1024),
@@ -41,19 +40,11 @@ def make_inputs(folder: Path) -> None:
 
 def measure(*arguments: object) -> float:
     """The peak, in megabytes."""
-    command = [sys.executable, "-m", "ckptfmt", *map(str, arguments), "--no-fsync"]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"failed: {command}")
-    return usage.ru_maxrss * 1024 / 1e6
+    return processes.run(*processes.CKPTFMT, *arguments, "--no-fsync").megabytes
 
 
 def main(folder: Path) -> None:
-    # A child inherits its parent's peak, so this process must stay small.
-    maker = multiprocessing.get_context("spawn").Process(target=make_inputs, args=(folder,))
-    maker.start()
-    maker.join()
+    make_inputs(folder)
     print(f"Peak MB, converting {(folder / 'in.pt').stat().st_size / 1e9:.2f} GB\n")
     print("| from \\ to |", " | ".join(SUFFIXES), "|\n|" + "---|" * (len(SUFFIXES) + 1))
     for source in SUFFIXES:

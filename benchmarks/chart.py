@@ -1,0 +1,80 @@
+"""The ratios as an SVG chart: a line for each target, on a logarithmic axis."""
+
+from collections.abc import Iterable, Iterator
+from html import escape
+from math import log
+
+from benchmarks.results import Result
+
+_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 860, 270, 830, 64, 46
+_TICKS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
+_MET, _MISSED, _GREY = "#1769aa", "#c8501e", "#777"
+
+
+def svg(results: Iterable[Result]) -> str:
+    shown = [result for result in results if result.target]
+    bottom = _TOP + _LINE * len(shown)
+    height = bottom + 48
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#222">',
+        f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
+        *_legend(),
+        *_axis(bottom),
+    ]
+    for number, result in enumerate(shown):
+        parts += _line(result, _TOP + _LINE * number + _LINE // 2)
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _legend() -> Iterator[str]:
+    marks = {
+        "ckptfmt, target met": lambda x: _dot(x, 30, _MET),
+        "target missed": lambda x: _dot(x, 30, _MISSED),
+        "target": lambda x: _stroke(x, 22, x, 38, "#222", 2),
+        "others, as in the table": lambda x: _ring(x, 30),
+    }
+    for x, (label, mark) in zip((6, 166, 286, 366), marks.items(), strict=True):
+        yield mark(_LEFT + x)
+        yield _text(_LEFT + x + 12, 34, label, "start")
+
+
+def _axis(bottom: int) -> Iterator[str]:
+    for tick in _TICKS:
+        yield _stroke(_x(tick), _TOP, _x(tick), bottom, "#999" if tick == 1 else "#e8e8e8")
+        yield _text(_x(tick), bottom + 16, f"{tick:g}")
+    yield _text((_LEFT + _RIGHT) / 2, bottom + 36, "time over the baseline's; left is faster")
+
+
+def _line(result: Result, y: int) -> Iterator[str]:
+    colour, (low, high) = _MET if result.is_met else _MISSED, result.spread
+    yield _text(_LEFT - 20, y - 2, result.job, "end")
+    yield _text(_LEFT - 20, y + 13, f"against {result.baseline}", "end", _GREY)
+    yield _stroke(_LEFT, y, _RIGHT, y, "#e8e8e8")
+    yield from (_ring(_x(result.ratio(name)), y) for name in result.peers)
+    yield _stroke(_x(result.target), y - 8, _x(result.target), y + 8, "#222", 2)
+    yield _stroke(_x(low), y, _x(high), y, colour, 2)
+    yield _dot(_x(result.ratio()), y, colour)
+    yield _text(_x(result.ratio()), y - 11, f"{result.ratio():.2f}", colour=colour)
+
+
+def _x(ratio: float) -> float:
+    part = log(ratio / _TICKS[0]) / log(_TICKS[-1] / _TICKS[0])
+    return _LEFT + (_RIGHT - _LEFT) * min(max(part, 0), 1)
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "#222") -> str:
+    return f'<text x="{x:.1f}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'
+
+
+def _stroke(x1: float, y1: float, x2: float, y2: float, colour: str, width: int = 1) -> str:
+    ends = f'x1="{x1:.1f}" y1="{y1}" x2="{x2:.1f}" y2="{y2}"'
+    return f'<line {ends} stroke="{colour}" stroke-width="{width}"/>'
+
+
+def _dot(x: float, y: float, colour: str) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y}" r="5" fill="{colour}"/>'
+
+
+def _ring(x: float, y: float) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y}" r="3.5" fill="white" stroke="{_GREY}"/>'

@@ -1,0 +1,77 @@
+"""Samples as ratios, and those as a Markdown table."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.timing import Sample
+
+OURS = "ckptfmt"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One line of the table.
+
+    Attributes:
+        samples: contestant → a sample from each round; it has `OURS` and the baseline.
+        target: the most that our ratio may be.
+        most_megabytes: the most that our peak may be.
+    """
+
+    job: str
+    samples: Mapping[str, Sequence[Sample]]
+    baseline: str
+    target: float | None = None
+    most_megabytes: float | None = None
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.samples if name not in (OURS, self.baseline)]
+
+    def seconds(self, name: str) -> float:
+        return median(sample.seconds for sample in self.samples[name])
+
+    def megabytes(self, name: str) -> float:
+        return max(sample.megabytes or 0 for sample in self.samples[name])
+
+    def ratio(self, name: str = OURS) -> float:
+        return self.seconds(name) / self.seconds(self.baseline)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """Our lowest and highest ratio within one round."""
+        rounds = zip(self.samples[OURS], self.samples[self.baseline], strict=True)
+        ratios = [ours.seconds / theirs.seconds for ours, theirs in rounds]
+        return min(ratios), max(ratios)
+
+    @property
+    def is_met(self) -> bool:
+        fits = self.most_megabytes is None or self.megabytes(OURS) <= self.most_megabytes
+        return fits and (self.target is None or self.ratio() <= self.target)
+
+
+def table(results: Iterable[Result]) -> str:
+    head = ("Job", "ckptfmt", "Baseline", "Ratio (range)", "Target", "Met", "Others' ratios")
+    rows = [head, ("---",) * len(head), *map(_cells, results)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    def peak(name: str) -> str:
+        return f" in {result.megabytes(name):,.0f} MB" if result.most_megabytes else ""
+
+    def cost(name: str) -> str:
+        return f"{result.seconds(name) * 1000:,.0f} ms{peak(name)}"
+
+    low, high = result.spread
+    memory = f" in {result.most_megabytes} MB" if result.most_megabytes else ""
+    return (
+        result.job,
+        cost(OURS),
+        f"{result.baseline}, {cost(result.baseline)}",
+        f"**{result.ratio():.2f}** ({low:.2f} to {high:.2f})",
+        f"≤ {result.target}{memory}" if result.target else "",
+        ("yes" if result.is_met else "no") if result.target else "",
+        ", ".join(f"{name} {result.ratio(name):.2f}{peak(name)}" for name in result.peers),
+    )

@@ -1,0 +1,53 @@
+"""Time ckptfmt, its peers and the machine's limit, interleaved, and print a table of ratios."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import chart, command_rows, disk, live_rows, results, small_rows
+from benchmarks.setting import Setting
+
+ROWS = {
+    "durable": live_rows.durable,
+    "unsynced": live_rows.unsynced,
+    "cold": live_rows.cold,
+    "warm": live_rows.warm,
+    "stall": live_rows.stall,
+    "safetensors": command_rows.to_safetensors,
+    "onnx": command_rows.to_onnx,
+    "inspect": command_rows.inspect,
+    "small": small_rows.small,
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="all by default")
+    parser.add_argument("--rounds", type=int, default=5, help="after one to warm up and check")
+    parser.add_argument("--scale", type=float, default=1, help="the workload's size; 1 is 1.49 GB")
+    parser.add_argument("--folder", help="where to write, on a real disk; by default, in TMPDIR")
+    parser.add_argument("--no-peers", action="store_true", help="only us and each baseline")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the ratios there")
+    return parser.parse_args()
+
+
+def main(options: argparse.Namespace) -> None:
+    found = []
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        setting = Setting(
+            Path(folder).absolute() / "row", options.scale, options.rounds, not options.no_peers
+        )
+        for row in options.rows:
+            start = time.monotonic()
+            disk.clear(setting.folder)
+            found += ROWS[row](setting)
+            print(f"{row}: measured in {time.monotonic() - start:.0f} s", file=sys.stderr)
+    print(results.table(found))
+    if options.chart:
+        options.chart.write_text(chart.svg(found))
+
+
+if __name__ == "__main__":
+    main(parse())
