@@ -3,13 +3,16 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import RefusedError, UsageError, some, warn
+from ckptfmt._model.errors import some, warn
 from ckptfmt._ops import io
 from ckptfmt._ops.live import generators, restoring
+from ckptfmt._ops.live.arguments import optimizers_and_policy
 from ckptfmt._ops.live.generators import GLOBAL_RNG, Accessors
+from ckptfmt._ops.live.undoing import refusing, undone_on_error
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.reset.account import require_success
 from ckptfmt._ops.reset.planning import plan
@@ -65,10 +68,7 @@ def restore(
         assume: the template's algorithm and settings, as for `save`.
         global_rng: whether to restore the global generators; by default, only with "carry".
     """
-    if not isinstance(optimizer, str | None):
-        if optimizers is not None:
-            raise UsageError("the optimizer was passed twice")
-        optimizers, optimizer = optimizer, None
+    optimizers, optimizer = optimizers_and_policy(optimizers, optimizer)
     policy = restoring.restore_policy(
         optimizer=optimizer,
         extra=extra,
@@ -101,17 +101,9 @@ def restore(
 
 def _set_in_place(objects: Mapping[str, Accessors], state: dict[Any, Any]) -> None:
     """All of them or none. What they take leaves the state."""
-    undo = []
-    for key, (get, put) in objects.items():
-        if key not in state:
-            continue
-        undo.append((put, copy.deepcopy(get())))
-        try:
-            put(state.pop(key))
-        except Exception as error:
-            for put_back, old in reversed(undo):
-                put_back(old)
-            raise RefusedError(
-                f"the saved state doesn't suit {key}: {type(error).__name__}: {error}. "
-                "Nothing was changed."
-            ) from error
+    with undone_on_error() as undo:
+        for key, (get, put) in objects.items():
+            if key in state:
+                undo.append(partial(put, copy.deepcopy(get())))
+                with refusing(f"the saved state doesn't suit {key}"):
+                    put(state.pop(key))

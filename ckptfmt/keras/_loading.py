@@ -11,11 +11,12 @@ from ckptfmt._model.compare import same
 from ckptfmt._model.errors import some
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.tensor import Tensor, same_bits
+from ckptfmt._ops.live.undoing import Undo, refusing
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt.converters.keras._algorithms import ACCUMULATION, AFTER, BEFORE, PRODUCT
 from ckptfmt.converters.keras._optimizers import PENDING_BATCHES, RATE
 from ckptfmt.keras._optimizers import LiveOptimizer, parameters_of, settings_of, unwrapped
-from ckptfmt.keras._variables import Undo, Writes, lazy, refusing
+from ckptfmt.keras._variables import Writes, lazy
 
 
 def build(optimizer: Any, parameters: Sequence[Any], undo: Undo) -> None:

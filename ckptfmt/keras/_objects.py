@@ -14,7 +14,8 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import is_leaf, rebuild
 from ckptfmt._ops.live import generators
 from ckptfmt._ops.live.generators import GLOBAL_RNG, Accessors
-from ckptfmt.keras._variables import Undo, read
+from ckptfmt._ops.live.undoing import Undo
+from ckptfmt.keras._variables import read
 
 _GLOBAL_SEEDS = "global_seed_generator"
 

@@ -8,7 +8,9 @@ from typing import Any, Literal
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError, warn
 from ckptfmt._ops import io
+from ckptfmt._ops.live.arguments import optimizers_and_policy
 from ckptfmt._ops.live.restoring import HyperparameterPolicy, Restored, opened, restore_policy
+from ckptfmt._ops.live.undoing import Undo, undone_on_error
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.reset.account import ResetReport, require_success
 from ckptfmt._ops.reset.carry import counterparts
@@ -21,7 +23,7 @@ from ckptfmt.keras import _aligning, _loading, _objects
 from ckptfmt.keras._optimizers import LiveOptimizer
 from ckptfmt.keras._run import Run
 from ckptfmt.keras._state import SavedState
-from ckptfmt.keras._variables import Undo, undone_on_error, write
+from ckptfmt.keras._variables import write
 
 
 def restore(
@@ -56,10 +58,7 @@ def restore(
             the live ones in order, as Keras does.
         global_rng: whether to restore the global generators; by default, only with "carry".
     """
-    if not isinstance(optimizer, str | None):
-        if optimizers is not None:
-            raise UsageError("the optimizer was passed twice")
-        optimizers, optimizer = optimizer, None
+    optimizers, optimizer = optimizers_and_policy(optimizers, optimizer)
     if bind not in (None, "position"):
         raise UsageError(f"bind is {bind!r}, not 'position' or None")
     policy = restore_policy(

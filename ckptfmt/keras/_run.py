@@ -10,6 +10,7 @@ from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.live.arguments import named_optimizers
 from ckptfmt.converters.keras import _layout
 from ckptfmt.keras._model import LiveModel
 from ckptfmt.keras._optimizers import LiveOptimizer, parameters_of
@@ -37,7 +38,7 @@ class Run:
                 self._add_model(f"{key}/", member)
         else:
             raise UsageError(f"the model must be a Keras one or a dict of them, not {type(model)}")
-        named = self._own_optimizers() if optimizer is None else _named_optimizers(optimizer)
+        named = self._own_optimizers() if optimizer is None else _checked_optimizers(optimizer)
         for key, value in objects.items():
             if isinstance(value, keras.Layer):
                 self._add_model(f"{key}/", value)
@@ -115,10 +116,8 @@ class Run:
         return {"config": None, "layers": layers, "places": joined}
 
 
-def _named_optimizers(given: Any) -> dict[str, Any]:
-    if isinstance(given, list | tuple):
-        given = {str(number): optimizer for number, optimizer in enumerate(given)}
-    named = dict(given) if isinstance(given, Mapping) else {"main": given}
+def _checked_optimizers(given: Any) -> dict[str, Any]:
+    named = named_optimizers(given)
     for optimizer in named.values():
         if not isinstance(optimizer, keras.Optimizer):
             raise UsageError(f"a {type(optimizer).__name__} is no Keras optimizer")

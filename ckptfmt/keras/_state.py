@@ -7,13 +7,14 @@ from ckptfmt._model.errors import UsageError, some
 from ckptfmt._model.flat import Namer
 from ckptfmt._ops.live.generators import GLOBAL_RNG
 from ckptfmt._ops.live.restoring import NO_RANDOM_STATE
+from ckptfmt._ops.live.undoing import Undo, refusing
 from ckptfmt._ops.reset.account import Item, ResetReport
 from ckptfmt._ops.reset.policy import Policy
 from ckptfmt.converters.keras import _layout
 from ckptfmt.converters.keras._classes import numbered
 from ckptfmt.keras import _objects
 from ckptfmt.keras._run import Run
-from ckptfmt.keras._variables import Undo, distinct, read, refusing
+from ckptfmt.keras._variables import distinct, read
 
 SEEDS, RUNNING = "seed_generators", "running_variables"
 # In the origin's layout: the keywords of the objects that have a state.

@@ -1,7 +1,6 @@
-"""Keras's variables, and changes to a run that can be taken back."""
+"""Reading and writing Keras's variables."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,9 @@ import numpy as np
 
 from ckptfmt._model.blob import computed
 from ckptfmt._model.dtypes import Array, from_numpy
-from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
+from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tensor import Tensor
 
-Undo = list[Callable[[], object]]
 # Each value with the variable that is to take it.
 Writes = list[tuple[Tensor, Any]]
 
@@ -43,27 +41,3 @@ def write(writes: Writes) -> None:
     while values:
         _, (variable, array) = values.popitem()
         variable.assign(array.reshape(variable.shape).astype(variable.dtype, copy=False))
-
-
-@contextmanager
-def undone_on_error() -> Iterator[Undo]:
-    undo: Undo = []
-    try:
-        yield undo
-    except BaseException:
-        for step in reversed(undo):
-            with suppress(Exception):  # The first error is the one to report.
-                step()
-        raise
-
-
-@contextmanager
-def refusing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise RefusedError(
-            f"{what}: {type(error).__name__}: {error}. Nothing was changed."
-        ) from error
