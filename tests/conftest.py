@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import settings
 
-from ckptfmt._cli.main import cli
+from ckptfmt._cli.commands import cli
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The suite runs in several processes, and its models are tiny.

@@ -45,8 +45,13 @@ def test_imports_point_one_way():
 
 
 def test_nothing_leaks_into_the_public_names():
-    public = {n for n, v in vars(ckptfmt).items() if n[0] != "_" and not isinstance(v, type(os))}
+    public = {n for n in dir(ckptfmt) if n[0] != "_" and type(getattr(ckptfmt, n)) is not type(os)}
     assert public == set(ckptfmt.__all__)
+
+
+def test_importing_the_package_imports_none_of_its_parts():
+    script = "import ckptfmt, sys; assert not any(n.startswith('ckptfmt.') for n in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_inspecting_a_torch_file_imports_nothing_heavy(tmp_path):
@@ -56,6 +61,7 @@ def test_inspecting_a_torch_file_imports_nothing_heavy(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported
     assert not imported & {"torch", "onnx", "h5py", "ml_dtypes", "rich"}
+    assert not imported & {f"ckptfmt._ops.{name}" for name in ("match", "reset", "rules", "schema")}
 
 
 @pytest.fixture(scope="module")

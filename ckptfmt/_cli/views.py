@@ -1,16 +1,20 @@
 """Reports as lines of text."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
 from ckptfmt._cli.terminal import table
-from ckptfmt._ops.diff import Changed
 from ckptfmt._ops.report import counted
-from ckptfmt._ops.reset.account import Item
-from ckptfmt._ops.rules.moving import Change
 from ckptfmt._storage.format import PARTS
+
+if TYPE_CHECKING:  # One command is not to import the operations of all.
+    from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
+    from ckptfmt._ops.diff import Changed
+    from ckptfmt._ops.reset.account import Item
+    from ckptfmt._ops.rules.moving import Change
 
 Facts = Mapping[str, Any]
 

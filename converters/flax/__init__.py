@@ -1,13 +1,14 @@
 """flax.serialization: a tree in MessagePack, with arrays as extension types."""
 
 from ckptfmt._storage.format import Format, deferred
-from ckptfmt.converters.flax._decoding import holds_an_array
+
+_holds_an_array = deferred(f"{__name__}._decoding", "holds_an_array")
 
 FORMAT = Format(
     name="flax",
     suffixes=(".msgpack", ".mpk"),
     summary="flax's MessagePack tree, with optax state",
-    detect=lambda source: holds_an_array(source.blob),
+    detect=lambda source: _holds_an_array(source.blob),
     read=deferred(f"{__name__}._files", "read"),
     write=deferred(f"{__name__}._files", "write"),
 )

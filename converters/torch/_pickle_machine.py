@@ -24,12 +24,19 @@ _MOVED_MODULES = {
 }
 _PYTHON2_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
 
+# An opcode's byte → its name, and what reads its argument. `pickletools.genops` is slower.
+_OPCODES = {
+    own.code.encode("latin1"): (own.name, own.arg and own.arg.reader) for own in pickletools.opcodes
+}
+_STOP = b"."
 _LITERALS = frozenset(
     {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"}
     | {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
     | {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8"}
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+# These push nothing.
+_CHANGES = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "POP", "POP_MARK"}
 
 
 @dataclass(slots=True)
@@ -43,8 +50,11 @@ def run(stream: Any) -> tuple[Any, list[Persistent]]:
     """Read one pickle. Returns its value, and all its persistent references."""
     machine = _Machine()
     with parsing("the pickle"):
-        for opcode, argument, _ in pickletools.genops(stream):
-            machine.step(opcode.name, argument)
+        while (code := stream.read(1)) != _STOP:
+            if code not in _OPCODES:
+                raise ValueError(f"{code!r} is no opcode" if code else "it has no end")
+            name, read_argument = _OPCODES[code]
+            machine.step(name, read_argument and read_argument(stream))
         return machine.stack.pop(), machine.persistents
 
 
@@ -57,11 +67,11 @@ class _Machine:
 
     def step(self, name: str, argument: Any) -> None:
         stack = self.stack
-        if name in _LITERALS:
-            stack.append(argument)
-        elif name in ("BINPUT", "LONG_BINPUT", "PUT"):
+        if name in {"BINPUT", "LONG_BINPUT", "PUT"}:
             self._memo[argument] = stack[-1]
-        elif name in ("BINGET", "LONG_BINGET", "GET"):
+        elif name in _LITERALS:
+            stack.append(argument)
+        elif name in {"BINGET", "LONG_BINGET", "GET"}:
             stack.append(self._memo[argument])
         elif name in _CONSTANTS:
             stack.append(_CONSTANTS[name])
@@ -70,12 +80,17 @@ class _Machine:
             self.stack = []
         elif name == "MEMOIZE":
             self._memo[len(self._memo)] = stack[-1]
-        elif name not in ("PROTO", "FRAME", "STOP") and not self._change(name):
+        elif name in _CHANGES:
+            self._change(name)
+        elif name not in {"PROTO", "FRAME"}:
             value = self._make(name, argument)
             self.stack.append(value)
 
     def _take(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        if len(self.stack) < count:
+            raise ValueError("it takes from an empty stack")
+        items, self.stack[-count:] = self.stack[-count:], ()
+        return items
 
     def _since_mark(self) -> list[Any]:
         items, self.stack = self.stack, self._below_marks.pop()
@@ -123,8 +138,7 @@ class _Machine:
                 return self.stack[-1]
         raise UnsupportedError(f"the pickle uses the opcode {name}, which torch.save never writes")
 
-    def _change(self, name: str) -> bool:
-        """Run an opcode that pushes nothing; False if it is of another kind."""
+    def _change(self, name: str) -> None:
         match name:
             case "APPEND" | "APPENDS":
                 items = self._take(1) if name == "APPEND" else self._since_mark()
@@ -143,9 +157,6 @@ class _Machine:
                 self.stack.pop()
             case "POP" | "POP_MARK":
                 self._since_mark()
-            case _:
-                return False
-        return True
 
     def _record(self) -> Record:
         target = self.stack[-1]

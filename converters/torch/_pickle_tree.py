@@ -12,6 +12,7 @@ from ckptfmt.converters.torch._pickle_machine import DICT, Persistent
 
 _ENCODE = Global("_codecs", "encode")
 _BYTES_PER_VALUE = 16
+_NODES = {Record, tuple, list, Persistent}
 
 
 class Resolver:
@@ -31,7 +32,7 @@ class Resolver:
 
     def resolve(self, raw: Any, depth: int = 0) -> Any:
         cls = type(raw)
-        if cls not in (Record, tuple, list, Persistent):
+        if cls not in _NODES:
             self._spend(1 + _length(raw) // _BYTES_PER_VALUE)
             return raw
         if id(raw) in self._done:
@@ -59,7 +60,11 @@ class Resolver:
         # and is then written out once more inside it.
         if not _is_data(raw.cls):
             self._done[id(raw)] = record, 1
-        fill_record(record, raw, lambda part, _: self.resolve(part, depth))
+        if raw.kwargs or raw.items or raw.entries or raw.state is not None:
+            fill_record(record, raw, lambda part, _: self.resolve(part, depth))
+        else:  # A plain call, of which each tensor has two.
+            record.cls, record.new = self.resolve(raw.cls, depth), raw.new
+            record.args = tuple([self.resolve(arg, depth) for arg in raw.args])
         if type(record.cls) not in (Global, Record):
             raise InvalidFileError("the pickle calls something that is not a class or a function")
         if record.cls == DICT and not (record.args or record.items or record.state):

@@ -1,0 +1,239 @@
+"""The commands. Each imports its operation by naming it, as in `ckptfmt.convert`."""
+
+import sys
+from typing import Any
+
+import click
+
+import ckptfmt
+from ckptfmt._cli import inspection, options, terminal, views
+from ckptfmt._ops import io, registry
+from ckptfmt._ops.inspect import all_statistics, summary
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(ckptfmt.__version__, prog_name="ckptfmt")
+def cli() -> None:
+    """Convert, inspect, validate and reset checkpoints, with no framework installed.
+
+    Exit status: 0 done; 1 refused, invalid or different; 2 wrong usage.
+    """
+
+
+@cli.command()
+@click.argument("src")
+@click.argument("dst")
+@options.source_format
+@click.option(
+    "--to", "format", metavar="FORMAT", help="The output's format; by default, its suffix tells."
+)
+@options.flag("--weights-only", "For publishing: drop optimizers, counters, state and origin.")
+@options.rules
+@click.option("--dtype", help="Round the floating-point weights to this type, such as bf16.")
+@options.dry_run
+@options.flag("--allow-loss", "Write what the format can hold, instead of refusing.")
+@click.option(
+    "--max-shard-size", type=options.byte_size, metavar="SIZE", help="Write a folder of shards."
+)
+@options.reading
+@options.writing
+@options.reporting
+def convert(
+    src: str, dst: str, force: bool, no_fsync: bool, as_json: bool, **settings: Any
+) -> None:
+    """Copy the checkpoint SRC to DST, in another format."""
+    options.check_free(dst, force or settings["dry_run"])
+    with terminal.progress_bar("converting") as progress:
+        report = ckptfmt.convert(src, dst, fsync=not no_fsync, progress=progress, **settings)
+    terminal.tell("note", report.notes)
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(
+        views.conversion(report, settings["dry_run"])
+    )
+
+
+@cli.command()
+@click.argument("target")
+@click.argument("source")
+@click.option("-o", "--output", metavar="OUT", help="Where to write the result.")
+@options.reset_policy
+@options.dry_run
+@options.reading
+@options.writing
+@options.reporting
+def reset(
+    target: str,
+    source: str,
+    output: str | None,
+    dry_run: bool,
+    force: bool,
+    no_fsync: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Write TARGET, a graph or a checkpoint, with the values of SOURCE."""
+    if dry_run:
+        output = None
+    elif output is None:
+        raise click.UsageError("Missing option '-o' / '--output'.")
+    else:
+        options.check_free(output, force)
+    with terminal.progress_bar("resetting") as progress:
+        report = ckptfmt.reset(
+            target, source, output, fsync=not no_fsync, progress=progress, **settings
+        )
+    terminal.tell("note", report.notes)
+    terminal.tell("warning", report.warnings)
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(views.reset(report, output))
+
+
+@cli.command()
+@click.argument("target")
+@click.argument("source")
+@click.option("-o", "--output", required=True, metavar="RULES", help="Where to write the rules.")
+@options.reading
+@options.flag("--force", "Replace the output if it exists.")
+@options.reporting
+def match(
+    target: str, source: str, output: str, force: bool, as_json: bool, **settings: Any
+) -> None:
+    """Work out the rules by which SOURCE becomes the weights of TARGET.
+
+    TARGET is a graph, or a checkpoint of the same model in another framework. Give it the
+    checkpoint that a graph was exported from, and it proves them.
+    """
+    options.check_free(output, force)
+    report = ckptfmt.match(target, source, output, **settings)
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(
+        views.matching(report, output)
+    )
+    sys.exit(options.FAILED if report.unbound else 0)
+
+
+@cli.command()
+@click.argument("path")
+@options.flag("--stats", "Read every tensor, and show its range, norm and histogram.")
+@click.option("--all", "everything", is_flag=True, help="List every tensor, without folding.")
+@options.flag("--fingerprint", "Read the weights, and print their SHA-256 fingerprint.")
+@options.source_format
+@options.reading
+@options.reporting
+def inspect(
+    path: str,
+    stats: bool,
+    everything: bool,
+    fingerprint: bool,
+    source_format: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Show what a checkpoint holds."""
+    file = io.read(path, format=source_format, **settings)
+    with file.checkpoint, terminal.progress_bar("reading") as progress:
+        facts = summary(file)
+        if stats:
+            facts["stats"] = all_statistics(file.checkpoint, progress)
+        if fingerprint:
+            facts["fingerprint"] = ckptfmt.fingerprint(file.checkpoint)
+    terminal.show_json(facts) if as_json else terminal.show(
+        inspection.lines(facts, everything=everything)
+    )
+
+
+@cli.command()
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("--schema", metavar="FILE", help="Check against this description.")
+@options.flag("--resumable", "Report what an exact resume would lack.")
+@click.option(
+    "--reset-into",
+    metavar="TARGET",
+    help="Prove that a reset would succeed, with the options below.",
+)
+@options.reset_policy
+@click.option(
+    "--allow-inf",
+    multiple=True,
+    metavar="PATTERN",
+    help="Weights that may be infinite, such as masks.",
+)
+@options.flag("--strict", "Fail on warnings too.")
+@click.option("--junit", metavar="FILE", help="Write the findings as JUnit XML too.")
+@options.source_format
+@options.reading
+@options.reporting
+def validate(
+    paths: list[str], junit: str | None, source_format: str | None, as_json: bool, **settings: Any
+) -> None:
+    """Check checkpoints for damage and for sense, and report all that is wrong."""
+    settings, reports = options.only_given(settings), []
+    for path in paths:
+        with terminal.progress_bar("validating") as progress:
+            reports.append(
+                ckptfmt.validate(path, format=source_format, progress=progress, **settings)
+            )
+        if not as_json:
+            terminal.show(views.validation(reports[-1]))
+    if as_json:
+        terminal.show_json({"ok": all(reports), "files": [report.to_dict() for report in reports]})
+    if junit is not None:
+        from ckptfmt._cli.junit import write
+
+        write(reports, junit, strict="strict" in settings)
+    sys.exit(0 if all(reports) else options.FAILED)
+
+
+@cli.command()
+@click.argument("path")
+@click.option("-o", "--output", metavar="FILE", help="Where to write it; by default, to stdout.")
+@options.source_format
+@options.reading
+@options.flag("--force", "Replace the output if it exists.")
+@options.reporting
+def schema(
+    path: str,
+    output: str | None,
+    source_format: str | None,
+    force: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Describe what the checkpoint PATH holds, for `validate --schema`."""
+    if output is not None:
+        options.check_free(output, force)
+    text = ckptfmt.schema(path, output, format=source_format, **settings)
+    if as_json:
+        terminal.show_json({"path": output, "schema": text})
+    else:
+        terminal.show(text.splitlines() if output is None else [f"wrote {output}"])
+
+
+@cli.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--rtol", type=float, default=0.0, help="Floats may differ by this part of A's.")
+@click.option("--atol", type=float, default=0.0, help="Floats may differ by this much more.")
+@options.flag("--weights-only", "Compare nothing but the weights.")
+@options.reading
+@options.reporting
+def diff(a: str, b: str, as_json: bool, **settings: Any) -> None:
+    """Compare two checkpoints of any formats, exactly unless a tolerance is given."""
+    report = ckptfmt.diff(a, b, **settings)
+    terminal.tell("note", report.notes)
+    terminal.show_json(report.to_dict()) if as_json else terminal.show(views.difference(report))
+    sys.exit(0 if report.equal else options.FAILED)
+
+
+@cli.command()
+@options.reporting
+def formats(as_json: bool) -> None:
+    """List the formats, and what each can hold."""
+    listed = {
+        format.name: {
+            "suffixes": list(format.suffixes),
+            "read": True,
+            "write": format.write is not None,
+            "holds": list(format.holds),
+            "summary": format.summary,
+        }
+        for format in registry.formats()
+    }
+    terminal.show_json({"formats": listed}) if as_json else terminal.show(views.formats(listed))
