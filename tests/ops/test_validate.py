@@ -178,7 +178,9 @@ def test_the_corpus_has_no_error(corpus):
 def test_the_manual_lists_every_identifier_with_its_severity():
     rows = [
         line.split("|")
-        for line in (Path(__file__).parents[2] / "docs/validate.md").read_text().splitlines()
+        for line in (Path(__file__).parents[2] / "docs/reference/findings.md")
+        .read_text()
+        .splitlines()
     ]
     listed = {
         id.strip(" `"): row[2].strip()
