@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from ckptfmt._cli.commands import cli
+from tests.s3 import s3, s3_server  # noqa: F401
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The suite runs in several processes, and its models are tiny.

@@ -1,0 +1,116 @@
+"""Reading from web servers, which keep more or fewer of HTTP's promises."""
+
+import random
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from ckptfmt._model.errors import StorageError, UnsupportedError
+from ckptfmt._storage.remote import Remote
+
+DATA = random.Random(0).randbytes(100_000)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, status, headers = self.server, 200, {}
+        if self.path not in server.files:
+            self.send_error(403 if "private" in self.path else 404)
+            return
+        whole = body = server.files[self.path]
+        if "version" not in server.lacks:
+            headers["ETag"] = f'"{hash(whole)}"'
+        if "ranges" not in server.lacks and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            body, size = whole[first : last + 1], "*" if "size" in server.lacks else len(whole)
+            status, span = (206, f"{first}-{first + len(body) - 1}") if body else (416, "*")
+            headers["Content-Range"] = f"bytes {span}/{size}"
+        if "size" not in server.lacks:
+            headers["Content-Length"] = len(body)
+        server.sent += len(body)
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: server.most])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def web():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.lacks, server.sent, server.most = {"/a": DATA}, "", 0, None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def opened(web, path="/a"):
+    return Remote(web.url).open(web.url + path)
+
+
+def test_only_the_ranges_asked_for_are_fetched(web):
+    file = opened(web)
+    assert (file.size, file.read(0, 8), file.read(9000, 9)) == (
+        len(DATA),
+        DATA[:8],
+        DATA[9000:9009],
+    )
+    assert web.sent == 4096 + 9
+
+
+@pytest.mark.parametrize("lacks", ["ranges", "size", "version", "ranges, size, version"])
+def test_a_lesser_server_is_read_in_one_go(web, lacks):
+    web.lacks = lacks
+    file = opened(web)
+    web.files["/a"] = DATA[::-1]
+    assert (file.size, file.read(9000)) == (len(DATA), DATA[9000:])
+
+
+@pytest.mark.parametrize("size", [0, 10])
+def test_a_tiny_file(web, size):
+    web.files["/a"] = DATA[:size]
+    assert Remote(web.url).facts(f"{web.url}/a").size == size
+    assert opened(web).read() == DATA[:size]
+
+
+def test_a_replaced_file_is_refused(web):
+    file = opened(web)
+    web.files["/a"] = DATA[::-1]
+    with pytest.raises(StorageError, match="replaced while it was open"):
+        file.read()
+
+
+def test_a_server_that_stops_heeding_ranges_is_refused(web):
+    file = opened(web)
+    web.lacks = "ranges"
+    with pytest.raises(StorageError, match="did not send the bytes"):
+        file.read(9000, 10)
+
+
+@pytest.mark.parametrize("lacks", ["", "ranges"])
+def test_a_body_that_is_cut_short_is_refused(web, lacks):
+    web.lacks, web.most = lacks, 50_000
+    with pytest.raises(StorageError, match="cannot read"):
+        opened(web).read()
+
+
+def test_a_signature_is_sent_as_it_is_spelled(web):
+    web.files[path := "/a%20b?credential=x%2Fy&signature=%2B%3D"] = DATA
+    assert opened(web, path).read() == DATA
+
+
+def test_absent_is_told_from_forbidden(web):
+    assert Remote(web.url).facts(f"{web.url}/b") is None
+    with pytest.raises(StorageError, match="403 Forbidden") as caught:
+        Remote(web.url).facts(f"{web.url}/private?signature=hunter2")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_writing_is_refused(web):
+    with pytest.raises(UnsupportedError, match="only read"):
+        Remote(web.url).upload(f"{web.url}/a", 1, [b"a"])
