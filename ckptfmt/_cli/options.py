@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,10 +10,17 @@ import click
 
 from ckptfmt._cli import terminal
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
+from ckptfmt._storage.files import is_url, name_of, path_of
+from ckptfmt._storage.sizes import in_bytes
+from ckptfmt._storage.source import accessing
+from ckptfmt._storage.stores import store_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 FAILED, WRONG_USAGE = 1, 2
+
+
+byte_size = in_bytes
 
 
 def flag(name: str, help: str) -> Callable[[F], F]:
@@ -77,23 +83,22 @@ reset_policy = together(
 )
 
 
-def byte_size(text: str) -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
-    if not found or float(found[1]) * unit < 1:
-        raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB")
-    return int(float(found[1]) * unit)
-
-
 def only_given(settings: dict[str, Any]) -> dict[str, Any]:
     source = click.get_current_context().get_parameter_source
     return {k: v for k, v in settings.items() if source(k) != click.core.ParameterSource.DEFAULT}
 
 
 def check_free(path: str, force: bool) -> None:
-    is_taken = os.path.isfile(path) or (os.path.isdir(path) and os.listdir(path))
-    if is_taken and not force:
-        raise RefusedError("it exists already; --force replaces it", path=path)
+    if force:
+        return
+    path, name = path_of(path) or "", name_of(path)
+    with accessing(name):
+        store = store_for(path)
+        found = store.facts(path)
+        if found is None or (found.is_folder and not store.listing(path)):
+            return
+    if found.is_folder or is_url(path) or os.path.isfile(path):
+        raise RefusedError("it exists already; --force replaces it", path=name)
 
 
 def reporting(command: Callable[..., None]) -> Callable[..., None]:

@@ -26,6 +26,10 @@ def bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def next_chunk(offset: int) -> int:
+    return offset - offset % CHUNK + CHUNK
+
+
 class Blob(ABC):
     """A known number of bytes. Reading is safe from several threads."""
 
@@ -36,6 +40,10 @@ class Blob(ABC):
     def is_random_access(self) -> bool:
         """Whether reads in any order, and so from several threads, are as cheap as in turn."""
         return False
+
+    def boundary_after(self, offset: int) -> int:
+        """Where a read from here should stop, so that another thread's repeats none of its work."""
+        return min(next_chunk(offset), self.size) if self.is_random_access else self.size
 
     @abstractmethod
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -73,6 +81,9 @@ class _Window(Blob):
     @property
     def is_random_access(self) -> bool:
         return self._whole.is_random_access
+
+    def boundary_after(self, offset: int) -> int:
+        return min(self._whole.boundary_after(self._offset + offset) - self._offset, self.size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._whole.read_into(buffer, self._offset + offset)

@@ -1,6 +1,7 @@
-"""How much a file may ask of us. docs/limits.md gives the reasons."""
+"""How much a file may ask of us. docs/reference/limits.md gives the reasons."""
 
 HEADER_BYTES = 100_000_000
+MANIFEST_BYTES = 1_000_000_000
 RANK = 32
 ELEMENTS = 2**56
 COUNTER = 2**63

@@ -20,6 +20,11 @@ def c_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def element_type(itemsize: int) -> np.dtype[Any]:
+    """A type for moving elements of this size, whatever they mean."""
+    return np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")
+
+
 def blocks(shape: Shape, itemsize: int, limit: int = CHUNK) -> Iterator[tuple[slice, ...]]:
     """Indices that cut an array into consecutive C-order runs of at most `limit` bytes."""
     if prod(shape) * itemsize <= limit:
@@ -39,7 +44,7 @@ def strided(storage: Blob, itemsize: int, offset: int, shape: Shape, strides: Sh
     if all(n == 1 or s == c for n, s, c in zip(shape, strides, c_strides(shape), strict=True)):
         return storage.window(offset * itemsize, size)
     span = storage.window(offset * itemsize, _span(shape, strides) * itemsize)
-    element = np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")
+    element = element_type(itemsize)
 
     def generate() -> Iterator[memoryview]:
         for index in blocks(shape, itemsize, _BLOCK):

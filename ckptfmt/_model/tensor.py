@@ -11,6 +11,7 @@ from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob, Generated, InMemory, bytes_of, computed, mapped
 from ckptfmt._model.dtypes import Array, DType, from_numpy, pack_bits, unpack_bits
 from ckptfmt._model.errors import InvalidFileError, UsageError
+from ckptfmt._model.pieces import Box, crop
 from ckptfmt._model.strides import Shape, blocks, c_strides, strided
 
 
@@ -113,16 +114,22 @@ class Tensor:
         )
         if not basic or self._dtype.bits < 8:
             return self.numpy()[index]
-        offset, shape, strides = 0, [], []
         parts += (slice(None),) * (self.ndim - len(parts))
-        for part, length, stride in zip(parts, self._shape, c_strides(self._shape), strict=True):
-            chosen = range(length)[part]
-            if isinstance(chosen, range):
-                shape.append(len(chosen))
-                strides.append(stride * chosen.step)
-                chosen = chosen.start
-            offset += chosen * stride
-        return self._view(offset, tuple(shape), tuple(strides)).numpy()[()]
+        chosen = [range(length)[part] for part, length in zip(parts, self._shape, strict=True)]
+        ranges = [own if isinstance(own, range) else range(own, own + 1) for own in chosen]
+        extents = tuple(own[-1] - own[0] + 1 if own else 0 for own in ranges)
+        box = self._box(Box(tuple(own.start for own in ranges), extents))
+        kept = [
+            (own, n)
+            for own, n in zip(chosen, c_strides(extents), strict=True)
+            if isinstance(own, range)
+        ]
+        shape, strides = tuple(len(own) for own, _ in kept), tuple(own.step * n for own, n in kept)
+        return box._view(0, shape, strides).numpy()[()]
+
+    def _box(self, box: Box) -> "Tensor":
+        blob = crop(self._blob, self._dtype.bits // 8, self._shape, box)
+        return Tensor._lazy(self._dtype, box.shape, blob)
 
     def _view(self, offset: int, shape: Shape, strides: Shape) -> "Tensor":
         blob = strided(self._blob, self._dtype.bits // 8, offset, shape, strides)

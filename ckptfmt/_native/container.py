@@ -77,6 +77,12 @@ def read_header(blob: Blob) -> bytes:
 
 def parse(blob: Blob, header: bytes) -> tuple[dict[str, str], dict[str, Tensor]]:
     """The metadata, and the tensors in the header's order."""
+    return parse_with_offsets(blob, header)[:2]
+
+
+def parse_with_offsets(
+    blob: Blob, header: bytes
+) -> tuple[dict[str, str], dict[str, Tensor], dict[str, int]]:
     members = strict_json.decode(
         header[LENGTH.size :], dict[str, msgspec.Raw], "the header", "header-json"
     )
@@ -108,7 +114,8 @@ def parse(blob: Blob, header: bytes) -> tuple[dict[str, str], dict[str, Tensor]]
                 rule="tensor-size",
             )
         tensors[name] = Tensor._lazy(dtype, shape, blob.window(len(header) + begin, end - begin))
-    return metadata or {}, tensors
+    offsets = {name: len(header) + entry.data_offsets[0] for name, entry in entries.items()}
+    return metadata or {}, tensors, offsets
 
 
 def _check_layout(entries: Mapping[str, _Entry], size: int) -> None:
@@ -131,12 +138,22 @@ def write(
     file: TemporaryFile,
     tensors: Mapping[str, Tensor],
     metadata: Callable[[Digests | None], Mapping[str, str]],
-    finish: Callable[[bytes], bytes] = lambda header: header,
 ) -> Digests:
     """Write the data, and then the header, so that an unfinished file has none.
 
     `metadata` is called before and after the digests are known, and must keep its length.
     """
+    header, digests = write_data(file, tensors, metadata)
+    file.write_at(0, header)
+    return digests
+
+
+def write_data(
+    file: TemporaryFile,
+    tensors: Mapping[str, Tensor],
+    metadata: Callable[[Digests | None], Mapping[str, str]],
+) -> tuple[bytes, Digests]:
+    """Leaves room for the header, and returns it."""
     # Wide types go first, so that every tensor is aligned without a gap.
     keys = sorted(tensors, key=lambda key: -tensors[key].dtype.bits)
     placed = end_to_end(0, [tensors[key]._blob for key in keys])
@@ -156,5 +173,4 @@ def write(
         )
     sums = pump(file, [(start + offset, blob) for offset, blob in placed])
     digests = {key: own.digests for key, own in zip(keys, sums, strict=True)}
-    file.write_at(0, finish(header(digests)))
-    return digests
+    return header(digests), digests

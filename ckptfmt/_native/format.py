@@ -1,52 +1,55 @@
-"""The native format: a safetensors file with a manifest, and a checksum of its header."""
+"""The native format: a sealed safetensors file with a manifest, or a folder of shards."""
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import InvalidFileError
-from ckptfmt._native import container, schema
-from ckptfmt._native.packing import Carrier, Packing
-from ckptfmt._native.unpacking import IF_EDITED, unpack
-from ckptfmt._storage.checksums import BLANK_DIGEST, is_sealed, seal
+from ckptfmt._model.errors import UnsupportedError
+from ckptfmt._native import container, folder_reader, folder_writer, schema, sealed, shards
+from ckptfmt._native.packing import NATIVE_FILE, Packing
+from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
-
-_CHECKSUM_KEY = "ckptfmt.checksum"
-_PREFIX = b'{"__metadata__":{"format":"pt","ckptfmt.checksum":"'
-_CHECKSUM_AT = container.LENGTH.size + len(_PREFIX)
-
-_CARRIER = Carrier(
-    name=schema.NATIVE, holds=container.holds, reserved=lambda _: {container.METADATA}, copies=False
-)
+from ckptfmt._storage.stores import store_for
 
 
 def _detect(source: Source) -> bool:
-    return source.head.startswith(_PREFIX, container.LENGTH.size)
+    return sealed.begins(source.head) or folder_reader.detect(source)
 
 
 def _read(source: Source) -> Checkpoint:
-    header = container.read_header(source.blob)
+    if source.is_folder or folder_reader.detect(source):
+        return folder_reader.read(source)
+    blob = source.blob
     if not source.use_manifest:
-        return Checkpoint(weights=container.parse(source.blob, header)[1])
-    if not header.startswith(_PREFIX, container.LENGTH.size):
-        raise InvalidFileError("the header doesn't begin as a native one", rule="header-prefix")
-    if not is_sealed(header, _CHECKSUM_AT):
-        raise InvalidFileError(f"the header is damaged. {IF_EDITED}", rule="header-checksum")
-    metadata, tensors = container.parse(source.blob, header)
-    manifest = metadata.get(container.MANIFEST_KEY, "").encode()
-    return unpack(source, _CARRIER.name, manifest, tensors)
+        return Checkpoint(weights=container.parse(blob, container.read_header(blob))[1])
+    metadata, tensors = container.parse(blob, sealed.read_header(blob))
+    if shards.DIGESTS_KEY in metadata and container.MANIFEST_KEY not in metadata:
+        raise UnsupportedError("this is one shard of a checkpoint; name the folder that it is in")
+    return unpack(source, schema.NATIVE, metadata.get(container.MANIFEST_KEY, "").encode(), tensors)
 
 
 def _write(checkpoint: Checkpoint, output: Output) -> None:
-    packing = Packing(checkpoint, _CARRIER)
-
-    def metadata(digests: container.Digests | None) -> dict[str, str]:
-        manifest = packing.manifest(digests).decode()
-        # Accelerate refuses a file without "format".
-        return {"format": "pt", _CHECKSUM_KEY: BLANK_DIGEST, container.MANIFEST_KEY: manifest}
-
-    container.write(
-        output.main_file(), packing.tensors, metadata, lambda header: seal(header, _CHECKSUM_AT)
+    if output.options.max_shard_size is not None or _stays_a_folder(output):
+        folder_writer.enter(output)
+        folder_writer.write(checkpoint, output)
+        return
+    packing = Packing(checkpoint, NATIVE_FILE)
+    sealed.write(
+        output.main_file(),
+        packing.tensors,
+        lambda digests: {container.MANIFEST_KEY: packing.manifest(digests).decode()},
     )
+
+
+def _stays_a_folder(output: Output) -> bool:
+    """Whether it replaces a folder of shards, or is the reset of one."""
+    path, template = output.path, output.options.template
+    if path is None:
+        return False
+    if template is not None and folder_reader.detect(template):
+        return True
+    store = store_for(path)
+    found = store.facts(path)
+    return bool(found and found.is_folder and folder_reader.is_folder(list(store.listing(path))))
 
 
 FORMAT = Format(
@@ -56,4 +59,5 @@ FORMAT = Format(
     detect=_detect,
     read=_read,
     write=_write,
+    shards=True,
 )

@@ -13,7 +13,7 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
-from ckptfmt._native import schema
+from ckptfmt._native import container, schema
 from ckptfmt._native.nodes import SLOT_DEPTH, Encoder, check_rank
 from ckptfmt._storage.checksums import BLANK_DIGEST, chunk_count, seal
 
@@ -39,6 +39,20 @@ class Carrier:
     copies: bool = True
 
 
+NATIVE_FILE = Carrier(
+    name=schema.NATIVE, holds=container.holds, reserved=lambda _: {container.METADATA}, copies=False
+)
+# Stand-ins are chosen for each piece.
+NATIVE_FOLDER = Carrier(name=schema.FOLDER, reserved=NATIVE_FILE.reserved, copies=False)
+
+
+def held_as(tensor: Tensor, holds: Callable[[Tensor], bool]) -> Tensor:
+    """The tensor itself, or else its stand-in."""
+    if holds(tensor):
+        return tensor
+    return Tensor._lazy(*stand_in(tensor.dtype, tensor.shape), tensor._blob)
+
+
 def stand_in(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
     """How a container that lacks a dtype holds its bytes."""
     if 8 <= dtype.bits <= 64:
@@ -52,6 +66,7 @@ class Packing:
     Attributes:
         tensors: key → what the container must store under it.
         stand_ins: key → the true dtype, where the container gets bare bits.
+        entries: the manifest's stored tensors.
     """
 
     def __init__(self, checkpoint: Checkpoint, carrier: Carrier) -> None:
@@ -60,7 +75,7 @@ class Packing:
         self._carrier = carrier
         self._named: list[tuple[str, Tensor]] = []
         self._indices: dict[object, int] = {}
-        self._entries: list[schema.TensorEntry] = []
+        self.entries: list[schema.TensorEntry] = []
         for entry in entries(checkpoint):
             if carrier.copies or entry.tensor._identity not in self._indices:
                 self._add(entry.name, entry.tensor)
@@ -81,14 +96,17 @@ class Packing:
         self._place(key, key, tensor)
         return key
 
+    def add_folder(self, shards: list[schema.ShardEntry], grids: list[schema.GridEntry]) -> None:
+        self._manifest.shards, self._manifest.grids = shards, grids
+
     def key_of(self, tensor: Tensor) -> str | None:
         index = self._indices.get(tensor._identity)
-        return None if index is None else self._entries[index].key
+        return None if index is None else self.entries[index].key
 
     def manifest(self, digests: Mapping[str, str] | None = None) -> bytes:
         """The manifest's text, given each key's digests. Without them it is as long."""
         if digests is not None:
-            for entry in self._entries:
+            for entry in self.entries:
                 entry.xxh3 = digests[entry.key]
         return seal(msgspec.json.encode(self._manifest), len(MANIFEST_START))
 
@@ -103,17 +121,16 @@ class Packing:
 
     def _place(self, key: str, name: str, tensor: Tensor) -> None:
         index = self._indices[tensor._identity]
-        if index < len(self._entries):
-            self._entries[index].copies += (key,)
+        if index < len(self.entries):
+            self.entries[index].copies += (key,)
         else:
             blank = BLANK_DIGEST * chunk_count(tensor.nbytes)
             entry = schema.TensorEntry(key, tensor.dtype.value, tensor.shape, blank)
             entry.name = None if name == key else name
-            self._entries.append(entry)
-        if not self._carrier.holds(tensor):
+            self.entries.append(entry)
+        self.tensors[key] = held_as(tensor, self._carrier.holds)
+        if self.tensors[key] is not tensor:
             self.stand_ins[key] = tensor.dtype
-            tensor = Tensor._lazy(*stand_in(tensor.dtype, tensor.shape), tensor._blob)
-        self.tensors[key] = tensor
 
     def _describe(self, checkpoint: Checkpoint) -> schema.Manifest:
         encoder = Encoder(self._store)
@@ -126,7 +143,7 @@ class Packing:
             container=self._carrier.name,
             step=checkpoint.step,
             epoch=checkpoint.epoch,
-            tensors=self._entries,
+            tensors=self.entries,
             weights=[
                 schema.WeightEntry(
                     name, self._indices[tensor._identity], kinds.get(name), tensor._tags

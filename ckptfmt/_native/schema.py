@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 VERSION = 1
 NATIVE = "ckptfmt"
+FOLDER = "ckptfmt-folder"
 FEATURES: frozenset[str] = frozenset()
 
 # Larger integers would not survive a parser that holds every number as a double.
@@ -127,6 +128,17 @@ class TensorEntry(_Object):
     xxh3: str
     name: str | None = None
     copies: tuple[str, ...] = ()
+    grid: Count | None = None
+
+
+class ShardEntry(_Object):
+    name: str
+    size: Count
+
+
+class GridEntry(_Object):
+    lengths: tuple[tuple[Count, ...], ...]
+    shards: tuple[Count, ...]
 
 
 class WeightEntry(_Object):
@@ -177,6 +189,8 @@ class Manifest(_Object):
     optimizers: list[OptimizerEntry]
     state: DictTree
     origin: OriginEntry | None
+    shards: list[ShardEntry] = []
+    grids: list[GridEntry] = []
 
 
 class Preamble(Struct):

@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint, Origin
-from ckptfmt._model.dtypes import BY_NAME
+from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError, some
 from ckptfmt._model.optimizer import Group, Optimizer
+from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape, describe
 from ckptfmt._native import schema, strict_json
 from ckptfmt._native.nodes import SLOT_DEPTH, Decoder
@@ -31,15 +33,28 @@ def unpack(
     source: Source, container: str, text: bytes, found: Mapping[str, Tensor | Blob]
 ) -> Checkpoint:
     """`found` is all that the container stores, by key: bare bytes where it keeps no types."""
-    manifest = _parse(text)
-    if manifest.container != container:
+    manifest = parse(text, container)
+    return build(source, manifest, _tensors(source, manifest.tensors, found))
+
+
+def parse(text: bytes, container: str) -> schema.Manifest:
+    manifest = _decode(text)
+    has_pieces = (
+        manifest.shards or manifest.grids or any(t.grid is not None for t in manifest.tensors)
+    )
+    kind = schema.FOLDER if has_pieces and container != schema.FOLDER else manifest.container
+    if kind != container:
         raise InvalidFileError(
-            f"the manifest was written for a {manifest.container!r} file, and this is a "
-            f"{container!r} one. {IF_EDITED}",
+            f"the manifest was written for a {kind!r} file, and this is a {container!r} one. "
+            f"{IF_EDITED}",
             rule="manifest-container",
         )
+    return manifest
+
+
+def build(source: Source, manifest: schema.Manifest, tensors: list[Tensor]) -> Checkpoint:
+    """`tensors` are the manifest's, in its order."""
     source.has_manifest, source.checksums = True, "xxh3"
-    tensors = _tensors(source, manifest.tensors, found)
     unused = set(range(len(tensors)))
 
     def tensor(index: int) -> Tensor:
@@ -53,7 +68,7 @@ def unpack(
             checkpoint = _checkpoint(manifest, tensor)
     except UsageError as error:  # The model's own check, which counts from the top.
         raise InvalidFileError(error.message, rule="tree-depth") from None
-    if unused and container == schema.NATIVE:
+    if unused and manifest.container in (schema.NATIVE, schema.FOLDER):
         keys = some(manifest.tensors[index].key for index in sorted(unused))
         raise InvalidFileError(f"nothing in the manifest uses {keys}", rule="tensor-use")
     # Nothing else would ever read the container's own tensors.
@@ -63,7 +78,7 @@ def unpack(
     return checkpoint
 
 
-def _parse(text: bytes) -> schema.Manifest:
+def _decode(text: bytes) -> schema.Manifest:
     start = re.match(rb'\{"ckptfmt":[1-9]\d{0,8},"checksum":"', text)
     if not start or not is_sealed(text, start.end()):
         raise InvalidFileError(f"the manifest is damaged. {IF_EDITED}", rule="manifest-checksum")
@@ -95,29 +110,14 @@ def _check_features(required: list[str]) -> None:
 def _tensors(
     source: Source, listed: list[schema.TensorEntry], found: Mapping[str, Tensor | Blob]
 ) -> list[Tensor]:
-    keys = _unique(((k, None) for e in listed for k in (e.key, *e.copies)), "tensor key").keys()
+    keys = unique(((k, None) for e in listed for k in (e.key, *e.copies)), "tensor key").keys()
     if keys != found.keys():
         lacks, adds = [k for k in keys if k not in found], [k for k in found if k not in keys]
         raise _mismatch(f"lacks {some(lacks)}" if lacks else f"also holds {some(adds)}")
-    path = source.name
-
-    def damaged(name: str, offset: int) -> InvalidFileError:
-        return InvalidFileError(
-            f"tensor {name!r} is damaged: the chunk at its byte {offset} doesn't match its "
-            f"checksum. {IF_EDITED}",
-            path=path,
-            rule="data-checksum",
-            tensor=name,
-        )
-
+    on_damage = partial(_damaged, source.name)
     tensors = []
     for entry in listed:
-        dtype = BY_NAME.get(entry.dtype)
-        if dtype is None:
-            raise InvalidFileError(
-                f"tensor {entry.key!r} has the unknown dtype {entry.dtype!r}", rule="tensor-dtype"
-            )
-        shape = checked_shape(entry.shape, entry.key)
+        dtype, shape = form_of(entry)
         nbytes = dtype.nbytes(shape)
         copies = []
         for key in (entry.key, *entry.copies):
@@ -130,14 +130,40 @@ def _tensors(
             if held.size != nbytes:
                 raise _mismatch(f"has {held.size} bytes for {key!r}, not {nbytes}")
             copies.append(held)
-        if len(entry.xxh3) != DIGEST_LENGTH * chunk_count(nbytes) or entry.xxh3.strip(_HEX):
-            raise InvalidFileError(
-                f"tensor {entry.key!r} lacks one digest for each chunk", rule="tensor-digests"
-            )
-        name = entry.key if entry.name is None else entry.name
-        blob = Verified(copies, entry.xxh3, name, damaged) if source.verify else copies[0]
+        check_digests(entry.xxh3, chunk_count(nbytes), f"tensor {entry.key!r}")
+        blob = (
+            Verified(copies, entry.xxh3, name_of(entry), on_damage) if source.verify else copies[0]
+        )
         tensors.append(Tensor._lazy(dtype, shape, blob))
     return tensors
+
+
+def name_of(entry: schema.TensorEntry) -> str:
+    return entry.key if entry.name is None else entry.name
+
+
+def form_of(entry: schema.TensorEntry) -> tuple[DType, Shape]:
+    dtype = BY_NAME.get(entry.dtype)
+    if dtype is None:
+        raise InvalidFileError(
+            f"tensor {entry.key!r} has the unknown dtype {entry.dtype!r}", rule="tensor-dtype"
+        )
+    return dtype, checked_shape(entry.shape, entry.key)
+
+
+def check_digests(digests: str, chunks: int, what: str) -> None:
+    if len(digests) != DIGEST_LENGTH * chunks or digests.strip(_HEX):
+        raise InvalidFileError(f"{what} lacks one digest for each chunk", rule="tensor-digests")
+
+
+def _damaged(path: str, name: str, offset: int) -> InvalidFileError:
+    return InvalidFileError(
+        f"tensor {name!r} is damaged: the chunk at its byte {offset} doesn't match its "
+        f"checksum. {IF_EDITED}",
+        path=path,
+        rule="data-checksum",
+        tensor=name,
+    )
 
 
 def _mismatch(difference: str) -> InvalidFileError:
@@ -155,9 +181,9 @@ def _checkpoint(manifest: schema.Manifest, tensor: Callable[[int], Tensor]) -> C
     optimizers = ((entry.name, _optimizer(entry, decoder)) for entry in manifest.optimizers)
     origin = manifest.origin
     return Checkpoint(
-        weights=_unique(weights, "weight"),
+        weights=unique(weights, "weight"),
         kinds={weight.name: weight.kind for weight in manifest.weights if weight.kind},
-        optimizers=_unique(optimizers, "optimizer"),
+        optimizers=unique(optimizers, "optimizer"),
         step=manifest.step,
         epoch=manifest.epoch,
         state=decoder.mapping(manifest.state),
@@ -167,22 +193,22 @@ def _checkpoint(manifest: schema.Manifest, tensor: Callable[[int], Tensor]) -> C
 
 def _optimizer(entry: schema.OptimizerEntry, decoder: Decoder) -> Optimizer:
     slots = (
-        (own.parameter, _unique(((s, decoder.tree(n, SLOT_DEPTH)) for s, n in own.values), "slot"))
+        (own.parameter, unique(((s, decoder.tree(n, SLOT_DEPTH)) for s, n in own.values), "slot"))
         for own in entry.slots
     )
     return Optimizer(
         algorithm=entry.algorithm,
         step=entry.step,
         binding=entry.binding,
-        roles=_unique(entry.roles, "role of slot"),
+        roles=unique(entry.roles, "role of slot"),
         variant=decoder.mapping(entry.variant),
         groups=[Group(g.parameters, decoder.mapping(g.hyperparameters)) for g in entry.groups],
-        slots=_unique(slots, "parameter"),
+        slots=unique(slots, "parameter"),
         shared=decoder.mapping(entry.shared),
     )
 
 
-def _unique(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
+def unique(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
     listed = list(pairs)
     mapping = dict(listed)
     if len(mapping) != len(listed):

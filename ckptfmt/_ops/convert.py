@@ -16,9 +16,11 @@ from ckptfmt._ops.rules.files import RulesLike, as_rules
 from ckptfmt._ops.rules.moving import Change
 from ckptfmt._ops.rules.rules import Move
 from ckptfmt._ops.rules.steps import Cast
-from ckptfmt._storage.files import Location, name_of, path_of
+from ckptfmt._storage.files import Location, is_remote, name_of, path_of
 from ckptfmt._storage.output import WriteOptions
-from ckptfmt._storage.source import blaming
+from ckptfmt._storage.sizes import Size, in_bytes
+from ckptfmt._storage.source import accessing, blaming
+from ckptfmt._storage.stores import store_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,7 @@ def convert(
     trust_records: bool = False,
     ignore_manifest: bool = False,
     assume: io.Assume = None,
-    max_shard_size: int | None = None,
+    max_shard_size: Size | None = None,
     fsync: bool = True,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -104,9 +106,10 @@ def convert(
         options = WriteOptions(
             fsync=fsync,
             dry_run=dry_run,
+            read_once=is_remote(source),
             allow_loss=allow_loss,
             trust_records=trust_records,
-            max_shard_size=max_shard_size,
+            max_shard_size=in_bytes(max_shard_size),
             progress=counting(progress, checkpoint),
         )
         dropped += io.write(checkpoint, destination, target, options)
@@ -127,12 +130,18 @@ def convert(
 
 def _is_same_file(a: Location, b: Location) -> bool:
     first, second = path_of(a), path_of(b)
-    return bool(first and second and os.path.exists(second) and os.path.samefile(first, second))
+    if first and second and os.path.exists(first) and os.path.exists(second):
+        return os.path.samefile(first, second)
+    return first is not None and first == second
 
 
 def _may_be_folder(destination: Location) -> bool:
     path = path_of(destination)
-    return path is not None and (os.path.isdir(path) or not os.path.exists(path))
+    if path is None:
+        return False
+    with accessing(name_of(path)):
+        found = store_for(path).facts(path)
+    return found is None or found.is_folder
 
 
 def _weights_of(checkpoint: Checkpoint) -> Checkpoint:

@@ -13,6 +13,7 @@ from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.output import WriteOptions, writing
+from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.source import Source, blaming
 
 Assume = Mapping[str, Any] | None
@@ -73,6 +74,7 @@ def write(
     if options.max_shard_size is not None and not format.shards:
         raise UsageError(f"the format {format.name} is not written in shards")
     with writing(destination, options) as output:
+        registry.check_no_mixture(destination, format)
         format.write(checkpoint, output)
     return output.lost
 
@@ -88,7 +90,7 @@ def load(
     """Open a checkpoint of any format. Tensors are read, and checked, when they are used.
 
     Args:
-        source: a path, or a binary file object, which need not be seekable.
+        source: a path, a URL or a binary file object, which need not be seekable.
         format: the format's name, if it is not to be recognised by content.
         verify: whether to check tensor data against its checksums.
         ignore_manifest: read a file that another tool has edited as a plain foreign one.
@@ -105,21 +107,24 @@ def save(
     *,
     format: str | None = None,
     fsync: bool = True,
-    max_shard_size: int | None = None,
+    max_shard_size: Size | None = None,
     trust_records: bool = False,
 ) -> None:
     """Write a checkpoint. If this fails, whatever was at the destination is still there.
 
     Args:
-        destination: a path, or a binary file object, which need not be seekable.
+        destination: a path, a URL or a binary file object, which need not be seekable.
         format: the format's name; by default the path's suffix decides, or it is native.
         fsync: whether the file is on the disk, and survives a power cut, when this returns.
-        max_shard_size: write a folder of files of at most this many bytes of tensors each.
+        max_shard_size: write a folder of files with at most this many bytes of tensors each,
+            such as 10**9 or "1GB".
         trust_records: write pickled objects back into a torch file, where loading runs them.
     """
     if not isinstance(checkpoint, Checkpoint):
         raise UsageError(
             f"save takes a Checkpoint and then where to put it, not {type(checkpoint)}"
         )
-    options = WriteOptions(fsync=fsync, max_shard_size=max_shard_size, trust_records=trust_records)
+    options = WriteOptions(
+        fsync=fsync, max_shard_size=in_bytes(max_shard_size), trust_records=trust_records
+    )
     write(checkpoint, destination, registry.for_output(destination, format), options)

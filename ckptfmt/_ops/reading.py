@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ckptfmt._model.blob import CHUNK, Blob
+from ckptfmt._model.blob import Blob
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.threads import for_each
 
@@ -21,6 +21,9 @@ def read_all(jobs: Iterable[tuple[Tensor, memoryview]]) -> None:
     """Fill each buffer with its tensor's bytes."""
     pieces: list[tuple[Blob, memoryview, int]] = []
     for tensor, buffer in jobs:
-        step = CHUNK if tensor._blob.is_random_access else max(1, len(buffer))
-        pieces += [(tensor._blob, buffer[at : at + step], at) for at in range(0, len(buffer), step)]
+        start = 0
+        while start < len(buffer):
+            end = tensor._blob.boundary_after(start)
+            pieces.append((tensor._blob, buffer[start:end], start))
+            start = end
     for_each(lambda piece: piece[0].read_into(*piece[1:]), pieces)

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
-from ckptfmt._model.errors import UnsupportedError, UsageError, some, warn
+from ckptfmt._model.errors import RefusedError, UnsupportedError, UsageError, some, warn
 from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._ops.lookalikes import explain, explain_folder
-from ckptfmt._storage.files import Location, path_of
+from ckptfmt._storage.files import Location, name_of, path_of
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.source import Source, blaming
+from ckptfmt._storage.stores import store_for
 
 ENTRY_POINTS = "ckptfmt.formats"
 
@@ -78,19 +79,40 @@ def _only_checkpoint_in(folder: Source) -> str:
         raise UnsupportedError(explanation)
     found = []
     for name in folder.listing():
-        path = os.path.join(folder.name, name)
-        if os.path.isfile(path) and not name.startswith("."):
-            with Source(path) as file, blaming(path):
-                found += [name] * any(format.detect(file) for format in formats())
+        facts = folder.facts(name)
+        # A pipe has no size, and is left unread.
+        if facts and (facts.size or facts.is_folder) and not name.startswith("."):
+            with Source(os.path.join(folder.path or "", name)) as file, blaming(file.name):
+                considered = [NATIVE] if facts.is_folder else formats()
+                if any(format.detect(file) for format in considered):
+                    found.append(f"{name}/" if facts.is_folder else name)
+    if len(found) == 1 and found[0].endswith("/"):
+        raise UnsupportedError(f"this folder is no checkpoint; name {found[0]!r}, which is in it")
     if len(found) != 1:
         holds = f"several checkpoints; name one of {some(found)}" if found else "no checkpoint"
         raise UnsupportedError(f"this folder holds {holds}")
     return found[0]
 
 
+def check_no_mixture(destination: Location, format: Format) -> None:
+    """A native folder must not share its place with a checkpoint of another format."""
+    path = path_of(destination)
+    found = None if path is None else store_for(path).facts(path)
+    if found is None or not found.is_folder:
+        return
+    with Source(destination) as folder:
+        considered = formats() if format is NATIVE else [NATIVE]
+        old = next((own for own in considered if own.detect(folder)), format)
+    if old is not format:
+        raise RefusedError(
+            f"this folder holds a {old.name} checkpoint, which a {format.name} one can't replace "
+            "in one step; choose another name, or delete it first"
+        )
+
+
 def for_output(destination: Location, name: str | None, default: Format = NATIVE) -> Format:
     """By name, or else by suffix, or else the default."""
-    path = (path_of(destination) or "").lower()
+    path = name_of(destination).lower() if path_of(destination) else ""
     by_suffix = (format for format in formats() if path and path.endswith(format.suffixes))
     format = next(by_suffix, default) if name is None else by_name(name)
     if format.write is None:

@@ -1,6 +1,9 @@
 """XXH3 digests of chunks, and blobs that are checked against them."""
 
+import threading
+import weakref
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import xxhash
 
@@ -11,9 +14,15 @@ from ckptfmt._storage.threads import for_each
 DIGEST_LENGTH = 16
 BLANK_DIGEST = "0" * DIGEST_LENGTH
 
+_last_chunk = threading.local()
+
 
 def digest(data: Bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def digest_at(digests: str, index: int) -> str:
+    return digests[index * DIGEST_LENGTH : (index + 1) * DIGEST_LENGTH]
 
 
 def chunk_count(nbytes: int) -> int:
@@ -38,7 +47,7 @@ class Verified(Blob):
     Where a file holds several copies, all are checked: other tools may read any of them.
     """
 
-    __slots__ = ("_copies", "_damaged", "_digests", "_name")
+    __slots__ = ("__weakref__", "_copies", "_damaged", "_digests", "_name")
 
     def __init__(
         self,
@@ -61,14 +70,10 @@ class Verified(Blob):
             first, last = index * CHUNK, min((index + 1) * CHUNK, self.size)
             start, stop = max(first, offset), min(last, end)
             wanted = buffer[start - offset : stop - offset]
-            chunk = wanted if (start, stop) == (first, last) else allocate(last - first)
-            expected = self._digests[index * DIGEST_LENGTH : (index + 1) * DIGEST_LENGTH]
-            for copy in self._copies:
-                copy.read_into(chunk, first)
-                if digest(chunk) != expected:
-                    raise self._damaged(self._name, first)
-            if chunk is not wanted:
-                wanted[:] = chunk[start - first : stop - first]
+            if (start, stop) == (first, last):
+                self._read_chunk(wanted, index)
+            else:
+                wanted[:] = self._whole_chunk(index, last - first)[start - first : stop - first]
 
         indices = range(offset // CHUNK, chunk_count(end) if buffer else 0)
         if len(indices) > 2 and self.is_random_access:
@@ -76,3 +81,17 @@ class Verified(Blob):
         else:
             for index in indices:
                 read_chunk(index)
+
+    def _read_chunk(self, chunk: memoryview, index: int) -> None:
+        for copy in self._copies:
+            copy.read_into(chunk, index * CHUNK)
+            if digest(chunk) != digest_at(self._digests, index):
+                raise self._damaged(self._name, index * CHUNK)
+
+    def _whole_chunk(self, index: int, size: int) -> memoryview:
+        """A slice with gaps reads one chunk in many parts, so each thread keeps its last."""
+        blob, number, chunk = getattr(_last_chunk, "kept", (lambda: None, 0, None))
+        if blob() is not self or number != index:
+            self._read_chunk(chunk := allocate(size), index)
+            _last_chunk.kept = weakref.ref(self), index, chunk
+        return cast(memoryview, chunk)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -15,15 +16,37 @@ from ckptfmt._model.errors import InvalidFileError, UsageError, storage_error
 
 Location = str | os.PathLike[str] | BinaryIO
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::.*://)")
+# A password before the host, and a query, which may be a signature.
+_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|(?<=\?).*")
+
+
+def is_url(path: str) -> bool:
+    return _URL.match(path) is not None
+
 
 def path_of(location: Location) -> str | None:
-    return os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    """A local path, or a URL of anything else; None for a file object."""
+    if not isinstance(location, str | os.PathLike):
+        return None
+    path = os.fspath(location)
+    if path.startswith("file://"):
+        from urllib.parse import unquote
+
+        return unquote(path.removeprefix("file://").removeprefix("localhost"))
+    return path
+
+
+def is_remote(location: Location) -> bool:
+    return is_url(path_of(location) or "")
 
 
 def name_of(location: Location) -> str:
     """What to call a location in messages."""
-    name = getattr(location, "name", None)
-    return path_of(location) or (name if isinstance(name, str) else "<stream>")
+    name = path_of(location) or getattr(location, "name", None)
+    if not isinstance(name, str):
+        return "<stream>"
+    return _SECRETS.sub("", name).removesuffix("?") if is_url(name) else name
 
 
 def check_stream(stream: Any, method: str) -> None:

@@ -2,19 +2,17 @@
 
 import errno
 import os
-import stat
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError, storage_error
-from ckptfmt._storage.files import Location, check_stream, name_of, path_of
-from ckptfmt._storage.folders import StagedFolder
+from ckptfmt._storage import destinations
+from ckptfmt._storage.files import Location, check_stream, is_url, name_of, path_of
+from ckptfmt._storage.folders import Staged, StagedFolder, StagedUpload
 from ckptfmt._storage.source import Source
-from ckptfmt._storage.temporary import Progress, TemporaryFile, sync_folder
+from ckptfmt._storage.stores import store_for
+from ckptfmt._storage.temporary import Progress, TemporaryFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +20,8 @@ class WriteOptions:
     fsync: bool = True
     # Go through it all, and keep nothing.
     dry_run: bool = False
+    # The tensors come from afar, and are not to be fetched twice.
+    read_once: bool = False
     allow_loss: bool = False
     trust_records: bool = False
     max_shard_size: int | None = None
@@ -34,7 +34,7 @@ class Output:
     """An output in the making: one main file, and perhaps side files that it refers to.
 
     Attributes:
-        path: where the main file will be; None for a stream.
+        path: where the main file will be, a path or a URL; None for a stream.
         lost: what the format could not hold.
     """
 
@@ -42,17 +42,16 @@ class Output:
         self.options, self.name = options, name_of(location)
         self.lost: list[str] = []
         self.path = path_of(location)
-        self._stream: Any = location
-        if self.path is None:
-            check_stream(location, "write")
-        elif _is_device(self.path):
+        self._destination = _destination(location, options)
+        if self.path is not None and _is_device(self.path):
             self.path = None
         self._main: TemporaryFile | None = None
-        self._folder: StagedFolder | None = None
-        self._temporaries: list[TemporaryFile] = []
-        self._side_files: dict[str, TemporaryFile] = {}
+        self._staged: Staged | None = None
+        self._side_files: set[str] = set()
         self._superseded: set[str] = set()
-        self._undo: list[Callable[[], None]] = []
+        # The side files that the old output lacks.
+        self._added: list[str] = []
+        self._resources = ExitStack()
 
     def lose(self, items: list[str], remedy: str = "") -> None:
         """Declare what the format cannot hold, which is refused unless loss is allowed."""
@@ -66,13 +65,11 @@ class Output:
 
     def enter(self, member: str) -> None:
         """Take the destination as a folder, and this file in it as the main one."""
-        if self.path is None:
-            raise UsageError("this output is a folder, so it cannot go to a stream")
-        folder = self.path
-        if not os.path.isdir(folder) and not self.options.dry_run:
-            os.mkdir(folder)
-            self._undo.append(lambda: os.rmdir(folder))
-            self._sync_folder(os.path.dirname(os.path.abspath(folder)))
+        folder = self._folder_path()
+        found = store_for(folder).facts(folder)
+        if found is not None and not found.is_folder:
+            folder = self._stage(lambda name: False, replaces_file=True).path
+        self._resources.enter_context(self._destination.holding(folder))
         self.path = os.path.join(folder, member)
 
     def as_folder(self, owns: Callable[[str], bool]) -> None:
@@ -81,138 +78,143 @@ class Output:
         `owns` is asked about each old file that has no successor. If it is not the old
         checkpoint's, the write is refused.
         """
-        if self.path is None:
-            raise UsageError("this output is a folder, so it cannot go to a stream")
-        self._folder = StagedFolder(
-            self.path, owns, tempfile.gettempdir() if self.options.dry_run else None
-        )
+        self._stage(owns, replaces_file=False)
 
     @contextmanager
     def member(self, relative: str) -> Iterator["Output"]:
         """One file of the folder, for any format's writer."""
-        assert self._folder is not None
+        assert self._staged is not None
         options = replace(self.options, template=None, max_shard_size=None)
-        with writing(self._folder.locate(relative), options, f"{self.name}/{relative}") as member:
+        with writing(self._staged.locate(relative), options, f"{self.name}/{relative}") as member:
             yield member
         self.lost += member.lost
 
     def main_file(self) -> TemporaryFile:
-        if self.path is not None and os.path.isdir(self.path):
-            raise IsADirectoryError(errno.EISDIR, "it is a folder")
-        self._main = self._temporary()
+        if self.path is not None:
+            found = store_for(self.path).facts(self.path)
+            if found is not None and found.is_folder:
+                raise IsADirectoryError(errno.EISDIR, "it is a folder")
+        self._main = self._draft(self._target())
         return self._main
 
     def side_file(self) -> TemporaryFile:
         if self.path is None:
             raise UsageError("this output takes several files, so it cannot go to a stream")
-        return self._temporary()
+        return self._draft(self.path)
 
     def keep(self, side_file: TemporaryFile, name: str) -> None:
-        """Name a side file. The name must change with the content, to spare the old output."""
-        self._side_files[name] = side_file
+        """Put a finished side file in place.
 
-    def supersede(self, names: set[str]) -> None:
+        Its name must change with its content, to spare the old output.
+        """
+        path = self.beside(name)
+        if not self.options.dry_run and store_for(path).facts(path) is None:
+            self._added.append(path)
+        self._destination.put(side_file, path)
+        side_file.discard()
+        self._side_files.add(name)
+
+    def supersede(self, names: Iterable[str]) -> None:
         """Have side files of the old output deleted, once the new one is committed."""
-        self._superseded |= names
+        self._superseded.update(names)
+
+    def beside(self, name: str) -> str:
+        assert self.path is not None
+        return os.path.join(os.path.dirname(self.path), name)
+
+    def _folder_path(self) -> str:
+        if self.path is None:
+            raise UsageError("this output is a folder, so it cannot go to a stream")
+        return self.path
+
+    def _stage(self, owns: Callable[[str], bool], *, replaces_file: bool) -> Staged:
+        path, dry_run = self._folder_path(), self.options.dry_run
+        if is_url(path):
+            self._staged = StagedUpload(path)
+        else:
+            self._staged = StagedFolder(path, owns, replaces_file=replaces_file, dry_run=dry_run)
+        self._resources.callback(self._staged.discard)
+        return self._staged
 
     def _target(self) -> str:
-        assert self.path is not None
         # A link stays a link, unless there are side files, which must lie beside it.
-        return os.path.abspath(self.path) if self._side_files else os.path.realpath(self.path)
+        path = self.path or ""
+        return path if self._side_files else self._destination.resolve(path)
 
-    def _temporary(self) -> TemporaryFile:
-        progress = self.options.progress
-        if self.path is None or self.options.dry_run:
-            file = TemporaryFile(tempfile.gettempdir(), "stream", 0o600, progress)
-            file.discards = self.options.dry_run
-            self._temporaries.append(file)
-            return file
-        file = TemporaryFile(*os.path.split(self._target()), 0o666, progress)
-        self._temporaries.append(file)
-        # Some file systems have no permissions to keep.
-        with suppress(FileNotFoundError, PermissionError):
-            os.fchmod(file.descriptor, stat.S_IMODE(os.stat(self.path).st_mode))
+    def _draft(self, path: str) -> TemporaryFile:
+        file = self._destination.draft(path, self.options.progress)
+        self._resources.callback(file.discard)
         return file
 
     def _commit(self) -> None:
-        if self._folder is not None:
-            self._folder.commit(fsync=self.options.fsync)
+        if self.options.dry_run:
+            if self._staged is not None:
+                self._staged.check()
             return
-        assert self._main is not None
-        if self.path is None:
-            self._send(self._main)
-            return
+        if self._main is not None:
+            self._commit_main(self._main)
+        elif self._side_files:  # Another process has the main file.
+            self._destination.sync(os.path.dirname(self._target()))
+            self._added = []
+        if self._staged is not None:
+            self._staged.commit(fsync=self.options.fsync)
+
+    def _commit_main(self, main: TemporaryFile) -> None:
         target = self._target()
-        folder = os.path.dirname(target)
-        if self.options.fsync:
-            for file in (*self._side_files.values(), self._main):
-                os.fsync(file.descriptor)
-        for name, file in self._side_files.items():
-            self._place(file, os.path.join(folder, name))
         if self._side_files:
-            self._sync_folder(folder)
-        os.replace(self._main.path, target)
-        self._undo.clear()
-        self._sync_folder(folder)
-        for name in self._superseded - set(self._side_files):
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, name))
-
-    def _place(self, side_file: TemporaryFile, path: str) -> None:
-        if not os.path.lexists(path):
-            self._undo.append(lambda: os.unlink(path))
-        os.replace(side_file.path, path)
-
-    def _sync_folder(self, folder: str) -> None:
-        if self.options.fsync:
-            sync_folder(folder)
-
-    def _send(self, file: TemporaryFile) -> None:
-        if isinstance(self._stream, str | os.PathLike):
-            with open(self._stream, "wb") as device:
-                _copy(file, device)
-        else:
-            _copy(file, self._stream)
+            self._destination.sync(os.path.dirname(target))
+        # An upload may have arrived though it seems to fail, and an interrupt may follow a rename.
+        added, self._added = self._added, []
+        try:
+            self._destination.put(main, target)
+        except OSError:
+            self._added = [] if is_url(target) else added
+            raise
+        self._destination.sync(os.path.dirname(target))
+        _remove(map(self.beside, self._superseded - self._side_files))
 
     def _clean_up(self) -> None:
-        for file in self._temporaries:
-            file.discard()
-        if self._folder is not None:
-            self._folder.discard()
-        for undo in reversed(self._undo):
-            with suppress(OSError):
-                undo()
+        _remove(self._added)
+        self._resources.close()
 
 
 @contextmanager
 def writing(location: Location, options: WriteOptions, name: str | None = None) -> Iterator[Output]:
     """An output that is committed if the block ends well, and otherwise leaves no trace."""
-    output = Output(location, options)
+    name = name or name_of(location)
     try:
-        yield output
-        if not options.dry_run:
+        output = Output(location, options)
+        try:
+            yield output
             output._commit()
-        elif output._folder is not None:
-            output._folder.check()
+        finally:
+            output._clean_up()
     except CheckpointError as error:
-        error.path = error.path or name or output.name
+        error.path = error.path or name
         raise
     except OSError as error:
-        raise storage_error(error, "write", name or output.name) from error
-    finally:
-        output._clean_up()
+        raise storage_error(error, "write", name) from error
+
+
+def _destination(location: Location, options: WriteOptions) -> destinations.Destination:
+    path = path_of(location)
+    if path is None:
+        check_stream(location, "write")
+    if options.dry_run:
+        return destinations.Nowhere()
+    if path is None or _is_device(path):
+        return destinations.Stream(path or location)
+    if is_url(path):
+        return destinations.ObjectStore(path, read_once=options.read_once)
+    return destinations.Disk(fsync=options.fsync)
 
 
 def _is_device(path: str) -> bool:
-    """Whether the path is a pipe or the like, which a rename would destroy."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
-def _copy(file: TemporaryFile, stream: Any) -> None:
-    offset = 0
-    while data := os.pread(file.descriptor, CHUNK, offset):
-        # An unbuffered stream may take only a part, and a home-made one may not say.
-        count = stream.write(data)
-        offset += len(data) if count is None else count
-    if hasattr(stream, "flush"):
-        stream.flush()
+def _remove(paths: Iterable[str]) -> None:
+    """What can't be removed is only litter."""
+    for path in paths:
+        with suppress(OSError):
+            store_for(path).remove(path)

@@ -27,6 +27,7 @@ class _Piece:
     offset: int
     data: Bytes | None
     size: int
+    is_postponed: bool
     digest: str = ""
     crc32: int = 0
 
@@ -37,16 +38,19 @@ def pump(
     """Write each blob at its offset. One thread reads on while the others hash and write."""
     pieces: list[list[_Piece]] = [[] for _ in placed]
 
+    def is_postponed(blob: Blob) -> bool:
+        return file.postpones and blob.size >= _SMALL
+
     def batches() -> Iterator[list[_Piece]]:
         batch: list[_Piece] = []
         for (offset, blob), own in zip(placed, pieces, strict=True):
             for chunk in blob.chunks():
-                piece = _Piece(offset, chunk, len(chunk))
+                piece = _Piece(offset, chunk, len(chunk), is_postponed(blob))
                 own.append(piece)
                 if batch and not _continues(batch, piece):
                     yield batch
                     batch = []
-                if piece.size < _SMALL:
+                if piece.size < _SMALL and not piece.is_postponed:
                     batch.append(piece)
                 else:
                     yield [piece]
@@ -63,17 +67,27 @@ def pump(
             piece.crc32 = zlib_ng.crc32(data) if crc32 else 0
             parts.append(data)
         joined = parts[0] if len(parts) == 1 else b"".join(parts)
-        file.write_at(batch[0].offset, joined)
+        if not batch[0].is_postponed:
+            file.write_at(batch[0].offset, joined)
         if file.progress is not None:
             file.progress(len(joined))
 
     for_each(write, batches())
-    return [Sums("".join([piece.digest for piece in own]), _crc32(own)) for own in pieces]
+    all_sums = [Sums("".join([piece.digest for piece in own]), _crc32(own)) for own in pieces]
+    for (offset, blob), sums in zip(placed, all_sums, strict=True):
+        if is_postponed(blob):
+            file.postpone(offset, blob, sums.digests)
+    return all_sums
 
 
 def _continues(batch: list[_Piece], piece: _Piece) -> bool:
     adjacent = batch[-1].offset + batch[-1].size == piece.offset
-    return adjacent and piece.size < _SMALL and piece.offset - batch[0].offset < CHUNK // 4
+    return (
+        adjacent
+        and piece.size < _SMALL
+        and not piece.is_postponed
+        and piece.offset - batch[0].offset < CHUNK // 4
+    )
 
 
 def _crc32(pieces: list[_Piece]) -> int:

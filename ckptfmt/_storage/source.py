@@ -1,11 +1,12 @@
 """What a format's reader is given."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, Self, TypeVar
+from functools import cached_property, partial
+from typing import Any, BinaryIO, Self, TypeVar, cast
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob, InMemory
@@ -18,7 +19,8 @@ from ckptfmt._model.errors import (
 )
 from ckptfmt._model.graph import Graph
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import FileBlob, Location, name_of, open_path, open_stream, path_of
+from ckptfmt._storage.files import Location, OpenFile, is_url, name_of, open_stream, path_of
+from ckptfmt._storage.stores import Facts, store_for
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ class Source:
 
     Attributes:
         name: what to call it in messages.
-        path: None for a file object.
+        path: a path or a URL; None for a file object.
         blob: its bytes; empty for a folder.
         verify: whether to check checksums.
         use_manifest: False if a manifest in it is to be passed over.
@@ -56,18 +58,21 @@ class Source:
         self.checksums: str | None = None
         self.notes: list[str] = []
         self.left_out: list[str] = []
-        self.is_folder = self.path is not None and os.path.isdir(self.path)
+        self.is_folder = False
         self._closers: list[Callable[[], object]] = []
         self._siblings: dict[str, Blob] = {}
         self._unread: set[str] = set()
         self._parsed: dict[object, Any] = {}
         self._expanded = 0
         self.blob: Blob = InMemory(b"")
-        if isinstance(location, str | os.PathLike):
+        if self.path is not None:
+            with accessing(self.name):
+                found = store_for(self.path).facts(self.path)
+            self.is_folder = found is not None and found.is_folder
             if not self.is_folder:
-                self.blob = self._own(open_path(os.fspath(location)))
+                self.blob = self._own(_open(self.path))
         else:
-            blob, start = open_stream(location, self.name)
+            blob, start = open_stream(cast(BinaryIO, location), self.name)
             self.blob = self._own(blob).window(start, blob.size - start)
 
     @cached_property
@@ -77,17 +82,25 @@ class Source:
 
     def listing(self) -> list[str]:
         """The names in a folder; none for a file."""
-        try:
-            return sorted(os.listdir(self.name)) if self.is_folder else []
-        except OSError as error:
-            raise storage_error(error, "list", self.name) from error
+        return sorted(self._neighbours) if self.is_folder else []
+
+    def facts(self, name: str) -> Facts | None:
+        """Of a file or folder in this folder, or beside this file."""
+        return self._neighbours.get(name)
+
+    @cached_property
+    def _neighbours(self) -> dict[str, Facts]:
+        if self.path is None:
+            return {}
+        with accessing(self.name, "list"):
+            return store_for(self.path).listing(self._folder_of(self.path))
 
     def enter(self, member: str) -> None:
         """Turn from a folder to one file in it."""
         self.expect_to_read_all()
         self._unread.discard(member)
-        self.blob = self._own(open_path(os.path.join(self.name, member)))
-        self.name = self.path = os.path.join(self.name, member)
+        self.name, self.path = (os.path.join(own or "", member) for own in (self.name, self.path))
+        self.blob = self._own(_open(self.path))
         self.is_folder = False
         vars(self).pop("head", None)
 
@@ -98,7 +111,7 @@ class Source:
         member = Source(
             path, verify=self.verify, use_manifest=self.use_manifest, assumed=self.assumed
         )
-        member.name, member.notes = os.path.join(self._folder(), relative), self.notes
+        member.name, member.notes = os.path.join(self._folder_of(self.name), relative), self.notes
         self.on_close(member.close)
         return member
 
@@ -109,15 +122,19 @@ class Source:
     def _mark_read(self, relative: str) -> None:
         self._unread -= {relative, relative.partition("/")[0]}
 
-    def _folder(self) -> str:
-        return self.name if self.is_folder else os.path.dirname(self.name)
+    def _folder_of(self, path: str) -> str:
+        return path if self.is_folder else os.path.dirname(path)
 
     def sibling(self, relative: str) -> Blob:
         """A file that this one names, which must lie in the same folder or below it."""
         if relative not in self._siblings:
-            self._mark_read(relative)
-            self._siblings[relative] = self._own(open_path(self._locate(relative)))
+            self._siblings[relative] = self._own(self.opener(relative)())
         return self._siblings[relative]
+
+    def opener(self, relative: str) -> Callable[[], OpenFile]:
+        """Opens a sibling that is the caller's to close, for there may be too many to keep open."""
+        self._mark_read(relative)
+        return partial(_open, self._locate(relative))
 
     @property
     def unread_files(self) -> list[str]:
@@ -130,7 +147,12 @@ class Source:
         outside = InvalidFileError(f"it refers to {relative!r}, which is not a file in its folder")
         if "\0" in relative or os.path.isabs(relative) or ".." in relative.split("/"):
             raise outside
-        folder = os.path.realpath(self.path if self.is_folder else os.path.dirname(self.path))
+        if is_url(self.path):
+            # These would lead to another host or file system, or be decoded into a way out.
+            if re.search(r"::|://|[?#\\]|%2[eEfF]", relative):
+                raise outside
+            return os.path.join(self._folder_of(self.path), relative)
+        folder = os.path.realpath(self._folder_of(self.path))
         path = os.path.realpath(os.path.join(folder, relative))
         # Download caches link every file of a folder into one store, this file included.
         store = folder if self.is_folder else os.path.dirname(os.path.realpath(self.path))
@@ -180,9 +202,14 @@ class Source:
         self.close()
 
     def _own(self, blob: Blob) -> Blob:
-        if isinstance(blob, FileBlob):
+        if isinstance(blob, OpenFile):
             self.on_close(blob.close)
         return blob
+
+
+def _open(path: str) -> OpenFile:
+    with accessing(name_of(path)):
+        return store_for(path).open(path)
 
 
 def _is_cached(folder: str, path: str) -> bool:
@@ -199,6 +226,18 @@ def blaming(path: str) -> Iterator[None]:
     except CheckpointError as error:
         error.path = error.path or path
         raise
+
+
+@contextmanager
+def accessing(path: str, action: str = "read") -> Iterator[None]:
+    """Turn the system's errors into ours."""
+    try:
+        with blaming(path):
+            yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise storage_error(error, action, path) from error
 
 
 @contextmanager

@@ -2,15 +2,13 @@
 
 import errno
 import os
-import re
 import stat
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfmt._storage.files import OpenFile, open_path
-
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::.*://)")
+from ckptfmt._storage.files import is_url as is_url
 
 
 class Facts(NamedTuple):
@@ -48,7 +46,8 @@ class Store(ABC):
 class _Disk(Store):
     def facts(self, path: str) -> Facts | None:
         try:
-            found = os.stat(path)
+            # A broken link is listed, so that reading it fails and it isn't passed over.
+            found = os.stat(path, follow_symlinks=os.path.exists(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         stamp = (found.st_ino, found.st_size, found.st_mtime_ns)
@@ -56,7 +55,7 @@ class _Disk(Store):
 
     def listing(self, folder: str) -> dict[str, Facts]:
         try:
-            names = os.listdir(folder)
+            names = os.listdir(folder or os.curdir)
         except FileNotFoundError:
             return {}
         return {name: facts for name in names if (facts := self.facts(os.path.join(folder, name)))}
@@ -74,10 +73,6 @@ class _Disk(Store):
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                 raise
-
-
-def is_url(path: str) -> bool:
-    return _URL.match(path) is not None
 
 
 def store_for(path: str) -> Store:

@@ -4,10 +4,12 @@ import errno
 import fcntl
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ckptfmt._model.blob import Bytes
+from ckptfmt._model.blob import CHUNK, Blob, Bytes
+from ckptfmt._model.errors import RefusedError
+from ckptfmt._storage.checksums import digest, digest_at
 
 # Told the number of bytes each time that some are written.
 Progress = Callable[[int], None]
@@ -19,10 +21,15 @@ class TemporaryFile:
     """A file that takes its real name only once it is whole.
 
     Its writer holds a lock on it, by which others tell it from one that a killed writer left.
+
+    Attributes:
+        discards: whether data is dropped, as in a dry run.
+        postpones: whether large blobs are only noted, to be read again by `chunks`.
     """
 
     def __init__(self, folder: str, target: str, mode: int, progress: Progress | None) -> None:
-        self.progress, self.discards = progress, False
+        self.progress, self.discards, self.postpones = progress, False, False
+        self._postponed: dict[int, tuple[Blob, str]] = {}
         stem = os.fsencode(target)[:200].decode(errors="ignore")
         while True:
             self.path = os.path.join(folder, f".{stem}.{os.urandom(6).hex()}.ckptfmt-tmp")
@@ -39,7 +46,39 @@ class TemporaryFile:
             count = os.pwrite(self.descriptor, view, offset)
             view, offset = view[count:], offset + count
 
+    def postpone(self, offset: int, blob: Blob, digests: str) -> None:
+        self._postponed[offset] = blob, digests
+
+    @property
+    def size(self) -> int:
+        ends = [offset + blob.size for offset, (blob, _) in self._postponed.items()]
+        return max([os.fstat(self.descriptor).st_size, *ends])
+
+    def chunks(self) -> Iterator[Bytes]:
+        """The whole file, from start to end."""
+        position, size = 0, self.size
+        for offset in sorted(self._postponed):
+            blob, digests = self._postponed[offset]
+            yield from self._written(position, offset)
+            for index, chunk in enumerate(blob.chunks()):
+                data = bytes(chunk)  # What is checked must not change before it is sent.
+                if digest(data) != digest_at(digests, index):
+                    raise RefusedError("a tensor changed while it was being saved")
+                yield data
+            position = offset + blob.size
+        yield from self._written(position, size)
+
+    def _written(self, start: int, end: int) -> Iterator[bytes]:
+        while start < end:
+            count = min(CHUNK, end - start)
+            # Padding between postponed blobs may lie beyond what was written.
+            data = os.pread(self.descriptor, count, start) or bytes(count)
+            start += len(data)
+            yield data
+
     def discard(self) -> None:
+        if self.descriptor < 0:
+            return
         with suppress(OSError):
             os.unlink(self.path)
         # A process forked meanwhile shares the lock, which would keep HDF5 from the file.
@@ -47,6 +86,7 @@ class TemporaryFile:
             fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         with suppress(OSError):
             os.close(self.descriptor)
+        self.descriptor = -1
 
 
 def remove_abandoned(folder: str, targets: re.Pattern[str]) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.errors import UnsupportedError, UsageError
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._native.shards import grouped
 from ckptfmt._storage.source import Source, blaming
 from ckptfmt.converters.huggingface import _documents, _members, _names
 from ckptfmt.converters.safetensors import _shards, _single
@@ -150,7 +151,7 @@ def _new_files(
 def _split(weights: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
     """A tie can be recorded only within one file, so its further names follow the first."""
     aliases = Checkpoint(weights=weights).aliases
-    shards = _shards.split({n: t for n, t in weights.items() if n not in aliases}, limit)
+    shards = list(grouped(((n, t) for n, t in weights.items() if n not in aliases), limit))
     for alias, first in aliases.items():
         next(shard for shard in shards if first in shard)[alias] = weights[alias]
     return shards

@@ -2,8 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ckptfmt._model.blob import Blob, Joined
@@ -57,15 +55,15 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     if container != layout["container"]:
         lost += ["the config, with the hyperparameters", *(f"asset {name!r}" for name in assets)]
     output.lose(lost)
-    with _store(filling.datasets, layout, checkpoint.state.get(TEXTS, {})) as store:
-        if container == WEIGHTS:
-            pump(output.main_file(), [(0, store)])
-            return
-        archive = ZipWriter(output.main_file())
-        for name, text in texts.items():
-            archive.add_bytes(name, text)
-        archive.add([(name, b"", blob) for name, blob in {**assets, _layout.STORE: store}.items()])
-        archive.finish()
+    store = _store(filling.datasets, layout, checkpoint.state.get(TEXTS, {}))
+    if container == WEIGHTS:
+        pump(output.main_file(), [(0, store)])
+        return
+    archive = ZipWriter(output.main_file())
+    for name, text in texts.items():
+        archive.add_bytes(name, text)
+    archive.add([(name, b"", blob) for name, blob in {**assets, _layout.STORE: store}.items()])
+    archive.finish()
 
 
 def _homeless_state(checkpoint: Checkpoint, output: Output) -> list[str]:
@@ -80,8 +78,7 @@ def _homeless_state(checkpoint: Checkpoint, output: Output) -> list[str]:
     return lost if checkpoint.epoch is None else [*lost, f"epoch {checkpoint.epoch}"]
 
 
-@contextmanager
-def _store(datasets: dict[str, Tensor], layout: dict[str, Any], texts: Any) -> Iterator[Blob]:
+def _store(datasets: dict[str, Tensor], layout: dict[str, Any], texts: Any) -> Blob:
     """The bytes of the HDF5 file: a sparse skeleton, with the tensors in its holes."""
     for path, tensor in datasets.items():
         if not tensor.dtype.in_numpy and tensor.dtype != DType.BFLOAT16:
@@ -98,10 +95,8 @@ def _store(datasets: dict[str, Tensor], layout: dict[str, Any], texts: Any) -> I
                     root[key].attrs[DTYPE_TAG] = tensor.dtype.value
             restore_structure(root, layout.get("groups"), texts, layout.get("attributes"))
         skeleton, parts, end = open_path(path), list[Blob](), 0
-        try:
-            for offset, key in sorted((at, k) for k, at in offsets.items() if datasets[k].nbytes):
-                parts += [skeleton.window(end, offset - end), datasets[key]._blob]
-                end = offset + datasets[key].nbytes
-            yield Joined([p for p in (*parts, skeleton.window(end, skeleton.size - end)) if p.size])
-        finally:
-            skeleton.close()
+        for offset, key in sorted((at, k) for k, at in offsets.items() if datasets[k].nbytes):
+            parts += [skeleton.window(end, offset - end), datasets[key]._blob]
+            end = offset + datasets[key].nbytes
+        # The open skeleton outlives its folder, for an upload reads it once more.
+        return Joined([p for p in (*parts, skeleton.window(end, skeleton.size - end)) if p.size])

@@ -15,6 +15,7 @@ from ckptfmt._model.errors import CheckpointError, InvalidFileError, UsageError,
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container, strict_json
 from ckptfmt._native.packing import Packing
+from ckptfmt._native.shards import DEFAULT_SHARD_BYTES, grouped
 from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage.checksums import digest
 from ckptfmt._storage.output import Output
@@ -23,7 +24,6 @@ from ckptfmt.converters.safetensors import _single
 
 INDEX_SUFFIX = ".index.json"
 _DEFAULT_INDEX = "model.safetensors.index.json"
-_DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
 class _Index(msgspec.Struct, kw_only=True):
@@ -103,7 +103,9 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
         output.enter(_DEFAULT_INDEX)
     stem = os.path.basename(output.path or "")[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
     packing, metadata = Packing(checkpoint, _single.CARRIER), _single.metadata_of(checkpoint)
-    shards = split(packing.tensors, output.options.max_shard_size or _DEFAULT_SHARD_BYTES)
+    shards = list(
+        grouped(packing.tensors.items(), output.options.max_shard_size or DEFAULT_SHARD_BYTES)
+    )
     digests: dict[str, str] = {}
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(shards, 1):
@@ -122,18 +124,6 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     text = msgspec.json.encode(_Index(metadata=about, weight_map=weight_map))
     output.main_file().write_at(0, msgspec.json.format(text) + b"\n")
     output.supersede(_our_old_shards(output, stem))
-
-
-def split(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
-    shards: list[dict[str, Tensor]] = []
-    size = 0
-    for key, tensor in tensors.items():
-        if not shards or size + tensor.nbytes > limit:
-            shards.append({})
-            size = 0
-        shards[-1][key] = tensor
-        size += tensor.nbytes
-    return shards
 
 
 def _our_old_shards(output: Output, stem: str) -> set[str]:

@@ -142,7 +142,7 @@ def test_a_background_save_returns_with_a_copy_in_reused_memory(tmp_path, monkey
 @pytest.mark.parametrize("call", [Manager.wait, Manager.__exit__, lambda m: m.save(at(2))])
 def test_a_background_error_reaches_the_caller(tmp_path, call):
     manager = Manager(tmp_path, background=True)
-    manager.path(1).mkdir()
+    (manager.path(1) / "in the way").mkdir(parents=True)
     manager.save(at(1))
     with pytest.raises(ckptfmt.StorageError, match="step-00000001"):
         call(manager)

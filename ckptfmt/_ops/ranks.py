@@ -1,0 +1,73 @@
+"""The processes that save or restore one checkpoint together."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import CheckpointError
+from ckptfmt._ops import io
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """One process alone. A framework's adapter derives the group of several from this."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, on every rank."""
+        return [value]
+
+    def aside(self) -> "Ranks":
+        """The same processes, on a channel that another thread may use during training."""
+        return self
+
+    def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None) -> None:
+        """Save natively. `checkpoint` is this rank's view, and `shard` the maximum shard size."""
+        io.save(checkpoint, path, format="ckptfmt", fsync=fsync, max_shard_size=shard)
+
+    @contextmanager
+    def together(self) -> Iterator[Callable[[], None]]:
+        """A block that fails on every rank if it fails on one.
+
+        It yields a function that waits for all to get that far, and raises if one didn't.
+        """
+        is_settled = False
+
+        def agree(own: BaseException | None = None) -> None:
+            nonlocal is_settled
+            is_settled = True
+            failures = self.gather(None if own is None else account_of(own))
+            for rank, failure in enumerate(failures):
+                if failure is not None:
+                    # All raise the same kind of error, so that all go the same way afterwards.
+                    if rank != self.rank and isinstance(own, Exception | None):
+                        raise failure_on(rank, *failure)
+                    return
+            is_settled = False
+
+        try:
+            yield agree
+        except BaseException as error:
+            if not is_settled:
+                agree(error)
+            raise
+        agree()
+
+
+ALONE = Ranks()
+
+Failure = tuple[type[CheckpointError], str]
+
+
+def account_of(error: BaseException) -> Failure:
+    """What another process needs to know of an error."""
+    if isinstance(error, CheckpointError):
+        return type(error), str(error)
+    return CheckpointError, f"{type(error).__name__}: {error}"
+
+
+def failure_on(rank: int, kind: type[CheckpointError], message: str) -> CheckpointError:
+    return kind(f"on rank {rank}: {message}")
