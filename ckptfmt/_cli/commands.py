@@ -1,14 +1,17 @@
 """The commands. Each imports its operation by naming it, as in `ckptfmt.convert`."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
 import ckptfmt
 from ckptfmt._cli import inspection, options, terminal, views
+from ckptfmt._cli.progress import progress_bar
 from ckptfmt._ops import io, registry
 from ckptfmt._ops.inspect import all_statistics, summary
+from ckptfmt._ops.report import Report
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -43,12 +46,10 @@ def convert(
 ) -> None:
     """Copy the checkpoint SRC to DST, in another format."""
     options.check_free(dst, force or settings["dry_run"])
-    with terminal.progress_bar("converting") as progress:
+    with progress_bar("converting") as progress:
         report = ckptfmt.convert(src, dst, fsync=not no_fsync, progress=progress, **settings)
     terminal.tell("note", report.notes)
-    terminal.show_json(report.to_dict()) if as_json else terminal.show(
-        views.conversion(report, settings["dry_run"])
-    )
+    _show(report, views.conversion(report, settings["dry_run"]), as_json)
 
 
 @cli.command()
@@ -77,13 +78,13 @@ def reset(
         raise click.UsageError("Missing option '-o' / '--output'.")
     else:
         options.check_free(output, force)
-    with terminal.progress_bar("resetting") as progress:
+    with progress_bar("resetting") as progress:
         report = ckptfmt.reset(
             target, source, output, fsync=not no_fsync, progress=progress, **settings
         )
     terminal.tell("note", report.notes)
     terminal.tell("warning", report.warnings)
-    terminal.show_json(report.to_dict()) if as_json else terminal.show(views.reset(report, output))
+    _show(report, views.reset(report, output), as_json)
 
 
 @cli.command()
@@ -103,9 +104,7 @@ def match(
     """
     options.check_free(output, force)
     report = ckptfmt.match(target, source, output, **settings)
-    terminal.show_json(report.to_dict()) if as_json else terminal.show(
-        views.matching(report, output)
-    )
+    _show(report, views.matching(report, output), as_json)
     sys.exit(options.FAILED if report.unbound else 0)
 
 
@@ -128,15 +127,13 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds."""
     file = io.read(path, format=source_format, **settings)
-    with file.checkpoint, terminal.progress_bar("reading") as progress:
+    with file.checkpoint, progress_bar("reading") as progress:
         facts = summary(file)
         if stats:
             facts["stats"] = all_statistics(file.checkpoint, progress)
         if fingerprint:
             facts["fingerprint"] = ckptfmt.fingerprint(file.checkpoint)
-    terminal.show_json(facts) if as_json else terminal.show(
-        inspection.lines(facts, everything=everything)
-    )
+    _show(facts, inspection.lines(facts, everything=everything), as_json)
 
 
 @cli.command()
@@ -166,7 +163,7 @@ def validate(
     """Check checkpoints for damage and for sense, and report all that is wrong."""
     settings, reports = options.only_given(settings), []
     for path in paths:
-        with terminal.progress_bar("validating") as progress:
+        with progress_bar("validating") as progress:
             reports.append(
                 ckptfmt.validate(path, format=source_format, progress=progress, **settings)
             )
@@ -200,10 +197,8 @@ def schema(
     if output is not None:
         options.check_free(output, force)
     text = ckptfmt.schema(path, output, format=source_format, **settings)
-    if as_json:
-        terminal.show_json({"path": output, "schema": text})
-    else:
-        terminal.show(text.splitlines() if output is None else [f"wrote {output}"])
+    lines = text.splitlines() if output is None else [f"wrote {output}"]
+    _show({"path": output, "schema": text}, lines, as_json)
 
 
 @cli.command()
@@ -218,7 +213,7 @@ def diff(a: str, b: str, as_json: bool, **settings: Any) -> None:
     """Compare two checkpoints of any formats, exactly unless a tolerance is given."""
     report = ckptfmt.diff(a, b, **settings)
     terminal.tell("note", report.notes)
-    terminal.show_json(report.to_dict()) if as_json else terminal.show(views.difference(report))
+    _show(report, views.difference(report), as_json)
     sys.exit(0 if report.equal else options.FAILED)
 
 
@@ -236,4 +231,11 @@ def formats(as_json: bool) -> None:
         }
         for format in registry.formats()
     }
-    terminal.show_json({"formats": listed}) if as_json else terminal.show(views.formats(listed))
+    _show({"formats": listed}, views.formats(listed), as_json)
+
+
+def _show(result: Report | dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    if as_json:
+        terminal.show_json(result.to_dict() if isinstance(result, Report) else result)
+    else:
+        terminal.show(lines)

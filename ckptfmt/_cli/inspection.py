@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from ckptfmt._cli import terminal, tree
-from ckptfmt._cli.terminal import size, table
+from ckptfmt._cli.fitting import table, wrapped
 from ckptfmt._model.flat import slot_name
 from ckptfmt._ops.order import HOW_TO_BIND
 from ckptfmt._ops.report import counted
@@ -14,12 +14,13 @@ from ckptfmt._ops.report import counted
 Facts = Mapping[str, Any]
 
 _MOST_ROWS = 20
+_COUNTS, _BYTES = ("", "k", "M", "B", "T"), (" B", " kB", " MB", " GB", " TB")
 
 
 def lines(facts: Facts, *, everything: bool) -> Iterator[str]:
     origin = f" (from {facts['origin']})" if facts["origin"] not in (None, facts["format"]) else ""
     counters = "".join(f", {n} {facts[n]}" for n in ("step", "epoch") if facts[n] is not None)
-    yield from terminal.wrapped(f"{facts['path']}: {facts['format']}{origin}{counters}")
+    yield from wrapped(f"{facts['path']}: {facts['format']}{origin}{counters}")
     if "fingerprint" in facts:
         yield f"fingerprint {facts['fingerprint']}"
     yield from ("", *table(list(_by_role(facts)), right={1, 2, 3}), "")
@@ -37,7 +38,7 @@ def lines(facts: Facts, *, everything: bool) -> Iterator[str]:
         yield from ("", "state", *_capped(table(list(facts["state"].items())), everything))
     if facts["notes"]:
         yield ""
-        yield from (line for note in facts["notes"] for line in terminal.wrapped(f"note: {note}"))
+        yield from (line for note in facts["notes"] for line in wrapped(f"note: {note}"))
 
 
 def _by_role(facts: Facts) -> Iterator[tuple[str, ...]]:
@@ -51,17 +52,20 @@ def _by_role(facts: Facts) -> Iterator[tuple[str, ...]]:
                 if "value" not in form:
                     roles[optimizer["roles"].get(slot, slot).replace("_", " ")].append(form)
     for role, forms in (roles or {"weights": []}).items():
-        values, nbytes = (
-            sum(prod(own["shape"]) for own in forms),
-            sum(own["nbytes"] for own in forms),
+        values = sum(prod(own["shape"]) for own in forms)
+        nbytes = sum(own["nbytes"] for own in forms)
+        yield (
+            role,
+            counted(len(forms), "tensor"),
+            f"{_number(values)} values",
+            _number(nbytes, _BYTES),
         )
-        yield role, counted(len(forms), "tensor"), f"{_number(values)} values", size(nbytes)
 
 
 def _optimizer(name: str, facts: Facts, everything: bool) -> Iterator[str]:
     step = "" if facts["step"] is None else f", step {facts['step']}"
     algorithm = facts["algorithm"] or "unknown algorithm"
-    yield from terminal.wrapped(f"optimizer {name}: {algorithm}{step}, binding {facts['binding']}")
+    yield from wrapped(f"optimizer {name}: {algorithm}{step}, binding {facts['binding']}")
     details = []
     for index, group in enumerate(facts["groups"]):
         # torch records every switch, and most are off.
@@ -77,17 +81,17 @@ def _optimizer(name: str, facts: Facts, everything: bool) -> Iterator[str]:
         details.append(f"  slots: {', '.join(slots)}, as in {slot_name(name, example, slots[-1])}")
     details += [f"  shared: {', '.join(facts['shared'])}"] * bool(facts["shared"])
     details += [f"  {HOW_TO_BIND}"] * (facts["binding"] == "unbound")
-    yield from (line for detail in details for line in terminal.wrapped(detail))
+    yield from (line for detail in details for line in wrapped(detail))
 
 
 def _statistics(statistics: Mapping[str, Facts]) -> list[str]:
     bars = " ▁▂▃▄▅▆▇█" if terminal.has_unicode() else " .:-=+*#@"
-    rows = [("", "non-finite", "min", "max", "norm", "histogram")]
+    rows: list[tuple[str, ...]] = [("", "non-finite", "min", "max", "norm", "histogram")]
     for name, own in statistics.items():
         tallest = max(own["histogram"], default=1)
         histogram = "".join(bars[-(-count * 8 // tallest)] for count in own["histogram"])
         figures = ("" if own[key] is None else f"{own[key]:.3g}" for key in ("min", "max", "norm"))
-        rows.append((name, f"{own['non_finite']:,}", *figures, histogram))  # type: ignore[arg-type]
+        rows.append((name, f"{own['non_finite']:,}", *figures, histogram))
     return table(rows, right={1, 2, 3, 4})
 
 
@@ -100,9 +104,7 @@ def _capped(lines: list[str], everything: bool) -> list[str]:
     ]
 
 
-def _number(count: float) -> str:
-    for unit in ("", "k", "M", "B"):
-        if count < 999.5:
-            return f"{count:.3g}{unit}"
-        count /= 1000
-    return f"{count:.3g}T"
+def _number(count: float, units: tuple[str, ...] = _COUNTS) -> str:
+    if count < 999.5 or len(units) == 1:
+        return f"{count:.3g}{units[0]}"
+    return _number(count / 1000, units[1:])

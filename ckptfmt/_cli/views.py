@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckptfmt._cli.terminal import table
+from ckptfmt._cli.fitting import table
 from ckptfmt._ops.report import counted
 from ckptfmt._storage.format import PARTS
 

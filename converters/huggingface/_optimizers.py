@@ -12,7 +12,8 @@ from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _members
-from ckptfmt.converters.torch._optimizers import Models, from_state_dict, is_optimizer
+from ckptfmt.converters.torch._optimizers import from_state_dict, is_optimizer
+from ckptfmt.converters.torch._owners import Models
 
 
 def read(

@@ -2,7 +2,7 @@
 
 from ckptfmt._storage.format import Format, deferred
 
-_looks_like_model = deferred(f"{__name__}._wire", "looks_like_model")
+_looks_like_model = deferred(f"{__name__}._protobuf", "looks_like_model")
 
 FORMAT = Format(
     name="onnx",

@@ -38,6 +38,7 @@ _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
 _FUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
 # Beyond their first input, these take shapes and axes, which no value of a weight affects.
 _SHAPING = re.compile("Reshape|Expand|Slice|Tile|Pad|Resize|Split|Squeeze|Unsqueeze|Reduce.*")
+_SETTINGS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING)
 
 
 def describe(document: Document) -> Graph:
@@ -177,9 +178,6 @@ class _Describer:
         forms = sorted((name, tensor.dtype.value, tensor.shape) for name, tensor in tensors.items())
         hasher.update(repr(forms).encode())
         return hasher.hexdigest()
-
-
-_SETTINGS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING)
 
 
 def _multiplies_as_is(op: str, node: NodeProto) -> bool:

@@ -12,9 +12,10 @@ from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._storage.checksums import digest
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx._document import Document
+from ckptfmt.converters.onnx._holder import step_tensor
 from ckptfmt.converters.onnx._reader import checkpoint_of
 from ckptfmt.converters.onnx._tensors import empty_proto
-from ckptfmt.converters.onnx._writer import step_tensor, update
+from ckptfmt.converters.onnx._writer import update
 
 
 def initializers(checkpoint: Checkpoint, *, accumulators: bool = False) -> list[TensorProto]:

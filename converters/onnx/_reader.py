@@ -9,8 +9,8 @@ from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._graph import describe
+from ckptfmt.converters.onnx._holder import CARRIER, is_holder
 from ckptfmt.converters.onnx._training import with_optimizers
-from ckptfmt.converters.onnx._writer import CARRIER, is_holder
 from ckptfmt.converters.popart._reading import explained
 
 

@@ -13,6 +13,7 @@ from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.source import Source, blaming, parsing
 from ckptfmt.converters.onnx import _wire
+from ckptfmt.converters.onnx._protobuf import field_header
 from ckptfmt.converters.onnx._wire import Payload, Payloads
 
 # Numbers, since an older onnx lacks the names of the later types.
@@ -188,7 +189,7 @@ def _varints(payload: Payload) -> Iterator[Array]:
     for chunk in payload.blob.chunks():
         data = unfinished + bytes(chunk)
         end = len(data.rstrip(bytes(range(0x80, 0x100))))
-        proto = TensorProto.FromString(_wire.field_header(payload.number, end) + data[:end])
+        proto = TensorProto.FromString(field_header(payload.number, end) + data[:end])
         unfinished = data[end:]
         if len(unfinished) > 10:
             break

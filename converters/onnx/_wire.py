@@ -5,27 +5,24 @@ tensors, swap each large payload for a short marker, and give the library what i
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import BinaryIO
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob, InMemory
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._storage.files import as_file
+from ckptfmt.converters.onnx._protobuf import BYTES, GRAPH, Field, field_header, fields
 
 PROTOBUF_LIMIT = 2**31 - 1
 
 FLOAT_DATA, INT32_DATA, INT64_DATA, RAW_DATA, DOUBLE_DATA, UINT64_DATA = 4, 5, 7, 9, 10, 11
 _PAYLOADS = {FLOAT_DATA, INT32_DATA, INT64_DATA, RAW_DATA, DOUBLE_DATA, UINT64_DATA}
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
-_GRAPH = 7
-_MODEL_FIELDS = {1: _VARINT, 5: _VARINT} | dict.fromkeys((2, 3, 4, 6, 8, 14, 20, 25, 26), _BYTES)
 
 # message → field number → message, along every way to a tensor
 _ROUTES = {
-    "model": {_GRAPH: "graph", 20: "training", 25: "function"},
+    "model": {GRAPH: "graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
     "function": {7: "node"},
     "graph": {1: "node", 5: "tensor", 15: "sparse"},
@@ -38,15 +35,6 @@ _ROUTES = {
 _SHORT = 1024
 
 Piece = bytes | Blob
-
-
-@dataclass(slots=True)
-class _Field:
-    number: int
-    wire: int
-    start: int
-    body: int
-    end: int
 
 
 @dataclass(slots=True)
@@ -76,7 +64,7 @@ class Payloads:
     def lift(self, model: Blob) -> bytes:
         """The model with markers in place of its large payloads."""
 
-        def replace(field: _Field) -> list[Piece] | None:
+        def replace(field: Field) -> list[Piece] | None:
             if field.end - field.body < _SHORT:
                 return None
             payload = Payload(field.number, model.window(field.body, field.end - field.body))
@@ -88,11 +76,11 @@ class Payloads:
     def restore(self, model: bytes) -> list[Blob]:
         """The pieces of the model with its payloads in place of their markers."""
 
-        def replace(field: _Field) -> list[Piece] | None:
+        def replace(field: Field) -> list[Piece] | None:
             payload = self.find(model[field.body : field.end])
             return None if payload is None else _field(payload.number, [payload.blob])
 
-        def has_marker(field: _Field) -> bool:
+        def has_marker(field: Field) -> bool:
             return model.find(self._token, field.body, field.end) >= 0
 
         pieces = _Rewriter(InMemory(model), has_marker, replace).model()
@@ -103,15 +91,11 @@ class _Rewriter:
     def __init__(
         self,
         blob: Blob,
-        enters: Callable[[_Field], bool],
-        replace: Callable[[_Field], list[Piece] | None],
+        enters: Callable[[Field], bool],
+        replace: Callable[[Field], list[Piece] | None],
     ) -> None:
-        self._file, self._size, self._enters, self._replace = (
-            as_file(blob),
-            blob.size,
-            enters,
-            replace,
-        )
+        self._file, self._size = as_file(blob), blob.size
+        self._enters, self._replace = enters, replace
         self._copied = 0
 
     def model(self) -> list[Piece]:
@@ -123,8 +107,8 @@ class _Rewriter:
         if kind == "tensor":
             return self._tensor(start, end)
         pieces: list[Piece] = []
-        for field in _fields(self._file, start, end):
-            inner = _ROUTES[kind].get(field.number) if field.wire == _BYTES else None
+        for field in fields(self._file, start, end):
+            inner = _ROUTES[kind].get(field.number) if field.wire == BYTES else None
             if inner and self._enters(field):
                 body = self._message(inner, field.body, field.end, depth + 1)
                 pieces += [self._copy(start, field.start), *_field(field.number, body)]
@@ -133,10 +117,10 @@ class _Rewriter:
 
     def _tensor(self, start: int, end: int) -> list[Piece]:
         payload = None
-        for field in _fields(self._file, start, end):
+        for field in fields(self._file, start, end):
             if field.number in _PAYLOADS:
                 # Data that is unpacked, or in several fields, is left to the library.
-                if payload is not None or field.wire != _BYTES:
+                if payload is not None or field.wire != BYTES:
                     return [self._copy(start, end)]
                 payload = field
         if payload is None or (replacement := self._replace(payload)) is None:
@@ -151,72 +135,6 @@ class _Rewriter:
         return self._file.read(end - start)
 
 
-def looks_like_model(blob: Blob) -> bool:
-    """ONNX has no magic number: a model is a few known fields, and then a graph."""
-    file, position = as_file(blob), 0
-    try:
-        for _ in range(64):
-            field = _read_field(file, position)
-            if (field.number, field.wire) == (_GRAPH, _BYTES):
-                return position > 0
-            if _MODEL_FIELDS.get(field.number) != field.wire or field.end > blob.size:
-                break
-            position = field.end
-    except InvalidFileError:
-        pass
-    return False
-
-
-def _fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:
-    while position < end:
-        field = _read_field(file, position)
-        if field.end > end:
-            raise _damaged(position)
-        yield field
-        position = field.end
-
-
-def _read_field(file: BinaryIO, start: int) -> _Field:
-    file.seek(start)
-    head = file.read(20)
-    tag, at = _read_varint(head, 0, start)
-    number, wire = tag >> 3, tag & 7
-    if wire == _BYTES:
-        length, at = _read_varint(head, at, start)
-    elif wire == _VARINT:
-        length = _read_varint(head, at, start)[1] - at
-    elif wire in (_FIXED32, _FIXED64):
-        length = 4 if wire == _FIXED32 else 8
-    else:
-        raise _damaged(start)
-    return _Field(number, wire, start, start + at, start + at + length)
-
-
-def _read_varint(data: bytes, at: int, where: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 0x7F) << (7 * count)
-        if byte < 0x80:
-            return value, at + count + 1
-    raise _damaged(where)
-
-
-def _varint(value: int) -> bytes:
-    data = bytearray()
-    while value >= 0x80:
-        data.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes(data) + bytes([value])
-
-
-def field_header(number: int, size: int) -> bytes:
-    return _varint(number << 3 | _BYTES) + _varint(size)
-
-
 def _field(number: int, body: list[Piece]) -> list[Piece]:
     size = sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in body)
     return [field_header(number, size), *body]
-
-
-def _damaged(position: int) -> InvalidFileError:
-    return InvalidFileError(f"the ONNX model is damaged or cut short at byte {position:,}")

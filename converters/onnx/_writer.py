@@ -3,40 +3,26 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError
-from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.container import MANIFEST_KEY
-from ckptfmt._native.packing import Carrier, Packing
+from ckptfmt._native.packing import Packing
 from ckptfmt._storage.output import Output
 from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._files import write_model
+from ckptfmt.converters.onnx._holder import CARRIER, is_holder, make_holder, step_tensor
 from ckptfmt.converters.onnx._tensors import empty_proto
 from ckptfmt.converters.onnx._training import put_optimizers
 from ckptfmt.converters.onnx._unmerging import part
 from ckptfmt.converters.onnx._wire import Payloads
 from ckptfmt.converters.popart._storing import packed
 
-CARRIER = Carrier(name="onnx", key=lambda name: name or "~")
-
-_GRAPH_NAME = "ckptfmt"
 _STEP = "step"
 # A model's doc_string, by which a reset knows to keep PopART's names.
 _FOR_POPART = "Initializers for PopART"
-
-# IR version and opset. onnxruntime lags behind onnx, so they rise only for a dtype's sake.
-_BASELINE = (10, 21)
-_NEEDS = {
-    DType.FLOAT4_E2M1FN: (11, 23),
-    DType.FLOAT8_E8M0FNU: (12, 24),
-    DType.INT2: (13, 25),
-    DType.UINT2: (13, 25),
-}
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
@@ -87,37 +73,12 @@ def update(
         if checkpoint.step is not None:
             step = packing.include(_STEP, step_tensor(checkpoint.step))
     if is_holder(model) or not model.HasField("graph"):
-        _make_holder(model, packing, step)
+        make_holder(model, packing, step)
     del model.graph.initializer[:]
     for key, tensor in packing.tensors.items():
         model.graph.initializer.append(empty_proto(key, tensor))
         document.fill(model.graph.initializer[-1], tensor)
     return packing
-
-
-def step_tensor(step: int) -> Tensor:
-    return Tensor(np.array(step, np.int64))
-
-
-def is_holder(model: ModelProto) -> bool:
-    """Whether the model is no more than our holder of initializers."""
-    return model.graph.name == _GRAPH_NAME and all(not node.input for node in model.graph.node)
-
-
-def _make_holder(model: ModelProto, packing: Packing, step: str | None) -> None:
-    """onnxruntime wants an output. Identity nodes would make it load every tensor."""
-    output, nodes = step, []
-    if output is None:
-        output = packing.reserve("nothing")
-        zero = helper.make_tensor("", TensorProto.INT64, [], [0])
-        nodes = [helper.make_node("Constant", [], [output], value=zero)]
-    scalar = helper.make_tensor_value_info(output, TensorProto.INT64, [])
-    model.graph.CopyFrom(helper.make_graph(nodes, _GRAPH_NAME, [], [scalar]))
-    needs = [_NEEDS.get(tensor.dtype, _BASELINE) for tensor in packing.tensors.values()]
-    model.ir_version, opset = max(needs, default=_BASELINE)
-    model.producer_name = "ckptfmt"
-    del model.opset_import[:]
-    model.opset_import.append(helper.make_opsetid("", opset))
 
 
 def _trailer(packing: Packing, digests: Mapping[Blob, str]) -> bytes:

@@ -12,7 +12,7 @@ from ckptfmt._model.compare import same
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.optimizer import Group, Optimizer, position_name
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.torch._optimizers import Models, candidates
+from ckptfmt.converters.torch._owners import Models, candidates
 
 _SHARED = "flat"
 _WHOLE = position_name(0)

@@ -5,24 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ckptfmt._model.binding import Candidate, possible_owners
-from ckptfmt._model.checkpoint import fits
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.optimizer import Group, Optimizer, is_name, position_name
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.torch import _algorithms
+from ckptfmt.converters.torch import _algorithms, _owners
 from ckptfmt.converters.torch._containers import emptied, refilled
-from ckptfmt.converters.torch._vocabulary import PARAMETER
-
-# A model's name prefix → its weights, under their full names.
-Models = Mapping[str, Mapping[str, Tensor]]
-
-_BUFFER = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|weight_u|_u|_v)$")
-_PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_FACTORS = {"row_var", "col_var", "mu_product"}
-_FULL_SHAPED = {slot for roles in _algorithms.ROLES.values() for slot in roles} - _FACTORS
+from ckptfmt.converters.torch._owners import Models
 
 
 def is_optimizer(value: Any) -> bool:
@@ -75,19 +64,17 @@ def from_state_dict(
     ids = [id for group in grouped_ids for id in group]
     slots = {id: state[id] for id in ids if _is_slots(state.get(id))}
     spellings = _recorded_names(groups, ids)
-    first_names = _first_names(models)
-    found: Sequence[str | None] = [first_names.get(tensor._identity) for tensor in parameters]
+    found = _owners.by_identity(parameters, models)
     is_recorded = any(found) or spellings is not None
     if any(found):
         # Two parameters may be one view of one storage, but one name cannot stand for both.
         uses = Counter(found)
         found = [name if uses[name] == 1 else None for name in found]
     elif spellings is not None:
-        found = _resolve(spellings, [slots.get(id, {}) for id in ids], models)
+        found = _owners.by_name(spellings, [slots.get(id, {}) for id in ids], models)
     else:
-        shapes = [[_owner_shape(slots.get(id, {})) for id in group] for group in grouped_ids]
-        owners = possible_owners(shapes, candidates(models, strays))
-        found = [own.pop() if len(own) == 1 else None for own in owners]
+        grouped_slots = [[slots.get(id, {}) for id in group] for group in grouped_ids]
+        found = _owners.by_shape(grouped_slots, models, strays)
     named = {id: name for id, name in zip(ids, found, strict=True) if name is not None}
     # Parameters without state may stay nameless: they have nothing to misplace.
     bound = (named or not ids) and all(id in named for id in slots if slots[id])
@@ -134,7 +121,7 @@ def from_state_dict(
     return optimizer, layout
 
 
-def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> dict[Any, Any]:
+def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> Any:
     """`layout` may be empty, or have been made for the optimizer before it was edited."""
     parameters, spellings = optimizer.parameters, layout.get("spellings") or {}
     listed = layout.get("ids") or []
@@ -170,9 +157,9 @@ def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> dict[Any, 
     return _in_order(layout.get("outer", {}), layout.get("keys", []), items | others)
 
 
-def _in_order(shell: Any, keys: list[Any], items: dict[Any, Any]) -> dict[Any, Any]:
+def _in_order(shell: Any, keys: list[Any], items: dict[Any, Any]) -> Any:
     ordered = {key: items[key] for key in keys if key in items} | items
-    return refilled(shell, ordered.items())  # type: ignore[no-any-return]
+    return refilled(shell, ordered.items())
 
 
 def _recorded_names(groups: list[dict[Any, Any]], ids: list[Any]) -> list[str] | None:
@@ -183,79 +170,3 @@ def _recorded_names(groups: list[dict[Any, Any]], ids: list[Any]) -> list[str] |
     else:
         names = [id for id in ids if type(id) is str and not id.isdigit()]
     return names if ids and len(names) == len(ids) and all(map(is_name, names)) else None
-
-
-def _resolve(names: list[str], slots: list[dict[str, Any]], models: Models) -> Sequence[str | None]:
-    """The weights that recorded names stand for, whatever prefix either side has."""
-    nameless = [None] * len(names)
-    if len(set(names)) < len(names):
-        return nameless
-    weights = {name: tensor for own in models.values() for name, tensor in own.items()}
-    first_names = _first_names(models)
-    canonical = {name: first_names[tensor._identity] for name, tensor in weights.items()}
-    # The optimizer was given the names of a whole model, or else those of one of its modules.
-    ending = _unwrapped(names[0])
-    modules = {n.removesuffix(ending) for n in map(_unwrapped, weights) if n.endswith(f".{ending}")}
-    whole_models = {"", *models}
-    attempts: list[tuple[set[str], Callable[[str], str]]]
-    attempts = [(whole_models, str), (whole_models, _unwrapped), (modules, _unwrapped)]
-    for prefixes, spell in attempts:
-        known = {spell(name): first for name, first in canonical.items()}
-        readings = {tuple(known.get(spell(prefix + n)) for n in names) for prefix in prefixes}
-        whole = [
-            reading
-            for reading in readings
-            if len(set(reading) - {None}) == len(names)
-            and all(_all_fit(own, weights[n]) for own, n in zip(slots, reading, strict=True) if n)
-        ]
-        if whole:
-            return whole[0] if len(whole) == 1 else nameless
-    # The file may hold some of the weights, or none. The names are still what was recorded.
-    fitting = all(
-        _all_fit(own, weights[n]) for own, n in zip(slots, names, strict=True) if n in weights
-    )
-    return names if fitting and len(models) <= 1 else nameless
-
-
-def _first_names(models: Models) -> dict[object, str]:
-    """A weight's identity → the first of its names."""
-    weights = [item for own in models.values() for item in own.items()]
-    return {tensor._identity: name for name, tensor in reversed(weights)}
-
-
-def _unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
-
-
-def _all_fit(slots: Mapping[str, Any], weight: Tensor) -> bool:
-    return all(fits(s.shape, weight.shape) for s in slots.values() if type(s) is Tensor)
-
-
-def candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]]:
-    seen: set[object] = set()
-    found: list[list[Candidate]] = [[(None, shape) for shape in strays]]
-    for weights in models.values():
-        # keep_vars=True marks every parameter. A few that were added by hand say nothing.
-        unmarked = [name for name, tensor in weights.items() if PARAMETER not in tensor._tags]
-        marked = len(unmarked) < len(weights) and not any(map(_PARAMETER.search, unmarked))
-        own: list[Candidate] = []
-        for name, tensor in weights.items():
-            trainable = PARAMETER in tensor._tags if marked else not _BUFFER.search(name)
-            if trainable and tensor.dtype.inexact and tensor._identity not in seen:
-                seen.add(tensor._identity)
-                own.append((name, tensor.shape))
-        found.append(own)
-    return [own for own in found if own]
-
-
-def _owner_shape(slots: Mapping[str, Any]) -> Shape | None:
-    """The shape of the weight that these slots belong to, if they tell."""
-    shapes = {name: value.shape for name, value in slots.items() if type(value) is Tensor}
-    if full := [shapes[name] for name in shapes if name in _FULL_SHAPED]:
-        return full[0]
-    if "row_var" in shapes and "col_var" in shapes:
-        return shapes["row_var"][:-1] + shapes["col_var"][-1:]
-    if "exp_avg_sq_row" in shapes and "exp_avg_sq_col" in shapes:
-        return shapes["exp_avg_sq_row"] + shapes["exp_avg_sq_col"][-1:]
-    distinct = set(shapes.values()) - {()}
-    return distinct.pop() if len(distinct) == 1 else None

@@ -8,6 +8,7 @@ import pickletools
 from dataclasses import dataclass
 from typing import Any
 
+from ckptfmt._model import limits
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.records import Global, Record
 from ckptfmt._storage.source import parsing
@@ -56,6 +57,11 @@ def run(stream: Any) -> tuple[Any, list[Persistent]]:
             name, read_argument = _OPCODES[code]
             machine.step(name, read_argument and read_argument(stream))
         return machine.stack.pop(), machine.persistents
+
+
+def check_length(size: int) -> None:
+    if size > limits.PICKLE_BYTES:
+        raise UnsupportedError(f"the pickle is longer than {limits.PICKLE_BYTES:,} bytes")
 
 
 class _Machine:

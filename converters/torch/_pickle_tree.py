@@ -8,9 +8,9 @@ from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.plain import from_record, is_plain_class
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tree import fill_record
+from ckptfmt.converters.torch import _vocabulary as words
 from ckptfmt.converters.torch._pickle_machine import DICT, Persistent
 
-_ENCODE = Global("_codecs", "encode")
 _BYTES_PER_VALUE = 16
 _NODES = {Record, tuple, list, Persistent}
 
@@ -72,7 +72,7 @@ class Resolver:
                 return dict(record.entries)
             except TypeError as error:
                 raise UnsupportedError(f"the pickle has a dict key of {error}") from None
-        if record.cls == _ENCODE and [type(arg) for arg in record.args] == [str, str]:
+        if record.cls == words.ENCODE and [type(arg) for arg in record.args] == [str, str]:
             text, encoding = record.args
             if encoding == "latin1" and max(text, default="") <= "\xff":
                 return text.encode(encoding)

@@ -9,11 +9,9 @@ from typing import Any
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.plain import to_record
 from ckptfmt._model.records import Global, Record
-from ckptfmt._model.strides import c_strides
 from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.torch import _vocabulary as words
 
-_ENCODE = Global("_codecs", "encode")
 _TENSOR = Global("torch", "Tensor")
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 
@@ -48,7 +46,7 @@ class _Pickler:
             data = value.encode(errors="surrogatepass")
             self.out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
         elif cls is bytes:
-            self._record(Record(_ENCODE, (value.decode("latin1"), "latin1")))
+            self._record(Record(words.ENCODE, (value.decode("latin1"), "latin1")))
         elif cls is tuple:
             self._marked(value, pickle.TUPLE, own=own)
         elif cls is list:
@@ -116,7 +114,7 @@ class _Pickler:
     def _plain(self, value: Any) -> None:
         record = to_record(value)
         assert record is not None, "a Checkpoint holds nothing else"
-        self._record(record, own_arguments=record.cls.module.startswith("numpy"))  # type: ignore[union-attr]
+        self._record(record, own_arguments=str(record.cls).startswith("numpy"))
 
     def _record(self, record: Record, *, own_arguments: bool = False, key: Any = None) -> None:
         self.value(record.cls, own=type(record.cls) is Global)
@@ -187,7 +185,7 @@ class _Pickler:
         key, held = self._locate(tensor)
         typed = words.STORAGES.get(held.dtype)
         shape = held.shape if held.dtype.bits >= 8 else (*held.shape[:-1], held.shape[-1] // 2)
-        strides = c_strides(tuple(length or 1 for length in shape))
+        strides = words.contiguous_strides(shape)
         dtype = () if typed else (Global("torch", words.DTYPE_NAMES[held.dtype]),)
         self.out += pickle.MARK
         self._storage(typed or words.UNTYPED_STORAGE, key, held.size if typed else held.nbytes)

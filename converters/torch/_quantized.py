@@ -11,7 +11,6 @@ from ckptfmt._model.errors import some
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.records import Record
-from ckptfmt._model.strides import c_strides
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._model.tree import Path, rebuild, walk
 from ckptfmt._storage.source import parsing
@@ -19,6 +18,7 @@ from ckptfmt.converters.torch import _vocabulary as words
 from ckptfmt.converters.torch._containers import changed_at, children, emptied, refilled
 from ckptfmt.converters.torch._holes import NUMBER, MisfitError, filling, hole, is_hole
 from ckptfmt.converters.torch._survey import containers
+from ckptfmt.converters.torch._tensors import check_steps
 
 # A dict's path, and for each of its quantized entries the key and a template.
 Templates = list[tuple[Path, dict[str, Any]]]
@@ -101,12 +101,11 @@ class _Spreader:
         if integers is None:
             raise ValueError("it is given no storage")
         shape = checked_shape(shape, name)
-        if not all(type(n) is int and n >= 0 for n in (offset, *strides)):
-            raise ValueError("it has a negative offset or stride")
+        check_steps(offset, strides)
         # Elements of less than a byte stay packed, as they are in the storage.
         if storage.cls not in words.SUB_BYTE_STORAGES and np.prod(shape) <= integers.size:
             integers = self._views.setdefault(record, integers._view(offset, shape, tuple(strides)))
-            offset, strides = 0, c_strides(tuple(length or 1 for length in shape))
+            offset, strides = 0, words.contiguous_strides(shape)
         storage = Record(storage.cls, (self._lift(name, integers),))
         scale, zero = self._lift(f"{name}_scale", scale), self._lift(f"{name}_zero_point", zero)
         quantizer = (scheme, scale, zero, *axis)

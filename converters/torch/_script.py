@@ -1,19 +1,18 @@
 """TorchScript archives. Their code is searched for two declarations, and never run."""
 
 import re
-from collections.abc import Callable, Collection
 from typing import Any
 
 from ckptfmt._model import limits
-from ckptfmt._model.blob import Blob
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import walk
+from ckptfmt.converters.torch._archive import Archive
 from ckptfmt.converters.torch._modules import Flattener, Parts
 from ckptfmt.converters.torch._objects import Opened
 
-CONSTANTS = "constants"
+_CONSTANTS = "constants"
 
 _MODULE = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?",
@@ -22,11 +21,13 @@ _MODULE = re.compile(
 _QUOTED = re.compile(r'"([^"]*)"')
 
 
-def as_state_dict(
-    module: Any, constants: Any, names: Collection[str], member: Callable[[str], Blob]
-) -> Opened:
-    """`names` are those of the archive's members."""
-    declarations = _declarations(names, member)
+def is_script(archive: Archive) -> bool:
+    return f"{_CONSTANTS}.pkl" in archive.listed
+
+
+def as_state_dict(module: Any, archive: Archive) -> Opened:
+    constants, _ = archive.unpickle(_CONSTANTS)
+    declarations = _declarations(archive)
 
     def parts_of(value: Any) -> Parts | None:
         if type(value) is not Record or value.cls not in declarations:
@@ -64,11 +65,9 @@ def _has_tensors(value: Any) -> bool:
     return any(type(part) is Tensor for _, part in walk(value, ()))
 
 
-def _declarations(
-    names: Collection[str], member: Callable[[str], Blob]
-) -> dict[Any, tuple[list[str], list[str]]]:
+def _declarations(archive: Archive) -> dict[Any, tuple[list[str], list[str]]]:
     """A module's class → the names of its parameters, and of its buffers."""
-    files = {name: member(name) for name in names if re.fullmatch(r"code/.*\.py", name)}
+    files = {n: archive.member(n) for n in archive.listed if re.fullmatch(r"code/.*\.py", n)}
     if sum(file.size for file in files.values()) > limits.PICKLE_BYTES:
         raise UnsupportedError(f"the archive has over {limits.PICKLE_BYTES:,} bytes of code")
     return {

@@ -26,6 +26,11 @@ def storage_class(name: Any) -> tuple[Global, DType]:
     return name, words.STORAGE_ELEMENTS[name]
 
 
+def check_steps(offset: Any, strides: Any) -> None:
+    if not all(type(n) is int and n >= 0 for n in (offset, *strides)):
+        raise ValueError("it has a negative offset or stride")
+
+
 class TensorBuilder:
     """Resolves one pickle's storages and tensors. Equal views of one storage are tied.
 
@@ -93,8 +98,7 @@ class TensorBuilder:
                 return None
             dtype, extras = words.DTYPES[extras[0]], extras[1:]
         shape = checked_shape(shape, f"data/{key}")
-        if not all(type(n) is int and n >= 0 for n in (offset, *strides)):
-            raise ValueError("it has a negative offset or stride")
+        check_steps(offset, strides)
         strides = tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
         flags = tuple(sorted(name for name, on in (extras[0] if extras else {}).items() if on))
         identity = (storage, dtype, offset, shape, strides, flags)

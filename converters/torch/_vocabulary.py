@@ -4,6 +4,7 @@ from typing import Any
 
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.records import Global, Record
+from ckptfmt._model.strides import Shape, c_strides
 from ckptfmt._model.tensor import Tensor
 
 FORMAT_NAME = "torch"
@@ -13,6 +14,9 @@ MANIFEST = "ckptfmt.json"
 
 PARAMETER = "parameter"
 REQUIRES_GRAD = "requires_grad"
+
+# How protocol 2 spells bytes.
+ENCODE = Global("_codecs", "encode")
 
 REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
 REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
@@ -70,6 +74,11 @@ def storage_contents(value: Any) -> Tensor | None:
     [contents] = value.args
     fits = type(contents) is Tensor and contents.dtype == STORAGE_ELEMENTS.get(value.cls)
     return contents if fits else None
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    """As torch has them, which counts an empty axis as one."""
+    return c_strides(tuple(length or 1 for length in shape))
 
 
 def is_quantized(value: Any) -> bool:

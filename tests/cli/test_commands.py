@@ -121,7 +121,7 @@ def test_formats(run):
 
 def test_progress_shows_on_a_terminal_only():
     script = (
-        "from ckptfmt._cli import main, terminal; terminal._QUIET_SECONDS = -1;"
+        "from ckptfmt._cli import main, progress; progress._QUIET_SECONDS = -1;"
         "main.main(args='convert run.pt out --force'.split())"
     )
     command = [sys.executable, "-c", script]
