@@ -6,7 +6,8 @@ from math import log
 
 from benchmarks.results import Result
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 860, 270, 830, 64, 46
+_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 900, 280, 860, 56, 54
+_LABEL_SIZE, _LABEL_CHARACTER = 10, 6
 _TICKS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
 _MET, _MISSED, _GREY = "#1769aa", "#c8501e", "#777"
 
@@ -23,7 +24,7 @@ def svg(results: Iterable[Result]) -> str:
         *_axis(bottom),
     ]
     for number, result in enumerate(shown):
-        parts += _line(result, _TOP + _LINE * number + _LINE // 2)
+        parts += _line(result, _TOP + _LINE * number + _LINE // 2 - 5)
     return "\n".join([*parts, "</svg>\n"])
 
 
@@ -32,7 +33,7 @@ def _legend() -> Iterator[str]:
         "ckptfmt, target met": lambda x: _dot(x, 30, _MET),
         "target missed": lambda x: _dot(x, 30, _MISSED),
         "target": lambda x: _stroke(x, 22, x, 38, "#222", 2),
-        "others, as in the table": lambda x: _ring(x, 30),
+        "others": lambda x: _ring(x, 30),
     }
     for x, (label, mark) in zip((6, 166, 286, 366), marks.items(), strict=True):
         yield mark(_LEFT + x)
@@ -51,11 +52,24 @@ def _line(result: Result, y: int) -> Iterator[str]:
     yield _text(_LEFT - 20, y - 2, result.job, "end")
     yield _text(_LEFT - 20, y + 13, f"against {result.baseline}", "end", _GREY)
     yield _stroke(_LEFT, y, _RIGHT, y, "#e8e8e8")
-    yield from (_ring(_x(result.ratio(name)), y) for name in result.peers)
+    yield from _peers(result, y)
     yield _stroke(_x(result.target), y - 8, _x(result.target), y + 8, "#222", 2)
     yield _stroke(_x(low), y, _x(high), y, colour, 2)
     yield _dot(_x(result.ratio()), y, colour)
-    yield _text(_x(result.ratio()), y - 11, f"{result.ratio():.2f}", colour=colour)
+    yield _text(_x(result.ratio()), y - 10, f"{result.ratio():.2f}", colour=colour)
+
+
+def _peers(result: Result, y: int) -> Iterator[str]:
+    """A name goes on the first of two lines that has room for it, or is left to the table."""
+    ends = {y + 18: 0.0, y + 28: 0.0}
+    for name in sorted(result.peers, key=result.ratio):
+        ratio = result.ratio(name)
+        label = name if _TICKS[0] <= ratio <= _TICKS[-1] else f"{name} {ratio:.2g}"
+        x, half = _x(ratio), len(label) * _LABEL_CHARACTER / 2
+        yield _ring(x, y)
+        if line := next((line for line, end in ends.items() if end < x - half), None):
+            ends[line] = x + half
+            yield f'<g font-size="{_LABEL_SIZE}">{_text(x, line, label, colour=_GREY)}</g>'
 
 
 def _x(ratio: float) -> float:

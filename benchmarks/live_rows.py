@@ -68,11 +68,12 @@ def stall(setting: Setting) -> Iterator[Result]:
 
     libraries = {OURS: Ours, **setting.peers({"DCP": Dcp, "Orbax": Orbax})}
     attempts = {name: partial(attempt, name, own(setting.run)) for name, own in libraries.items()}
-    attempts["memory copy"] = _copying(setting.run, torch.Tensor.copy_)
+    # Into memory that has been written to before, so that no page faults.
+    pairs = [(tensor.clone(), tensor) for tensor in setting.run.tensors().values()]
+    attempts["memory copy"] = _copying(torch.Tensor.copy_, pairs)
     if setting.with_peers:
-        attempts["memcpy on one thread"] = _copying(
-            setting.run, lambda copy, tensor: np.copyto(copy.numpy(), tensor.numpy())
-        )
+        arrays = [(copy.numpy(), tensor.numpy()) for copy, tensor in pairs]
+        attempts["memcpy on one thread"] = _copying(np.copyto, arrays)
     yield Result("Stall of a background save", race(attempts, setting.rounds), "memory copy", 1.15)
 
 
@@ -108,9 +109,7 @@ def _restoring(
     return race(attempts, setting.rounds)
 
 
-def _copying(run: Workload, copy: Callable[[torch.Tensor, torch.Tensor], object]) -> Attempt:
-    """Into memory that has been written to before, so that no page faults."""
-    pairs = [(tensor.clone(), tensor) for tensor in run.tensors().values()]
+def _copying(copy: Callable[..., object], pairs: list[tuple]) -> Attempt:
     return lambda checking: timed(lambda: [copy(*pair) for pair in pairs])
 
 

@@ -22,7 +22,7 @@ ROWS = {
 }
 
 
-def parse() -> argparse.Namespace:
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="all by default")
     parser.add_argument("--rounds", type=int, default=5, help="after one to warm up and check")
@@ -30,7 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--folder", help="where to write, on a real disk; by default, in TMPDIR")
     parser.add_argument("--no-peers", action="store_true", help="only us and each baseline")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the ratios there")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def main(options: argparse.Namespace) -> None:
