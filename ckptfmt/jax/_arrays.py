@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ckptfmt._model.blob import Generated
-from ckptfmt._model.dtypes import Array, from_numpy
+from ckptfmt._model.dtypes import Array, DType, from_numpy
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt.jax._shards import shard_reader, sharding_of
@@ -63,6 +63,11 @@ def to_tensor(leaf: Any, name: str) -> Tensor:
         return Tensor(jax.random.key_data(leaf) if _is_key(leaf) else leaf).chunks()
 
     return Tensor._lazy(dtype, data.shape, Generated(dtype.nbytes(data.shape), fetch))
+
+
+def dtype_of(leaf: Any) -> DType:
+    """Of a key, that of its data."""
+    return to_tensor(leaf, "an array").dtype
 
 
 def is_narrowed(dtype: np.dtype[Any]) -> bool:

@@ -8,10 +8,11 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import some
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.tree import Path, path_text
+from ckptfmt._ops.inspect import brief
 from ckptfmt._ops.reset.account import Item, ResetReport
 from ckptfmt._ops.reset.policy import Policy
 from ckptfmt.converters.pytree._paths import node_at
-from ckptfmt.converters.pytree._refilling import Refilling
+from ckptfmt.converters.pytree._refilling import Refilling, holds
 from ckptfmt.jax import _arrays
 from ckptfmt.jax._arrays import NUMPY, WEAK, is_key_tag
 from ckptfmt.jax._template import Template
@@ -104,7 +105,8 @@ class Filling:
             if type(value) is Tensor:
                 value = _arrays.to_array(value, tag, leaf)
             elif _arrays.is_array(leaf):
-                value = _arrays.to_array(Tensor(np.array(value, leaf.dtype)), tag, leaf)
+                plain = np.array(value, _arrays.dtype_of(leaf).numpy())
+                value = _arrays.to_array(Tensor(plain), tag, leaf)
             leaves[path] = value
         return leaves
 
@@ -120,4 +122,6 @@ def _misfit(leaf: Any, old: Any, value: Any, tag: str | None) -> str | None:
         return f"is a {_arrays.tag_of(leaf)} in the template, but a {tag} in the source"
     if type(value) is Tensor and tag != NUMPY and _arrays.is_narrowed(value.dtype.numpy()):
         return f"is {value.dtype} in the source, which JAX holds only with jax_enable_x64"
+    if type(value) is not Tensor and not holds(dtype := _arrays.dtype_of(leaf), value):
+        return f"is {dtype} in the template, which can't hold the source's {brief(value)}"
     return None

@@ -10,16 +10,18 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, layout_of, rename_parameters
 from ckptfmt._model.counters import counter_like
+from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.stored import UNEXPLAINED
 from ckptfmt._model.tensor import Tensor, filled
-from ckptfmt._model.tree import Path
+from ckptfmt._model.tree import Path, path_text
 from ckptfmt._ops import io
 from ckptfmt._ops.reset.carry import counterparts
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt.converters.pytree._optimizers import FRAMEWORK
 from ckptfmt.converters.pytree._paths import Reference, count_in
 from ckptfmt.converters.pytree._reading import SKELETON
+from ckptfmt.converters.pytree._refilling import holds
 from ckptfmt.converters.pytree._settings import assumed_settings
 from ckptfmt.jax._arrays import is_abstract
 from ckptfmt.jax._run import ORIGIN, Run, references
@@ -72,6 +74,11 @@ class Template:
                 self.valueless.remove(path)
         elif own[0] in _COUNTERS:
             if carries and (count := count_in(theirs)) is not None:
+                if type(value) is Tensor and not holds(value.dtype, count):
+                    raise RefusedError(
+                        f"{path_text(path)!r} is {value.dtype} in the template, which can't hold "
+                        f"the source's {count}"
+                    )
                 values[path] = counter_like(value, count) if type(value) is Tensor else theirs
                 self.counted.add(path)
         elif type(theirs) is Tensor and type(value) in (bool, int, float):

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._model.arithmetic import rounded
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.counters import counter_like
-from ckptfmt._model.dtypes import BY_NAME
+from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Optimizer
@@ -143,13 +144,24 @@ def _has_pending(optimizer: Optimizer) -> bool:
     return any(optimizer.roles.get(slot) == Role.GRADIENT for slot in slots)
 
 
+def holds(dtype: DType, value: Any) -> bool:
+    """Whether numbers survive a cast. Only a float may be rounded, and none may overflow."""
+    values = np.asarray(value)
+    if values.dtype.hasobject or (values.dtype.kind == "c" and dtype.kind != "complex"):
+        return False
+    try:
+        rounded(np.atleast_1d(values), dtype, "")
+    except RefusedError:
+        return False
+    return True
+
+
 def _held(number: Any, holder: str, dtype: str) -> Any:
     if not isinstance(number, int | float):
         raise TypeError(number)
     if holder == "python":
         return float(number) if dtype == "float" else number
-    try:
-        array = np.array(number, BY_NAME[dtype].numpy())
-    except OverflowError:
-        raise RefusedError(f"{number} doesn't fit the {dtype} that the tree has for it") from None
+    if not holds(BY_NAME[dtype], number):
+        raise RefusedError(f"{number} doesn't fit the {dtype} that the tree has for it")
+    array = np.array(number, BY_NAME[dtype].numpy())
     return Tensor(array) if holder == "array" else array[()]

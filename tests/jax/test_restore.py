@@ -103,11 +103,39 @@ def test_another_optimizer_is_refused(tx, assume, message):
         ({"rng": np.zeros(4, "uint32")}, jax.random.key(0), r"uint32\[4\]"),
         ({"rng": jax.random.key(0, impl="rbg")}, jax.random.key(0, impl="unsafe_rbg"), "key rbg"),
         ({"rng": np.zeros(2, "float64")}, jnp.zeros(2), "jax_enable_x64"),
+        ({"rng": 0.5}, jnp.asarray(0), "int32 .* can't hold the source's 0.5"),
+        ({"rng": 2**40}, jnp.asarray(0), "can't hold"),
+        ({"rng": np.int64(2**40 + 1)}, jnp.asarray(0), "can't hold"),
+        ({"rng": 1e300}, jnp.asarray(0.0), "can't hold"),
+        ({"rng": 1j}, jnp.asarray(0.0), "can't hold"),
     ],
 )
 def test_state_that_does_not_fit_is_refused(saved, wanted, message):
     with pytest.raises(ckptfmt.RefusedError, match=message):
         restore(capture(parameters(), **saved), parameters(), rng=wanted)
+
+
+def test_plain_state_takes_the_templates_dtype():
+    state = {"loss": 0.1, "best": float("inf"), "seen": 3.0, "rng": np.array([0, 5], "uint32")}
+    saved = ckptfmt.Checkpoint(weights={"w": np.ones(2, "float32")}, state=state)
+    zero = jnp.zeros((), "float32")
+    like = {"loss": zero, "best": zero, "seen": jnp.zeros((), "int32"), "rng": jax.random.key(0)}
+    expected = {"loss": zero + 0.1, "best": zero + jnp.inf, "seen": like["seen"] + 3}
+    new = restore(saved, {"w": jnp.zeros(2)}, **like).state
+    assert bits(new) == bits(expected | {"rng": jax.random.key(5)})
+
+
+def test_a_step_is_not_wrapped_around():
+    saved = capture({"params": parameters(), "step": 3 * 10**9})
+    with pytest.raises(ckptfmt.RefusedError, match="'step' is int32.*3000000000"):
+        restore(saved, {"params": parameters(), "step": jnp.asarray(0)})
+
+
+def test_a_hyperparameter_is_not_cut_to_an_integer():
+    adamw = optax.inject_hyperparams(optax.adamw)
+    saved = capture(*trained(adamw(0.1, weight_decay=0.25)))
+    with pytest.raises(ckptfmt.RefusedError, match="0.25 doesn't fit the int32"):
+        restore(saved, *template(adamw(0.1, weight_decay=0)))
 
 
 def test_typed_and_raw_keys_take_each_others_place():
