@@ -78,6 +78,27 @@ def test_slots_and_groups_follow_their_weight(typed, rule, expected):
     assert rules.dumps(rules.read(typed(text))) == text
 
 
+@pytest.mark.parametrize(
+    ("step", "text"),
+    [
+        (rules.Reshape([]), "{ reshape = [] }"),
+        (rules.Flip(range(2)), "{ flip = [0, 1] }"),
+        (rules.Reorder(np.array([1, 0])), "{ reorder = [1, 0] }"),
+        (rules.Scale(np.float32(0.5)), "{ scale = 0.5 }"),
+    ],
+)
+def test_steps_from_python_are_written_as_toml(typed, step, text):
+    written = rules.dumps(rules.Rules([Move("a", steps=[step]), Drop([])]))
+    assert text in written
+    assert rules.dumps(rules.read(typed(written))) == written
+
+
+@pytest.mark.parametrize("to", [[], ()])
+def test_a_move_needs_somewhere_to_go(to):
+    with pytest.raises(ckptfmt.UsageError, match="needs names"):
+        Move("a", to)
+
+
 def test_prefixes_are_whole_segments_and_collisions_are_found():
     checkpoint = trained(
         **{"_orig_mod.module.fc.weight": W, "submodule.w": W + 1, "modules.w": W + 2}

@@ -7,6 +7,7 @@ from dataclasses import MISSING, fields, replace
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from ckptfmt._model.errors import CheckpointError, InvalidFileError
 from ckptfmt._ops import toml
@@ -146,5 +147,12 @@ def _step_entry(step: Any) -> Any:
 
 def _given(value: Any) -> dict[str, Any]:
     """A dataclass's fields that differ from their defaults."""
-    pairs = ((field, getattr(value, field.name)) for field in fields(value))
-    return {field.name: own for field, own in pairs if own != field.default and own != []}
+    values = {field: _as_in_toml(getattr(value, field.name)) for field in fields(value)}
+    return {field.name: own for field, own in values.items() if own != _as_in_toml(field.default)}
+
+
+def _as_in_toml(value: Any) -> Any:
+    """From Python, an argument may be a range, a tuple or NumPy's."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(map(_as_in_toml, value)) if isinstance(value, list | tuple | range) else value

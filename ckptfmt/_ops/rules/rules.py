@@ -62,7 +62,8 @@ class Move:
     evidence: str | None = None
 
     def __post_init__(self) -> None:
-        if not self.source or self.to == [] or not all(isinstance(s, Step) for s in self.steps):
+        has_names = self.source and (self.to is None or listed(self.to))
+        if not has_names or not all(isinstance(step, Step) for step in self.steps):
             raise UsageError(
                 "a rule needs names to take from and to go to, and only steps as steps"
             )
