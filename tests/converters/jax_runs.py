@@ -1,49 +1,25 @@
-"""Small training runs, in real flax and optax."""
+"""Training runs as flax and Orbax store them."""
 
 from functools import cache
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
 from flax import serialization, traverse_util
-from flax.training import train_state
 
-X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
+from tests.jax import runs
+from tests.jax.runs import State
+
 PARAMETERS = {"Dense_0.kernel", "Dense_0.bias", "BatchNorm_0.scale", "BatchNorm_0.bias"}
 BUFFERS = {"BatchNorm_0.mean", "BatchNorm_0.var"}
 
 
-class Net(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        x = nn.BatchNorm(use_running_average=False)(nn.Dense(3)(x))
-        return nn.Dropout(0.25, deterministic=False)(x)
-
-
-class State(train_state.TrainState):
-    batch_stats: dict
-    key: jax.Array
-
-
-_init = jax.jit(Net().init)
-
-
 def start(tx, seed=0):
-    key = jax.random.PRNGKey(seed)
-    return State.create(apply_fn=None, tx=tx, key=key, **_init(key, X))
+    """With a raw key, since flax can't serialize a typed one."""
+    return runs.with_raw_key(runs.start(tx, seed))
 
 
-@jax.jit
-def _gradients(params, batch_stats, key):
-    def loss(params):
-        variables = {"params": params, "batch_stats": batch_stats}
-        y, new = Net().apply(variables, X, rngs={"dropout": key}, mutable="batch_stats")
-        return ((y - X) ** 2).mean(), new["batch_stats"]
-
-    return jax.grad(loss, has_aux=True)(params)
-
-
+_gradients = jax.jit(runs.gradients)
 _apply = jax.jit(State.apply_gradients)
 
 

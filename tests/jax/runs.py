@@ -30,16 +30,23 @@ def start(tx, seed=0):
     return State.create(apply_fn=None, tx=tx, key=key, **_init(key, X))
 
 
+def with_raw_key(state):
+    return state.replace(key=jax.random.key_data(state.key))
+
+
+def gradients(params, batch_stats, key):
+    def loss(params):
+        variables = {"params": params, "batch_stats": batch_stats}
+        y, new = Net().apply(variables, X, rngs={"dropout": key}, mutable="batch_stats")
+        return ((y - X) ** 2).mean(), new["batch_stats"]
+
+    return jax.grad(loss, has_aux=True)(params)
+
+
 @jax.jit
 def update(state):
     key, now = jax.random.split(state.key)
-
-    def loss(params):
-        variables = {"params": params, "batch_stats": state.batch_stats}
-        y, new = Net().apply(variables, X, rngs={"dropout": now}, mutable="batch_stats")
-        return ((y - X) ** 2).mean(), new["batch_stats"]
-
-    grads, stats = jax.grad(loss, has_aux=True)(state.params)
+    grads, stats = gradients(state.params, state.batch_stats, now)
     return state.apply_gradients(grads=grads, batch_stats=stats, key=key)
 
 

@@ -11,7 +11,7 @@ from flax import nnx, serialization
 import ckptfmt
 from ckptfmt.jax import capture, restore, save
 from ckptfmt.testing import assert_same
-from tests.jax.runs import Model, bits, parameters, repeat, start, update
+from tests.jax.runs import Model, bits, parameters, repeat, start, update, with_raw_key
 
 pytestmark = [
     pytest.mark.xdist_group("jax"),
@@ -25,10 +25,6 @@ ASSUME = {"algorithm": "adamw", "learning_rate": 0.1, "nesterov": True}
 @pytest.fixture(scope="module")
 def state():
     return repeat(update, start(TX), 2)
-
-
-def with_raw_key(state):
-    return state.replace(key=jax.random.key_data(state.key))
 
 
 def test_a_live_tree_is_read_and_written_as_its_flax_file(tmp_path, state):
