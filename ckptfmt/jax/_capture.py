@@ -73,7 +73,7 @@ def _view(run: Run, step: Any, epoch: Any, assume: io.Assume, global_rng: bool) 
         own = count_in(run.values.get((key,), run.values.get((key, "value"))))
         if own != count:
             raise UsageError(f"{key} is {count}, but the tree's own is {own}; leave it out")
-    checkpoint, _ = run.checkpoint(assume)
+    checkpoint = run.checkpoint(assume)
     state = {generators.GLOBAL_RNG: generators.global_state()} if global_rng else {}
     return replace(
         checkpoint,

@@ -91,8 +91,10 @@ class Filling:
         """The template says what is a key or NumPy's, and the saved run what is weakly typed."""
         ours = _arrays.tag_of(leaf) if _arrays.is_array(leaf) else WEAK
         theirs = ours if place is None else self._saved.tag(place, ours)
-        if not _arrays.is_array(leaf) or is_key_tag(ours):
-            return theirs if is_key_tag(theirs) or not is_key_tag(ours) else ours
+        if not _arrays.is_array(leaf):
+            return theirs
+        if is_key_tag(ours):
+            return theirs if is_key_tag(theirs) else ours
         if ours == NUMPY or (ours == WEAK and type(value) is not Tensor):
             return ours
         return WEAK if theirs == WEAK else None

@@ -78,6 +78,8 @@ def restore(
         hyperparameters=hyperparameters,
     )
     carries = policy.optimizer == "carry"
+    if global_rng is None:
+        global_rng = carries
     run = Run(model, optimizers, keywords)
     with restoring.opened(source, verify=verify, assume=None) as (saved, notes):
         template = Template(run, saved, assume, carries=carries)
@@ -90,7 +92,7 @@ def restore(
     if unplaced := [key for key in trees if key in state]:
         report.warnings.append(f"{some(unplaced)}: more was saved than the template has")
     objects = dict(run.objects)
-    if carries if global_rng is None else global_rng:
+    if global_rng:
         objects[GLOBAL_RNG] = generators.global_state, generators.set_global_state
     _set_in_place(objects, state)
     state.pop(GLOBAL_RNG, None)

@@ -1,7 +1,7 @@
 """The arguments of `save` or `restore`, as one tree, and that tree as a checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -26,12 +26,11 @@ TAGS, LAYERS = "array_tags", "layers"
 
 
 @dataclass
-class _Notes:
+class _LiveSource:
     assumed: Assumptions
-    notes: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
-        self.notes.append(text)
+        """The reader's remarks are about files."""
 
 
 class Run:
@@ -85,9 +84,9 @@ class Run:
         if key not in self._tree:
             self._tree[key] = self.values[(key,)] = count
 
-    def checkpoint(self, assume: io.Assume) -> tuple[Checkpoint, list[str]]:
-        """A view of `values`, and the reader's notes."""
-        source = _Notes(Assumptions(assume))
+    def checkpoint(self, assume: io.Assume) -> Checkpoint:
+        """A view of `values`."""
+        source = _LiveSource(Assumptions(assume))
         checkpoint = to_checkpoint(_filled(self._tree, (), self.values), source, ORIGIN, {})
         source.assumed.check_all_used()
         assert checkpoint.origin is not None
@@ -100,13 +99,12 @@ class Run:
             TAGS: self._tags(),
             LAYERS: self._layers(paths),
         }
-        checkpoint = replace(
+        return replace(
             checkpoint,
             kinds={**checkpoint.kinds, **kinds},
             state={**checkpoint.state, **states},
             origin=Origin(ORIGIN, layout),
         )
-        return checkpoint, source.notes
 
     def _tags(self) -> dict[str, str]:
         return {

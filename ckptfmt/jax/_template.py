@@ -56,7 +56,7 @@ class Template:
             self._settle_optimizers()
 
     def _read(self, assume: io.Assume) -> None:
-        self.current, _ = self.run.checkpoint(assume)
+        self.current = self.run.checkpoint(assume)
         self.skeleton = layout_of(self.current, ORIGIN)[SKELETON]
         self.references = dict(references(self.skeleton))
 

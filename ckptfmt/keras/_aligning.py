@@ -37,10 +37,9 @@ def renumbered(
     changed = [(old, new) for old, new in renamed.items() if old != new]
     if not changed or len(set(renamed.values())) < len(renamed):
         return saved
+    old, new = changed[0]
     notes.append(
-        "Keras has numbered the layers otherwise, so they go by position: {!r} is {!r}".format(
-            *changed[0]
-        )
+        f"Keras has numbered the layers otherwise, so they go by position: {old!r} is {new!r}"
     )
     return replace(
         saved,

@@ -13,7 +13,7 @@ from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location, name_of
 from ckptfmt.converters.keras._algorithms import ACCUMULATION
 from ckptfmt.converters.keras._layout import NAME, SUFFIXES, WEIGHTS
-from ckptfmt.keras import _objects, _state
+from ckptfmt.keras import _objects, _rng, _state
 from ckptfmt.keras._run import Run
 
 
@@ -83,7 +83,7 @@ def _as_keras_saves(checkpoint: Checkpoint, name: str) -> Checkpoint:
 
 
 def _implicit_state(run: Run, global_rng: bool) -> dict[str, Any]:
-    generators = {GLOBAL_RNG: _objects.global_generators()} if global_rng else {}
+    generators = {GLOBAL_RNG: _rng.global_generators()} if global_rng else {}
     return _state.model_state(run) | generators
 
 

@@ -1,66 +1,21 @@
 """Putting a state into a live optimizer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 
 from ckptfmt._model.compare import same
 from ckptfmt._model.errors import some
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.tensor import Tensor, same_bits
-from ckptfmt._ops.live.undoing import Undo, refusing
+from ckptfmt._ops.live.undoing import Undo
 from ckptfmt._ops.reset.account import ResetReport
-from ckptfmt.converters.keras._algorithms import ACCUMULATION, AFTER, BEFORE, PRODUCT
+from ckptfmt.converters.keras._algorithms import ACCUMULATION, PRODUCT, switches_of
 from ckptfmt.converters.keras._optimizers import PENDING_BATCHES, RATE
-from ckptfmt.keras._optimizers import LiveOptimizer, parameters_of, settings_of, unwrapped
+from ckptfmt.keras._optimizers import LiveOptimizer, settings_of
 from ckptfmt.keras._variables import Writes, lazy
-
-
-def build(optimizer: Any, parameters: Sequence[Any], undo: Undo) -> None:
-    for layer in _layers(optimizer):
-        attributes = dict(vars(layer))
-        contents = [(v, v.copy()) for v in attributes.values() if type(v) in (list, dict)]
-        undo.append(partial(_unbuild, layer, len(layer._variables), attributes, contents))
-    with keras.name_scope(optimizer.name):
-        optimizer.build(list(parameters))
-    optimizer.built = True
-
-
-def _layers(optimizer: Any) -> Iterator[Any]:
-    """It and the optimizers that it wraps."""
-    yield optimizer
-    for value in vars(optimizer).values():
-        for member in value if isinstance(value, list) else [value]:
-            if isinstance(member, keras.Optimizer):
-                yield from _layers(member)
-
-
-def _unbuild(optimizer: Any, count: int, attributes: Any, contents: list[tuple[Any, Any]]) -> None:
-    for variable in optimizer._variables[count:]:
-        optimizer._untrack_variable(variable)
-    for container, old in contents:
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(old)
-    vars(optimizer).clear()
-    vars(optimizer).update(attributes)
-
-
-def unbuilt_twin(name: str, optimizer: Any) -> Any:
-    """Only an optimizer's own `build` knows what its variables start as."""
-    what = f"optimizer {name!r} can't be made anew from its config; compile with a new one"
-    rate = unwrapped(optimizer)._learning_rate
-    classes = [*map(type, _layers(optimizer)), type(rate)]
-    with refusing(what), keras.saving.custom_object_scope({c.__name__: c for c in classes}):
-        return type(optimizer).from_config(optimizer.get_config())
-
-
-def initial_values(optimizer: Any, twin: Any) -> Writes:
-    """Some start as copies of the weights, so those must have been set."""
-    twin.build(parameters_of(optimizer))
-    return list(zip(map(lazy, twin.variables), optimizer.variables, strict=True))
 
 
 class Loading:
@@ -107,7 +62,7 @@ class Loading:
 
     def _settings(self) -> dict[str, Any]:
         inner, old = self._optimizer.inner, self._old
-        switches = (*BEFORE, *AFTER.get(self._optimizer.algorithm or "", ()))
+        switches = switches_of(self._optimizer.algorithm)
         settings, kept = {}, []
         for key, value in self._offered.items():
             if key == RATE or key not in old or _are_alike(old[key], value):

@@ -40,7 +40,8 @@ class LiveModel:
                 f"{model.name} is not built, so it has no weights yet; call it on a batch first"
             )
         # During an epoch of `fit`, a stateless backend keeps the values outside the variables.
-        getattr(model, "state_sync", getattr(model, "jax_state_sync", lambda: None))()
+        if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
+            sync()
         self.live = model
         self.optimizers: dict[str, Any] = {}
         self.datasets: dict[str, Any] = {}
@@ -81,7 +82,9 @@ class LiveModel:
         """After the variables were set: renew what was derived or traced from the old values."""
         for layer, stored in self._deriving:
             layer.load_own_variables({key: read(variable) for key, variable in stored.items()})
-        for stage in ("train", "test", "predict") if self._deriving or has_new_settings else ():
+        if not self._deriving and not has_new_settings:
+            return
+        for stage in ("train", "test", "predict"):
             if getattr(self.live, f"{stage}_function", None) is not None:
                 getattr(self.live, f"make_{stage}_function")(force=True)
 

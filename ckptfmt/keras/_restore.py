@@ -12,18 +12,18 @@ from ckptfmt._ops.live.arguments import optimizers_and_policy
 from ckptfmt._ops.live.restoring import HyperparameterPolicy, Restored, opened, restore_policy
 from ckptfmt._ops.live.undoing import Undo, undone_on_error
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import ResetReport, require_success
+from ckptfmt._ops.reset.account import ResetReport, excuse, require_success
 from ckptfmt._ops.reset.carry import counterparts
 from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
 from ckptfmt._ops.rules.files import RulesLike
 from ckptfmt._storage.files import Location
 from ckptfmt.converters.keras._optimizers import RATE
-from ckptfmt.keras import _aligning, _loading, _objects
+from ckptfmt.keras import _aligning, _building, _loading, _rng
 from ckptfmt.keras._optimizers import LiveOptimizer
 from ckptfmt.keras._run import Run
 from ckptfmt.keras._state import SavedState
-from ckptfmt.keras._variables import write
+from ckptfmt.keras._variables import distinct, write
 
 
 def restore(
@@ -106,12 +106,12 @@ class _Change:
         by_position: bool,
     ) -> None:
         self._run, notes = run, list(notes)
-        undo.append(partial(_objects.set_global_generators, _objects.global_generators()))
+        undo.append(partial(_rng.set_global_generators, _rng.global_generators()))
         if not (policy.rules.rules or policy.map):  # They speak of the names as the file has them.
             classes = {name for model in run.models.values() for name in model.classes}
             saved = _aligning.renumbered(saved, run.checkpoint({}), classes, notes)
         self._twins = [
-            (own, _loading.unbuilt_twin(name, own))
+            (own, _building.unbuilt_twin(name, own))
             for name, own in run.optimizers.items()
             if policy.optimizer == "fresh" and own.built
         ]
@@ -140,7 +140,7 @@ class _Change:
             loading.set_attributes(undo)
         write([*self._writes, *(pair for loading in self._loadings for pair in loading.writes)])
         for optimizer, twin in self._twins:
-            write(_loading.initial_values(optimizer, twin))
+            write(_building.initial_values(optimizer, twin))
         for model in self._run.models.values():
             model.refresh(has_new_settings=any(loading.settings for loading in self._loadings))
 
@@ -161,7 +161,7 @@ def _build_optimizers(run: Run, saved: Checkpoint, undo: Undo) -> None:
         elif len(run.optimizers) == 1:
             # A model's own order is the one that a training loop will use.
             listed = [*(v for m in models for v in m.trainable_variables), *run.weights.values()]
-            parameters = list({id(v): v for v in listed if v.trainable}.values())
+            parameters = distinct(variable for variable in listed if variable.trainable)
         elif theirs is None or (named and all(parameter in run.weights for parameter in named)):
             parameters = [run.weights[parameter] for parameter in named]
         else:
@@ -169,7 +169,7 @@ def _build_optimizers(run: Run, saved: Checkpoint, undo: Undo) -> None:
                 f"it is not known which weights optimizer {name!r} trains; call its "
                 "build(variables) first"
             )
-        _loading.build(optimizer, parameters, undo)
+        _building.build(optimizer, parameters, undo)
 
 
 def _bound(
@@ -193,6 +193,4 @@ def _bound(
 def _excuse_rates(report: ResetReport, current: Checkpoint, saved: Checkpoint) -> None:
     """A rate is a variable only where it is no schedule, so it is judged as a hyperparameter."""
     rates = {f"optimizers/{n}/shared/{RATE}" for n in (*current.optimizers, *saved.optimizers)}
-    for refused, allowed in ((report.extra, report.ignored), (report.missing, report.kept)):
-        allowed.extend(item for item in refused if item.name in rates)
-        refused[:] = [item for item in refused if item.name not in rates]
+    excuse(report, extra=rates.__contains__, missing=rates.__contains__)

@@ -12,7 +12,7 @@ from ckptfmt._ops.reset.account import Item, ResetReport
 from ckptfmt._ops.reset.policy import Policy
 from ckptfmt.converters.keras import _layout
 from ckptfmt.converters.keras._classes import numbered
-from ckptfmt.keras import _objects
+from ckptfmt.keras import _objects, _rng
 from ckptfmt.keras._run import Run
 from ckptfmt.keras._variables import distinct, read
 
@@ -122,4 +122,4 @@ class SavedState:
             _objects.set_state(variables, [value for _, value in self._variables], undo)
         if self._generators is not None:  # Last, since all else may draw from them.
             with refusing("the saved state doesn't suit the global generators"):
-                _objects.set_global_generators(self._generators)
+                _rng.set_global_generators(self._generators)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ckptfmt._model.roles import Role
 from ckptfmt._model.stored import EPSILON
 from ckptfmt._model.strides import Shape
+from ckptfmt.converters.keras._classes import is_built_in
 
 # Slots that are made together: all of the first parameter's, then all of the second's.
 Block = tuple[str, ...]
@@ -31,7 +32,7 @@ _BLOCKS: dict[str, list[Block]] = {
 }
 # A setting → the block that it adds, before the algorithm's own or after them.
 BEFORE = {"use_ema": "average", ACCUMULATION: GRADIENT}
-AFTER = {
+_AFTER = {
     "sgd": {"momentum": "momentum"},
     "adam": {"amsgrad": "velocity_hat"},
     "adamw": {"amsgrad": "velocity_hat"},
@@ -83,8 +84,14 @@ def algorithm_named(name: Any) -> str | None:
 
 def algorithm_of(entry: Mapping[str, Any]) -> str | None:
     """From a config. A user's class may have a built-in one's name, and another update rule."""
-    is_built_in = str(entry.get("module", "keras")).split(".")[0] in ("keras", "tf_keras")
-    return algorithm_named(entry.get("class_name")) if is_built_in else None
+    if not is_built_in(entry.get("module", "keras")):
+        return None
+    return algorithm_named(entry.get("class_name"))
+
+
+def switches_of(algorithm: str | None) -> tuple[str, ...]:
+    """The settings that decide which slots there are."""
+    return (*BEFORE, *_AFTER.get(algorithm or "", ()))
 
 
 def roles(algorithm: str | None, slots: Iterable[str]) -> dict[str, str]:
@@ -103,7 +110,7 @@ def variant(algorithm: str | None) -> dict[str, Any]:
 def blocks_of(algorithm: str, settings: Mapping[str, Any]) -> list[Block]:
     before, after = (
         [(slot,) for setting, slot in optional.items() if settings.get(setting)]
-        for optional in (BEFORE, AFTER.get(algorithm, {}))
+        for optional in (BEFORE, _AFTER.get(algorithm, {}))
     )
     return [*before, *_BLOCKS[algorithm], *after]
 

@@ -80,6 +80,11 @@ _PROJECTIONS = {
 }
 
 
+def is_built_in(module: Any) -> bool:
+    """Whether a config's "module" is Keras's own."""
+    return str(module).split(".")[0] in ("keras", "tf_keras")
+
+
 def snake_case(cls: str) -> str:
     """A class's name as Keras spells it in a path."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", re.sub(r"\W", "", cls)).lower()

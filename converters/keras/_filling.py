@@ -140,11 +140,7 @@ class Filling:
     def _homeless_settings(self, name: str, optimizer: Optimizer) -> list[str]:
         held = self._settings if name == "main" else {}
         # Without a config these were assumed, and the file never had them.
-        assumed = (
-            ()
-            if held
-            else (*_algorithms.BEFORE, *_algorithms.AFTER.get(optimizer.algorithm or "", ()))
-        )
+        assumed = () if held else _algorithms.switches_of(optimizer.algorithm)
         return [
             f"hyperparameter {key!r} of optimizer {name!r}"
             for group in optimizer.groups

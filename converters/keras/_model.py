@@ -11,7 +11,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.hdf5._contents import Contents
 from ckptfmt.converters.keras import _classes
 from ckptfmt.converters.keras._algorithms import algorithm_named
-from ckptfmt.converters.keras._classes import class_named, numbered, snake_case
+from ckptfmt.converters.keras._classes import class_named, is_built_in, numbered, snake_case
 from ckptfmt.converters.keras._layout import Place, part_of
 from ckptfmt.converters.keras._order import Unit
 
@@ -93,8 +93,8 @@ class Model:
         """`entry` is the layer's class and config, and `cls` the class that its place implies."""
         settings, stated = part_of(entry, "config"), entry.get("class_name")
         if isinstance(stated, str):
-            is_built_in = str(entry.get("module")).split(".")[0] in ("keras", "tf_keras")
-            cls = stated if is_built_in else f"{entry.get('module')}.{stated}"
+            module = entry.get("module")
+            cls = stated if is_built_in(module) else f"{module}.{stated}"
         elif cls in _classes.ATTENTION and not _is_built_in_attention(node):
             cls = None
         if "trainable" in settings:  # A layer can be thawed within a frozen model.
@@ -141,7 +141,7 @@ class Model:
     def _set_aside(self, key: str, node: Node, path: tuple[str, ...]) -> bool:
         """Take what is no layer out of the walk."""
         own = list(node.variables.values())
-        counts = bool(own) and not own[0].ndim and own[0].dtype.kind in ("int", "uint")
+        counts = bool(own) and not own[0].ndim and own[0].dtype.kind == "int"
         if counts and ("optimizer" in key or algorithm_named(node.name)):
             self.optimizers["/".join((*path, key))] = node
             return True

@@ -14,7 +14,7 @@ from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.keras import _algorithms
-from ckptfmt.converters.keras._algorithms import ACCUMULATION, AFTER, BEFORE, PRODUCT, Arrangement
+from ckptfmt.converters.keras._algorithms import ACCUMULATION, BEFORE, PRODUCT, Arrangement
 from ckptfmt.converters.keras._layout import Place, part_of
 from ckptfmt.converters.keras._model import Model, Node
 from ckptfmt.converters.keras._order import owners
@@ -39,7 +39,7 @@ def readings(
     algorithm: str, settings: Mapping[str, Any], shapes: list[Shape], trained: list[Shape]
 ) -> Iterator[Reading]:
     """`shapes` are those after the iteration. Settings that aren't given are tried both ways."""
-    unknown = [key for key in (*BEFORE, *AFTER.get(algorithm, ())) if key not in settings]
+    unknown = [key for key in _algorithms.switches_of(algorithm) if key not in settings]
     # A schedule has no variable, and Keras 2 doesn't count the rate among its variables.
     may_have_rate = shapes[:1] == [()] and not isinstance(settings.get(RATE), dict)
     for has_rate, *values in product({may_have_rate, False}, *[(False, True)] * len(unknown)):
@@ -71,7 +71,9 @@ class OptimizerReader:
         (counter, iteration), *variables = inner.variables.items()
         found = self._likely(algorithm, settings, [tensor.shape for _, tensor in variables])
         first = variables[0][1] if variables else None
-        if found[0].has_rate if found else first and not first.ndim and _is_rate(settings):
+        may_be_rate = first is not None and not first.ndim and _is_rate(settings)
+        has_rate = found[0].has_rate if found else may_be_rate
+        if has_rate:
             self._share(RATE, *variables.pop(0))
             if RATE in settings:  # Keras goes by the variable.
                 settings[RATE] = self._shared[RATE].numpy().item()
@@ -107,7 +109,7 @@ class OptimizerReader:
             self._note("is of no known class; --assume algorithm=... names it")
         elif not given:
             self._note(f"is taken to be {algorithm}, since it is called {node.name!r}")
-        keys = (*BEFORE, *AFTER.get(algorithm or "", ()))
+        keys = _algorithms.switches_of(algorithm)
         assumed = {key: self._source.assumed.get(key) for key in keys}
         return algorithm, {k: _setting(k, v) for k, v in assumed.items() if v is not None}
 

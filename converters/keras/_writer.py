@@ -70,10 +70,8 @@ def _homeless_state(checkpoint: Checkpoint, output: Output) -> list[str]:
     lost = [f"state {key!r}" for key in checkpoint.state if key not in (VARIABLES, TEXTS, ASSETS)]
     if output.options.template is not None:  # In a reset, a counter is never extra.
         return lost
-    if checkpoint.step not in (
-        None,
-        shared_counter(o.step for o in checkpoint.optimizers.values()),
-    ):
+    implied = shared_counter(optimizer.step for optimizer in checkpoint.optimizers.values())
+    if checkpoint.step not in (None, implied):
         lost.append(f"step {checkpoint.step}")
     return lost if checkpoint.epoch is None else [*lost, f"epoch {checkpoint.epoch}"]
 

@@ -1,5 +1,6 @@
 """The account of a reset: what becomes of every tensor on both sides."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ckptfmt._model.errors import RefusedError, printable
@@ -51,21 +52,32 @@ class ResetReport(Report):
     notes: list[str] = field(default_factory=list)
 
 
+def excuse(
+    report: ResetReport, *, extra: Callable[[str], bool], missing: Callable[[str], bool]
+) -> None:
+    """Ignore the extra tensors, and keep the missing ones, whose names these accept."""
+    for refused, allowed, is_excused in (
+        (report.extra, report.ignored, extra),
+        (report.missing, report.kept, missing),
+    ):
+        allowed.extend(item for item in refused if is_excused(item.name))
+        refused[:] = [item for item in refused if not is_excused(item.name)]
+
+
 def require_success(report: ResetReport) -> None:
     lines = []
     if report.extra:
         lines += [f"The target has no place for {counted(len(report.extra), 'extra tensor')}:"]
         lines += _listed(report.extra)
-        optimizer = "--optimizer ignore or " * any(map(_is_optimizer_state, report.extra))
+        optimizer = "--optimizer ignore or " if _has_optimizer_state(report.extra) else ""
         lines += [
             f"Leave them out with {optimizer}--extra ignore, or place one with --map OLD=NEW."
         ]
     if report.missing:
         lines += [f"The source has no value for {counted(len(report.missing), 'missing tensor')}:"]
         lines += _listed(report.missing)
-        optimizer = "--optimizer ignore, --optimizer fresh or " * any(
-            map(_is_optimizer_state, report.missing)
-        )
+        options = "--optimizer ignore, --optimizer fresh or "
+        optimizer = options if _has_optimizer_state(report.missing) else ""
         lines += [
             f"Go without them with {optimizer}--missing keep, or fill one with --map OLD=NEW."
         ]
@@ -77,8 +89,8 @@ def require_success(report: ResetReport) -> None:
         raise error
 
 
-def _is_optimizer_state(item: Item) -> bool:
-    return item.role not in ("weight", "buffer", "state")
+def _has_optimizer_state(items: list[Item]) -> bool:
+    return any(item.role not in ("weight", "buffer", "state") for item in items)
 
 
 def _listed(items: list[Item]) -> list[str]:
