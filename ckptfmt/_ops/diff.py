@@ -85,7 +85,7 @@ def diff(
         name: getattr(comparison, name)
         for name in ("added", "removed", "reshaped", "changed", "values")
     }
-    notes = ["they tie different weights"] * (_ties(first) != _ties(second))
+    notes = ["they tie different weights"] if _ties(first) != _ties(second) else []
     return DiffReport(equal=not any(found.values()), notes=notes, **found)
 
 
@@ -96,9 +96,9 @@ def _ties(checkpoint: Checkpoint) -> set[frozenset[str]]:
 def _name(path: Path) -> str:
     if path[0] == "weights":
         return path_text(path[1:])
-    return path_text(
-        (*path[:2], *path[3:]) if path[:1] + path[2:3] == ("optimizers", "slots") else path
-    )
+    if path[0] == "optimizers" and path[2:3] == ("slots",):
+        return path_text((*path[:2], *path[3:]))
+    return path_text(path)
 
 
 class _Comparison:
@@ -136,14 +136,8 @@ class _Comparison:
             differs = self._differs(ours, theirs)
             if differs.any():
                 count += int(differs.sum())
-                worst = max(
-                    worst,
-                    float(
-                        np.nan_to_num(
-                            _gap(ours[differs], theirs[differs]), nan=np.inf, posinf=np.inf
-                        ).max()
-                    ),
-                )
+                gaps = _gap(ours[differs], theirs[differs])
+                worst = max(worst, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
         if count:
             self.changed.append(Changed(name, worst if np.isfinite(worst) else None, count, a.size))
 
@@ -162,9 +156,8 @@ def _gap(a: Array, b: Array) -> Array:
         if a.dtype.kind in "fc":
             return np.asarray(np.abs(a.astype(np.result_type(a, float)) - b))
         # As floats, two large integers could look equal.
-        return np.asarray(
-            (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(float)
-        )
+        high, low = np.maximum(a, b).astype(np.uint64), np.minimum(a, b).astype(np.uint64)
+        return np.asarray((high - low).astype(float))
 
 
 def _as_tensor(value: Any) -> Tensor | None:

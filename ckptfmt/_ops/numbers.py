@@ -20,9 +20,9 @@ def runs(tensor: Tensor, advance: Callable[[int], None] | None = None) -> Iterat
     is_narrow = not dtype.in_numpy or dtype == "float16"
     for chunk in tensor.chunks():
         data = np.frombuffer(chunk, np.uint8)
-        elements = (unpack_bits(data, dtype.bits)[:left] if dtype.bits < 8 else data).view(
-            dtype.numpy()
-        )
+        if dtype.bits < 8:
+            data = unpack_bits(data, dtype.bits)[:left]
+        elements = data.view(dtype.numpy())
         left -= elements.size
         for start in range(0, elements.size, _RUN):
             run = elements[start : start + _RUN]

@@ -50,11 +50,8 @@ def _names_in(path: str | os.PathLike[str]) -> list[str]:
 
 
 def _by_model_order(checkpoint: Checkpoint, name: str, parameters: list[str]) -> Checkpoint:
-    optimizer, weights, aliases = (
-        checkpoint.optimizers[name],
-        checkpoint.weights,
-        checkpoint.aliases,
-    )
+    optimizer = checkpoint.optimizers[name]
+    weights, aliases = checkpoint.weights, checkpoint.aliases
     # PEFT saves "lora_A.default.weight" without the adapter's name.
     parameters = [
         own if own in weights else re.sub(r"(\.lora_\w+)\.\w+", r"\1", own) for own in parameters

@@ -68,7 +68,9 @@ class Decoder:
                     return bool(self._array_header(())[2] + self._file.tell() == end)
             if kind in ("text", "bytes", "extension"):
                 self._file.seek(size, os.SEEK_CUR)
-            pending += {"map": 2, "list": 1}[kind] * size - 1 if kind in ("map", "list") else -1
+            elif kind in ("map", "list"):
+                pending += 2 * size if kind == "map" else size
+            pending -= 1
             if not pending:
                 break
         return False

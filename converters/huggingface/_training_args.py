@@ -32,13 +32,14 @@ def foreign_classes(saved: Any) -> list[str]:
     values = [value for _, value in walk(saved, ()) if type(value) in (Global, Record)]
     # A name that is called is judged with its call.
     called = {value.cls for value in values if type(value) is Record}
-    names = {
-        str(value.cls if type(value) is Record else value)
-        for value in values
-        if not (
-            is_harmless(value) or (_is_stock(value) if type(value) is Record else value in called)
-        )
-    }
+    names = set()
+    for value in values:
+        if is_harmless(value):
+            continue
+        if type(value) is Record and not _is_stock(value):
+            names.add(str(value.cls))
+        elif type(value) is Global and value not in called:
+            names.add(str(value))
     return sorted(names)
 
 

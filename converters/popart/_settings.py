@@ -110,7 +110,8 @@ def _per_parameter(key: str, given: Any, parameters: Sequence[str]) -> dict[str,
 def _scale(optimizer: Optimizer, key: str, assumed: Assumptions) -> float | str:
     """The factor in the stored slots, or else the key that would have to be assumed."""
     # Loss scaling is undone before it reaches the slots, except by an option of Adam's.
-    given = {name: assumed.get(name) for name in (key, "loss_scaling")}[key]
+    assumed.get("loss_scaling")  # So it may always be given.
+    given = assumed.get(key)
     is_scaled = _flag("scaled_state", assumed) if key == "loss_scaling" else True
     if known := saved_loss_scale(optimizer) or optimizer.variant.get(key):
         return float(known)

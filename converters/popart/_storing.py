@@ -29,7 +29,8 @@ def packed(checkpoint: Checkpoint, carrier: Carrier, lose: Callable[[list[str]],
     chosen = "main" if "main" in trainers else next(iter(trainers), None)
     optimizers = {}
     for name, optimizer in checkpoint.optimizers.items():
-        if obstacle := _obstacle(optimizer) if name == chosen else "a file holds one optimizer":
+        obstacle = _obstacle(optimizer) if name == chosen else "a file holds one optimizer"
+        if obstacle:
             lost.append(f"optimizer {name!r}: {obstacle}")
         else:
             optimizers[name] = _stored(name, optimizer, checkpoint.weights, lost)

@@ -109,7 +109,8 @@ class OptimizerReader:
     def _slots(self, algorithm: str | None) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
         meanings = [self._role(field, algorithm) for field in self._fields]
         uses = Counter((f.name, path) for f in self._fields for path in tensors(f.node))
-        kinds = Counter(name for name, _ in set(zip(self._names(), meanings, strict=True)))
+        meant = {(field.name, role) for field, role in zip(self._fields, meanings, strict=True)}
+        kinds = Counter(name for name, _ in meant)
         # A field's name serves, unless two links have it for one parameter or mean two things.
         ambiguous = {name for (name, _), n in uses.items() if n > 1}
         ambiguous |= {name for name, n in kinds.items() if n > 1}
@@ -131,9 +132,6 @@ class OptimizerReader:
                     reference = ("pending", *reference[1:], value.dtype.value, value.shape)
                 self._references[at] = reference
         return slots, roles
-
-    def _names(self) -> list[str]:
-        return [field.name for field in self._fields]
 
     def _role(self, field: Field, algorithm: str | None) -> Role | None:
         mirrored = {other.name for other in self._fields if other.state is field.state}

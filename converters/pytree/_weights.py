@@ -173,8 +173,10 @@ class Weights:
                 self.names[path] = namer.claim(
                     name if name and namer.is_free(name) else joined(path) or "array"
                 )
-                if kind := "buffer" if "batch_stats" in path[:-1] else root.kind:
-                    self.kinds[path] = self.kinds.get(path, kind) if kind != "buffer" else kind
+                if "batch_stats" in path[:-1] or root.kind == "buffer":
+                    self.kinds[path] = "buffer"
+                elif root.kind:
+                    self.kinds.setdefault(path, root.kind)
 
 
 def weight_name(path: Path) -> str:

@@ -60,7 +60,7 @@ def _decay(source: UpdateRule, framework: str, name: str) -> Decay | None:
         return source.decay
     has_it = framework == "optax" and source.algorithm in _OPTAX_DECOUPLES
     has_it = has_it or (framework == "torch" and source.algorithm == "adam")
-    other = f"{source.algorithm}{'w' * (source.decay == 'decoupled')}"
+    other = f"{source.algorithm}w" if source.decay == "decoupled" else source.algorithm
     advice = f"; build the target as {other}" if has_it and source.algorithm != "lion" else ""
     raise Impossible(
         f"its weight decay is {source.decay}, unlike that of {framework}'s {name}{advice}"
@@ -77,11 +77,8 @@ def _with_epsilon(
         # A sum never decays, so epsilon can be made a part of it.
         return replace(rule, epsilon=0.0), {Role.SQUARED_SUM.value: epsilon}, True
     if "inside the maximum" in places:
-        return (
-            rule,
-            {Role.INFINITY_NORM.value: epsilon if places[0] == "added" else -epsilon},
-            False,
-        )
+        shift = epsilon if places[0] == "added" else -epsilon
+        return rule, {Role.INFINITY_NORM.value: shift}, False
     if "inside the root" in places:
         return replace(rule, epsilon=epsilon ** (2 if places[0] == "added" else 0.5)), {}, False
     return rule, {}, False
@@ -108,15 +105,13 @@ def _constant_rate(source: UpdateRule, rule: UpdateRule, declared: Mapping[str, 
 def _steps(source: UpdateRule, rule: UpdateRule) -> list[str]:
     """What building the target takes besides its settings."""
     optax = rule.framework == "optax"
-    advice = {
-        "give the target the source's learning rate or schedule": source.rate is None
-        or source.is_scheduled,
-        f"multiply the schedule by {1 - source.dampening:g}, for the dampening": source.is_scheduled
-        and bool(source.dampening),
-        "put optax.add_decayed_weights(weight_decay) first in the chain": optax
-        and bool(rule.weight_decay)
-        and rule.decay == "coupled"
-        and rule.form.decay is None,
-        "multiply the rate by sqrt(1 - b2 ** (count + 1)), in a schedule": optax and rule.amsgrad,
-    }
-    return [text for text, applies in advice.items() if applies]
+    steps = []
+    if source.rate is None or source.is_scheduled:
+        steps.append("give the target the source's learning rate or schedule")
+    if source.is_scheduled and source.dampening:
+        steps.append(f"multiply the schedule by {1 - source.dampening:g}, for the dampening")
+    if optax and rule.weight_decay and rule.decay == "coupled" and rule.form.decay is None:
+        steps.append("put optax.add_decayed_weights(weight_decay) first in the chain")
+    if optax and rule.amsgrad:
+        steps.append("multiply the rate by sqrt(1 - b2 ** (count + 1)), in a schedule")
+    return steps

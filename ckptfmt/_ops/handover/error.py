@@ -46,10 +46,8 @@ def _bound(source: UpdateRule, target: UpdateRule, slots: Mapping[str, Array], t
         kept, gain = beta1 * slots[Role.FIRST_MOMENT] / (1 - beta1**t), (1 - beta1) / (1 - beta1**t)
     else:
         square = np.maximum(beta2 * slots[Role.SECOND_MOMENT], slots.get(Role.MAX_SECOND_MOMENT, 0))
-        floor, kept = (
-            np.sqrt(square) / correction,
-            beta1 * slots[Role.FIRST_MOMENT] / (1 - beta1**t),
-        )
+        floor = np.sqrt(square) / correction
+        kept = beta1 * slots[Role.FIRST_MOMENT] / (1 - beta1**t)
         gain = (1 - beta1) / (1 - beta1**t) * correction / (1 - beta2) ** 0.5
     (least, most), (its_least, its_most) = (
         _amount(own, floor, correction) for own in (source, target)

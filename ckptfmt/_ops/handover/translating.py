@@ -122,9 +122,8 @@ class _Translation:
         for slot, value in slots.items():
             role, flat = role_of(self._theirs, slot) or "", slot_name(self._name, parameter, slot)
             if role in adapted.rule.form.slots and isinstance(value, Tensor):
-                steps: list[Step] = (
-                    [Scale(adapted.scales[role])] if adapted.scales.get(role, 1) != 1 else []
-                )
+                scale = adapted.scales.get(role, 1)
+                steps: list[Step] = [Scale(scale)] if scale != 1 else []
                 steps += [Add(adapted.shifts[role])] if role in adapted.shifts else []
                 translated[adapted.rule.form.slots[Role(role)]] = run(steps, [value], flat)[0]
             elif role in PENDING:
@@ -170,7 +169,8 @@ class _Translation:
             self._warn(f"the target's optimizer was built with {'; '.join(differing)}")
 
     def _warn(self, text: str) -> None:
-        self._report.warnings.extend([text] * (text not in self._report.warnings))
+        if text not in self._report.warnings:
+            self._report.warnings.append(text)
 
     def verdict(self) -> dict[str, Any]:
         adapted, conditions = self._adapted, list(self._adapted.conditions)
@@ -199,11 +199,8 @@ class _Translation:
         for slots in self._theirs.slots.values():
             by_role = {self._theirs.roles.get(slot, ""): value for slot, value in slots.items()}
             own = {str(role): by_role[role] for role in self._rule.form.slots if role in by_role}
-            errors += (
-                [next_step_error(self._rule, self._adapted.rule, own, self._step or 0)]
-                if own
-                else []
-            )
+            if own:
+                errors.append(next_step_error(self._rule, self._adapted.rule, own, self._step or 0))
         return max(errors) * (1 if self._rule.rate is None else self._rule.rate)
 
 

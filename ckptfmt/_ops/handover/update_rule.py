@@ -90,19 +90,19 @@ def read(optimizer: Optimizer, settings: Mapping[str, Any]) -> UpdateRule:
     framework, algorithm = optimizer.variant["framework"], family_of(optimizer)
     form, name = ALGORITHMS[algorithm][framework], optimizer.algorithm or ""
     refuse_peculiar(framework, settings)
-    stated = {own: number(settings, key) for own, (key, _) in form.settings.items()}
+    stated = {own: _number(settings, key) for own, (key, _) in form.settings.items()}
     values = {
         own: form.settings[own][1] if value is None else value for own, value in stated.items()
     }
     guessed = [own for own, value in stated.items() if value is None and values[own]]
-    weight_decay = number(settings, "weight_decay")
+    weight_decay = _number(settings, "weight_decay")
     if weight_decay is None and framework == "optax" and name in OPTAX_DECAYS:
         weight_decay, guessed = OPTAX_DECAYS[name], [*guessed, "weight_decay"]
     if weight_decay and optimizer.variant.get("weight_decay") == "unknown":
         raise Impossible(
             "the file doesn't tell Adam from AdamW; restore it in torch, and save it again"
         )
-    rate = number(settings, RATE_KEYS[framework])
+    rate = _number(settings, RATE_KEYS[framework])
     rule = UpdateRule(
         algorithm=algorithm,
         framework=framework,
@@ -148,7 +148,7 @@ def as_built(rule: UpdateRule, settings: Mapping[str, Any]) -> UpdateRule:
 
 def without_guesses(rule: UpdateRule, settings: Mapping[str, Any]) -> UpdateRule:
     """What the user built the target with is better evidence than a default."""
-    built: dict[str, Any] = {own: number(settings, rule.key(own)) for own in rule.guessed}
+    built: dict[str, Any] = {own: _number(settings, rule.key(own)) for own in rule.guessed}
     return replace(rule, **{own: value for own, value in built.items() if value is not None})
 
 
@@ -165,15 +165,16 @@ def written(rule: UpdateRule) -> dict[str, Any]:
     if rule.weight_decay or is_argument:
         settings["weight_decay"] = rule.weight_decay
     if rule.framework == "optax":
-        settings |= {"momentum": rule.momentum or None} if "momentum" in settings else {}
-        settings |= (
-            {"eps_in_sqrt": rule.epsilon_place != "added"} if rule.algorithm == "rmsprop" else {}
-        )
-        settings |= {"bias_correction_nu": False} if rule.amsgrad else {}
+        if "momentum" in settings:
+            settings["momentum"] = rule.momentum or None
+        if rule.algorithm == "rmsprop":
+            settings["eps_in_sqrt"] = rule.epsilon_place != "added"
+        if rule.amsgrad:
+            settings["bias_correction_nu"] = False
     return settings
 
 
-def number(settings: Mapping[str, Any], key: Key) -> Any:
+def _number(settings: Mapping[str, Any], key: Key) -> Any:
     """None unless the setting is there, and is a number."""
     value = settings.get(key if isinstance(key, str) else key[0])
     if not isinstance(key, str):

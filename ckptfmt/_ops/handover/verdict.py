@@ -29,11 +29,8 @@ class Handover:
         opening = f"optimizer {self.optimizer!r}, from {self.source} to {self.target}"
         if self.verdict == "impossible":
             return f"{opening}, cannot be continued: {self.conditions[0]}"
-        verdict = (
-            "exact"
-            if self.error is None
-            else f"approximate, by at most {self.error:.2g} in the next step"
-        )
-        return f"{opening}: {verdict}" + f", if {' and '.join(self.conditions)}" * bool(
-            self.conditions
-        )
+        verdict = "exact"
+        if self.error is not None:
+            verdict = f"approximate, by at most {self.error:.2g} in the next step"
+        conditions = f", if {' and '.join(self.conditions)}" if self.conditions else ""
+        return f"{opening}: {verdict}{conditions}"

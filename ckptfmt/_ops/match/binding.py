@@ -13,8 +13,9 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.match import proof
 from ckptfmt._ops.match.lookups import nearest_rows
 from ckptfmt._ops.match.recipes import Recipe, Weights
-from ckptfmt._ops.match.structure import FUSING, Structure
+from ckptfmt._ops.match.structure import Structure
 from ckptfmt._ops.match.values import FITTED, Values
+from ckptfmt._ops.reset.graph_checks import FUSING
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,8 @@ class Binder:
             sources = proof.omitted_sources(choice.recipe, place, self._weights)
             if operations or (sources and not self.is_original):
                 del self.choices[name]
-                self.unbound[name] = _computed(place) + f" with {some(operations)}" * bool(
-                    operations
-                )
+                how = f" with {some(operations)}" if operations else ""
+                self.unbound[name] = _computed(place) + how
 
     def _search_constants(self, names: list[str]) -> None:
         """The legacy exporter makes a constant of a parameter that is read through `.data`."""
@@ -125,7 +125,8 @@ class Binder:
         of_weight = self.choices.get(self._fused_with(place) or "")
         if of_weight and proof.is_fold(of_weight.recipe):
             fold = replace(of_weight.recipe, steps=of_weight.recipe.steps[:1], result=1)
-            suggested = [recipe for recipe in [fold.fitted(self._weights, place.tensor)] if recipe]
+            fitted = fold.fitted(self._weights, place.tensor)
+            suggested = [fitted] if fitted else []
         for recipe in suggested:
             if recipe.error(self._weights, place.tensor) <= 1:
                 self._accept(name, place, recipe)
@@ -150,15 +151,8 @@ class Binder:
     def _search(self, name: str, place: Place, suggested: Sequence[Recipe] = ()) -> None:
         hinted = {*place.folded_from, *(n for recipe in suggested for n in recipe.sources)}
         for candidates in self.values.searches(place):
-            best: dict[tuple[str, ...], tuple[float, Recipe]] = {}
-            for candidate in candidates:
-                if best.get(candidate.sources, (1,))[0] and (
-                    recipe := candidate.fitted(self._weights, place.tensor)
-                ):
-                    error = recipe.error(self._weights, place.tensor)
-                    if error <= 1 and error < best.get(recipe.sources, (2,))[0]:
-                        best[recipe.sources] = error, recipe
-            rivals = [s for s, (_, recipe) in best.items() if self._overrules(recipe, suggested)]
+            best = self._best_by_sources(candidates, place)
+            rivals = [s for s, recipe in best.items() if self._overrules(recipe, suggested)]
             if rivals and len(rivals) == len(best):
                 self._rivals[name] = rivals[0][-1]
                 return
@@ -167,13 +161,27 @@ class Binder:
             may_be_merged = len(best) > 1 and len(place.uses) > 1
             agreeing = [s for s in best if set(s) <= hinted and not may_be_merged]
             if len(agreeing or best) == 1 and (agreeing or place.tensor.size > 1):
-                self._accept(name, place, best[(agreeing or list(best))[0]][1])
+                self._accept(name, place, best[(agreeing or list(best))[0]])
             elif best and place.kind != "constant":
                 self.unbound[name] = (
                     f"it equals each of {some([sources[0] for sources in best], 3)}"
                 )
             if best:
                 return
+
+    def _best_by_sources(
+        self, candidates: Iterable[Recipe], place: Place
+    ) -> dict[tuple[str, ...], Recipe]:
+        """Of those that rebuild the place, the one that misses least for each set of sources."""
+        best: dict[tuple[str, ...], Recipe] = {}
+        errors: dict[tuple[str, ...], float] = {}
+        for candidate in candidates:
+            least = errors.get(candidate.sources, np.inf)
+            if least and (recipe := candidate.fitted(self._weights, place.tensor)):
+                error = recipe.error(self._weights, place.tensor)
+                if error <= 1 and error < least:
+                    best[recipe.sources], errors[recipe.sources] = recipe, error
+        return best
 
     def _settle_for(self, name: str, place: Place, suggested: list[Recipe]) -> None:
         recipe = suggested[0] if suggested else nearest_rows(place, self._weights)
@@ -194,7 +202,8 @@ class Binder:
         if place.kind != "derived" or place.tensor.dtype.inexact:
             return []
         if place.folded_from:
-            return list(place.folded_from) * set(place.folded_from).issubset(self._untrained)
+            is_untrained = set(place.folded_from).issubset(self._untrained)
+            return list(place.folded_from) if is_untrained else []
         return [name for name in self._untrained if self._weights[name].size >= place.tensor.size]
 
     @cached_property

@@ -70,15 +70,13 @@ class Flattening:
             f"{key}={link.torch.name}:CHANNELS,... for all of which that is so, or {key}=none"
         )
         if link.torch in self.found:
-            earlier = self.found[link.torch]
             both = "it lies between two feature maps; give it a rule with both layouts"
-            self.found[link.torch] = (
-                earlier if isinstance(earlier, str) else question if channels == _DOUBT else both
-            )
+            if not isinstance(self.found[link.torch], str):
+                self.found[link.torch] = question if channels == _DOUBT else both
             return
         is_sure = channels != _DOUBT
         self.found[link.torch] = Reading(kind, channels=channels) if is_sure else question
-        width = self._torch.shape(link.torch)[kind == AFTER]
+        width = self._torch.shape(link.torch)[1 if kind == AFTER else 0]
         for norm in neighbours:
             if norm.reading.kind != "norm":
                 break
@@ -113,11 +111,8 @@ class Flattening:
         ancestors = self._graph.ancestors(link.other.name)
         above = [own for own in self._links if self._graph.node(own.other.name) in ancestors]
         last = [own for own in above if own.reading.kind != "norm"][-1:]
-        return (
-            channels
-            if last and last[0] in self._maps and self._width(last[0]) == channels
-            else _DOUBT
-        )
+        is_mapped = last and last[0] in self._maps and self._width(last[0]) == channels
+        return channels if is_mapped else _DOUBT
 
     def _is_square(self, conv: Link, width: int) -> bool:
         """Other multiples of the channels may as well be pooled features, end to end."""
@@ -141,4 +136,5 @@ class Flattening:
         kind = link.reading.kind
         part = {"attention": "output", "lstm": "recurrent", "gru": "recurrent"}.get(kind, "kernel")
         shape = self._torch.shape(link.torch, part)
-        return shape[kind in ("embedding", "lstm", "gru", "conv_transpose")] or 1
+        axis = 1 if kind in ("embedding", "lstm", "gru", "conv_transpose") else 0
+        return shape[axis] or 1

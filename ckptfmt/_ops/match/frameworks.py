@@ -11,6 +11,7 @@ from ckptfmt._ops.match.layer_pairs import BY_ORDER, Pairs, named
 from ckptfmt._ops.match.layer_recipes import Reading, Transfer, Translator
 from ckptfmt._ops.match.layers import Layer, framework_of
 from ckptfmt._ops.match.networks import Network
+from ckptfmt._ops.match.writing import as_patterns
 from ckptfmt._ops.patterns import literal
 from ckptfmt._ops.rules.layouts import FLAX, TORCH
 from ckptfmt._ops.rules.rules import AddPrefix, Move, Rule, Rules
@@ -85,7 +86,7 @@ class _Match:
 
     def _find_flattening(self, assumed: Assumptions) -> None:
         is_target = self._target.framework == TORCH
-        torch, other = (self._target, self._source)[:: 1 if is_target else -1]
+        torch, other = (self._target, self._source) if is_target else (self._source, self._target)
         links = {}
         for ours, (theirs, _) in self._pairs.items():
             first, second = (ours, theirs) if is_target else (theirs, ours)
@@ -101,8 +102,8 @@ class _Match:
                 self._readings[ours] = verdict
             else:
                 raise UsageError(f"{layer.name!r} has no features of {verdict.channels} channels")
-        for ours, link in () if is_whole else links.values():
-            if link.reading.kind == "dense":
+        for ours, link in links.values():
+            if link.reading.kind == "dense" and not is_whole:
                 self._asked[ours] = "whether it follows a flatten depends on unpaired convolutions"
 
     def report(self) -> MatchReport:
@@ -160,13 +161,8 @@ class _Match:
 
 
 def _move(transfer: Transfer, why: str, prefix: str) -> Move:
-    sources = [literal(prefix + name) for name in transfer.sources]
-    targets = list(map(literal, transfer.targets))
-    move = Move(
-        sources[0] if len(sources) == 1 else sources,
-        targets[0] if len(targets) == 1 else targets,
-        transfer.steps,
-    )
+    sources = [prefix + name for name in transfer.sources]
+    move = Move(as_patterns(sources), as_patterns(transfer.targets), transfer.steps)
     return replace(move, evidence="; ".join([why, "UNPROVEN", *Rules([move])._caveats()]))
 
 

@@ -176,10 +176,11 @@ def _possible(layer: Layer, weights: Weights, framework: str, cls: str) -> tuple
         kinds &= {1: {"norm"}, 2: {"dense", "embedding"}}.get(rank, set(CONVOLUTIONS))
         kinds -= {"embedding"} if "bias" in layer.parts else set()
         for pattern, allowed in _CLASSES.items():
-            kinds &= set(allowed) if re.fullmatch(pattern, cls) else kinds
-        if framework == TORCH and rank > 1 and "bias" in layer.parts:
-            # A LayerNorm over several axes.
-            kinds = kinds if weights[layer.parts["bias"][0]].ndim == 1 else set()
+            if re.fullmatch(pattern, cls):
+                kinds &= set(allowed)
+        bias = layer.parts.get("bias")
+        if framework == TORCH and rank > 1 and bias and weights[bias[0]].ndim != 1:
+            return ()  # A LayerNorm over several axes.
     return tuple(kind for kind in layer.kinds if kind in kinds)
 
 

@@ -169,9 +169,7 @@ def _unused(graph: Graph, weights: Weights, binder: Binder) -> dict[str, str]:
             may_hide = is_uniform(tensor) or binder.values.twins(name) or name in mentioned
             fates[name] = _PINNED if may_hide or binder.unbound else _NOT_USED
     # A layer whose weight is surely not there was never run, so its bias isn't there either.
-    return {
-        n: _NOT_USED
-        if fates.get(f"{module_of(n)}weight") == _NOT_USED and n.endswith(".bias")
-        else f
-        for n, f in fates.items()
-    }
+    for name in fates:
+        if name.endswith(".bias") and fates.get(f"{module_of(name)}weight") == _NOT_USED:
+            fates[name] = _NOT_USED
+    return fates

@@ -13,15 +13,12 @@ from ckptfmt._ops.rules.layouts import TORCH
 
 class Network:
     def __init__(self, checkpoint: Checkpoint, framework: str) -> None:
-        self.framework, self.weights, self.aliases = (
-            framework,
-            checkpoint.weights,
-            checkpoint.aliases,
-        )
+        self.framework = framework
+        self.weights, self.aliases = checkpoint.weights, checkpoint.aliases
         self.graph = KerasGraph(checkpoint)
         self.layers = layers_of(self.weights, framework, self.graph.classes)
         self._position = {layer: at for at, layer in enumerate(self.layers)}
-        self.is_in_order = framework == TORCH and not self._is_sorted()
+        self._is_in_order = framework == TORCH and not self._is_sorted()
 
     def _is_sorted(self) -> bool:
         """As safetensors leaves the names of each dtype."""
@@ -35,7 +32,7 @@ class Network:
 
     def in_order(self, layers: Sequence[Layer]) -> list[Layer] | None:
         """None unless the file shows which of every two comes first."""
-        if self.is_in_order:
+        if self._is_in_order:
             return sorted(layers, key=self._position.__getitem__)
         ordered = sorted(layers, key=lambda b: sum(self._precedes(a, b) for a in layers))
         return ordered if all(self._precedes(a, b) for a, b in pairwise(ordered)) else None

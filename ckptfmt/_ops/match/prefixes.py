@@ -30,7 +30,9 @@ def prefix_rules(graph: Graph, names: Collection[str]) -> list[Rule]:
             if not strip or name.startswith(f"{strip}.")
         ]
         scores[strip, add] = sum((f"{add}.{name}" if add else name) in wanted for name in inside)
-    (best, count), (_, runner_up) = [*scores.most_common(2), (None, 0)][:2]
-    if count == runner_up or 2 * count <= len(wanted) or best is None:
+    ((strip, add), count), *others = scores.most_common(2)
+    runner_up = others[0][1] if others else 0
+    if count == runner_up or 2 * count <= len(wanted):
         return []
-    return [*[StripPrefix(best[0])] * bool(best[0]), *[AddPrefix(best[1])] * bool(best[1])]
+    rules: list[Rule] = [StripPrefix(strip)] if strip else []
+    return [*rules, AddPrefix(add)] if add else rules

@@ -28,9 +28,8 @@ class Recipe:
     result: int = 0
 
     def make(self, weights: Weights) -> Tensor:
-        return run(self.steps, [weights[name] for name in self.sources], self.sources[0])[
-            self.result
-        ]
+        inputs = [weights[name] for name in self.sources]
+        return run(self.steps, inputs, self.sources[0])[self.result]
 
     def fitted(self, weights: Weights, place: Tensor) -> "Recipe | None":
         """With a cast, if the place needs one; None if it doesn't give the place's shape."""
@@ -40,11 +39,9 @@ class Recipe:
             return None
         if made.shape != place.shape or made.dtype.kind != place.dtype.kind:
             return None
-        return (
-            self
-            if made.dtype == place.dtype
-            else replace(self, steps=(*self.steps, Cast(place.dtype)))
-        )
+        if made.dtype == place.dtype:
+            return self
+        return replace(self, steps=(*self.steps, Cast(place.dtype)))
 
     def error(
         self, weights: Weights, place: Tensor, overall: Callable[[Array], Any] = np.max

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from ckptfmt._model.graph import Graph, Place, Use
 from ckptfmt._ops.match.recipes import Recipe, Weights
+from ckptfmt._ops.reset.graph_checks import FUSING
 from ckptfmt._ops.rules.steps import Concatenate, FoldBatchNorm, Reorder, Reshape, Transpose
 
 _USUAL_EPS = 1e-5
 ASSUMED = ", with eps assumed to be "
-NORM = ("weight", "bias", "running_mean", "running_var")
+_NORM = ("weight", "bias", "running_mean", "running_var")
 # ONNX's gates, by their place among torch's.
 GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
-FUSING = ("Conv", "ConvTranspose", "Gemm")
 
 
 def module_of(name: str) -> str:
@@ -134,13 +134,5 @@ def recurrent(module: str, layer: int, place: Place, use: Use, evidence: str) ->
 def fused(weights: Weights, weight: str, norm: str, eps: float, use: Use, evidence: str) -> Recipe:
     bias = [f"{module_of(weight)}bias"] * (f"{module_of(weight)}bias" in weights)
     fold = FoldBatchNorm(eps, int(use.op == "ConvTranspose"))
-    return Recipe(
-        (
-            weight,
-            *bias,
-            *(norm + part for part in NORM if norm + part in weights or "running" in part),
-        ),
-        (fold,),
-        evidence,
-        use.index - 1,
-    )
+    parts = [norm + part for part in _NORM if norm + part in weights or "running" in part]
+    return Recipe((weight, *bias, *parts), (fold,), evidence, use.index - 1)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, permutations
+from itertools import accumulate, pairwise, permutations, product
 from math import prod
 from typing import Any
 
@@ -17,6 +17,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.match import structure
 from ckptfmt._ops.match.recipes import Recipe, Weights
 from ckptfmt._ops.match.runs import Run, RunIndex, bits_of
+from ckptfmt._ops.reset.graph_checks import FUSING
 from ckptfmt._ops.rules import steps
 from ckptfmt._ops.rules.steps import Step
 
@@ -89,19 +90,16 @@ class Values:
 
     def _fused(self, place: Place) -> Iterator[Recipe]:
         """A fused filter is its weight's times one number."""
-        for use in place.uses[:1]:
-            if use.op in structure.FUSING and use.index == 1 and self._loose_norms:
-                per_filter = prod(place.tensor.shape[2 if use.op == "ConvTranspose" else 1 :])
-                ours = _head(place.tensor)[:per_filter]
-                for name, tensor in self._distinct.items():
-                    if tensor.shape == place.tensor.shape and _factor(
-                        self._head(name)[:per_filter], ours
-                    ):
-                        for norm in self._loose_norms:
-                            for eps in EPSILONS:
-                                yield structure.fused(
-                                    self._weights, name, norm, eps, use, _EVIDENCE
-                                )
+        use = next(iter(place.uses), None)
+        if use is None or use.op not in FUSING or use.index != 1 or not self._loose_norms:
+            return
+        shape = place.tensor.shape
+        per_filter = prod(shape[2 if use.op == "ConvTranspose" else 1 :])
+        ours = _head(place.tensor)[:per_filter]
+        for name, tensor in self._distinct.items():
+            if tensor.shape == shape and _factor(self._head(name)[:per_filter], ours):
+                for norm, eps in product(self._loose_norms, EPSILONS):
+                    yield structure.fused(self._weights, name, norm, eps, use, _EVIDENCE)
 
     def _in_runs(self, place: Place) -> Iterator[Recipe]:
         array, dtype = place.tensor.numpy(), place.tensor.dtype
@@ -127,7 +125,7 @@ class Values:
         picks: list[Step] = [] if in_rows else [steps.Reshape([-1])]
         picks += [steps.Concatenate()] * (len(sources) > 1)
         unit, total = row if in_rows else 1, sum(tensor.size for tensor in tensors)
-        if [end for pair in ranges for end in pair][1:-1:2] != [a for a, _ in ranges[1:]]:
+        if any(stop != start for (_, stop), (start, _) in pairwise(ranges)):
             picks.append(steps.Take([(start // unit, stop // unit) for start, stop in ranges]))
         elif (ranges[0][0], ranges[-1][1]) != (0, total):
             picks.append(steps.Slice(ranges[0][0] // unit, ranges[-1][1] // unit))
@@ -184,11 +182,8 @@ def _factor(theirs: Array, ours: Array) -> float | None:
     """The number by which one is about a multiple of the other."""
     with np.errstate(all="ignore"):
         factor = float(theirs @ ours / (theirs @ theirs))
-        return (
-            factor
-            if np.linalg.norm(factor * theirs - ours) <= 0.02 * np.linalg.norm(ours)
-            else None
-        )
+        is_near = np.linalg.norm(factor * theirs - ours) <= 0.02 * np.linalg.norm(ours)
+    return factor if is_near else None
 
 
 def _magnitude_of(name: str) -> str | None:

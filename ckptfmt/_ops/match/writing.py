@@ -39,26 +39,20 @@ def as_moves(choices: Mapping[str, Choice], graph: Graph, weights: Weights) -> l
         targets = []
         for name in _in_result_order(names, choices, recipe):
             # A name that is still in use is taken last.
-            spare = (
-                namer.claim(f"{name or recipe.sources[0]}~new")
-                if name in present or not name
-                else name
-            )
-            waiting |= {spare: name} if spare != name else {}
+            spare = name
+            if name in present or not name:
+                spare = namer.claim(f"{name or recipe.sources[0]}~new")
+                waiting[spare] = name
             targets.append(spare)
         proven = all(choices[name].proven for name in names)
         evidence = f"{recipe.evidence}; {'proven' if proven else 'UNPROVEN'}"
-        rules.append(
-            Move(
-                _names(recipe.sources), _names(targets), recipe.steps, keep=keep, evidence=evidence
-            )
-        )
+        old, new = as_patterns(recipe.sources), as_patterns(targets)
+        rules.append(Move(old, new, recipe.steps, keep=keep, evidence=evidence))
     surplus = [name for name in dict.fromkeys(surplus) if name in present]
     in_the_way = [name for name in waiting.values() if name in present]
-    if unwanted := list(
-        dict.fromkeys([*surplus, *in_the_way, *(s for s, n in waiting.items() if not n)])
-    ):
-        rules.append(Drop(_names(unwanted)))
+    placeless = [spare for spare, name in waiting.items() if not name]
+    if unwanted := dict.fromkeys([*surplus, *in_the_way, *placeless]):
+        rules.append(Drop(as_patterns(unwanted)))
     return rules + [Move(literal(spare), literal(name)) for spare, name in waiting.items() if name]
 
 
@@ -70,6 +64,6 @@ def _in_result_order(names: list[str], choices: Mapping[str, Choice], recipe: Re
     return [by_result.get(result, "") for result in (0, 1)]
 
 
-def _names(names: Collection[str]) -> str | list[str]:
+def as_patterns(names: Collection[str]) -> str | list[str]:
     patterns = list(map(literal, names))
     return patterns[0] if len(patterns) == 1 else patterns

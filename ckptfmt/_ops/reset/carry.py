@@ -160,10 +160,8 @@ class Carry:
         takes_all = not is_fixed and (unstepped or None not in (ours.algorithm, theirs.algorithm))
         slots = {}
         for slot, value in new.items():
-            entry, flat = (
-                self.source.slot(source_name, owner, slot),
-                slot_name(name, parameter, slot),
-            )
+            entry = self.source.slot(source_name, owner, slot)
+            flat = slot_name(name, parameter, slot)
             if is_fixed and slot not in old:
                 continue
             if entry is None:
@@ -201,9 +199,8 @@ class Carry:
                 # A group that is empty, or whose parameters are nameless, is known by its place.
                 is_named = any(p[:1] != "#" for p in theirs.groups[index].parameters)
                 indices = set() if is_named else {index}
-            first, *others = [theirs.groups[i].hyperparameters for i in sorted(indices)] or [
-                group.hyperparameters
-            ]
+            offered = [theirs.groups[i].hyperparameters for i in sorted(indices)]
+            first, *others = offered or [group.hyperparameters]
             if not all(same(first, other) for other in others):
                 self.report.conflicts.append(
                     f"Group {index} of optimizer {name!r} ({some(group.parameters, 3)}) spans "
@@ -284,10 +281,7 @@ def _obstacle(name: str, ours: Optimizer, source_name: str, theirs: Optimizer) -
     if lacking := [slot_name(source_name, *slot) for slot in half_present(theirs) if theirs.roles]:
         return f"The source's optimizer has only half of some state: it lacks {some(lacking)}"
     algorithms = {ours.algorithm, theirs.algorithm}
-    may_be_either = "unknown" in (
-        ours.variant.get("weight_decay"),
-        theirs.variant.get("weight_decay"),
-    )
+    may_be_either = any(own.variant.get("weight_decay") == "unknown" for own in (ours, theirs))
     if len(algorithms - {None}) == 2 and not (may_be_either and algorithms == {"adam", "adamw"}):
         return f"The target's optimizer {name!r} is {ours.algorithm}, not {theirs.algorithm}"
     return None

@@ -9,7 +9,7 @@ from ckptfmt._model.counters import counter_like
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.stored import INITIAL, what_to_assume
-from ckptfmt._model.tensor import Tensor, filled
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.reset.account import ResetReport
 
 # The roles that don't start at zero.
@@ -45,7 +45,8 @@ def freshened(
         "--optimizer ignore leaves it as it is."
         for slot in sorted(unknown)
     )
-    return replace(optimizer, slots=slots, step=None if is_lazy else optimizer.step and 0)
+    step = None if is_lazy or optimizer.step is None else 0
+    return replace(optimizer, slots=slots, step=step)
 
 
 def _number(role: str | None, settings: Mapping[str, Any]) -> Any:
@@ -59,8 +60,4 @@ def _start(role: str | None, old: Any, weight: Tensor | None, value: Any) -> Any
         return None
     if role in _START_AS_WEIGHT:
         return cast(weight, old.dtype) if weight and isinstance(old, Tensor) else None
-    if value is None:
-        return None
-    return (
-        filled(old.dtype, old.shape, value) if isinstance(old, Tensor) else counter_like(old, value)
-    )
+    return None if value is None else counter_like(old, value)

@@ -9,7 +9,8 @@ from ckptfmt._model.tensor import Tensor, same_bits
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.rules.engine import Outcome
 
-_FUSING = ("Conv", "ConvTranspose", "Gemm")
+# The operators into which an exporter may fold a BatchNorm.
+FUSING = ("Conv", "ConvTranspose", "Gemm")
 _TO_MATCH = "`ckptfmt match TARGET SOURCE -o rules.toml` works out the rules for --rules."
 
 
@@ -52,6 +53,8 @@ def check_against_graph(
             f"The graph's {some(stale, 100)} are quantized. Reset the graph that it was quantized "
             "from, and quantize that again."
         )
+    unset_weights = [name for name in unset if places[name].kind == "weight"]
+    optimized_away = [*unset_weights, *unused] if graph.is_optimized else []
     reasons = {
         "were computed from weights by the exporter, and would keep their old values": [
             name for name in unset if places[name].kind == "derived"
@@ -67,11 +70,7 @@ def check_against_graph(
         "are constants that equal a weight, and may be a fixed copy of it or the weight itself": [
             name for name in left if any(map(changes, _equals(graph, name, fed)))
         ],
-        "may have been merged or folded when onnxruntime optimized the graph": [
-            *(name for name in unset if places[name].kind == "weight"),
-            *unused,
-        ]
-        * graph.is_optimized,
+        "may have been merged or folded when onnxruntime optimized the graph": optimized_away,
     }
     doubts = [
         f"{name!r} can't be renewed: {graph.doubts[name]}."
@@ -81,7 +80,9 @@ def check_against_graph(
     if named := [name for name in left if places[name].is_named]:
         report.warnings.append(f"the source has no {some(named)}, taken to be constant")
     found = [f"{some(names, 100)} {reason}." for reason, names in reasons.items() if names]
-    report.conflicts.extend([*doubts, *found, *[_TO_MATCH] * bool(found and not stale)])
+    report.conflicts.extend([*doubts, *found])
+    if found and not stale:
+        report.conflicts.append(_TO_MATCH)
 
 
 def _is_cast(name: str, source: str, graph: Graph, weights: Mapping[str, Tensor]) -> bool:
@@ -96,7 +97,7 @@ def _fused(graph: Graph, by_name: list[str], unused: Mapping[str, Tensor]) -> li
         for name in by_name
         if not graph.parameters
         and widths & set(graph.places[name].tensor.shape[:2])
-        and any(use.op in _FUSING and use.index == 1 for use in graph.places[name].uses)
+        and any(use.op in FUSING and use.index == 1 for use in graph.places[name].uses)
     ]
 
 

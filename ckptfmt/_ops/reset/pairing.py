@@ -166,9 +166,8 @@ class _Pairing:
                     or entry.tensor._identity in used
                     or source.is_counter(entry)
                 )
-                (self._report.ignored if is_excused else self._report.extra).append(
-                    source.item(entry)
-                )
+                listed = self._report.ignored if is_excused else self._report.extra
+                listed.append(source.item(entry))
 
     def _counter(self, name: str) -> int | None:
         """A counter is replaced only if the target has one, or has an optimizer to count for."""
@@ -177,7 +176,7 @@ class _Pairing:
         if self._policy.optimizer == "ignore" or (own is None and not target.optimizers):
             return own
         if self._policy.optimizer == "fresh":
-            return own and 0
+            return None if own is None else 0
         theirs: int | None = getattr(self._source.checkpoint, name)
         if theirs is None and own:
             self._report.warnings.append(f"the source has no {name}, so the target's stays {own}")

@@ -11,7 +11,7 @@ from ckptfmt._model.stored import FIXED_SLOTS
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._ops.handover.translating import translate
 from ckptfmt._ops.patterns import Patterns, literal
-from ckptfmt._ops.reset.account import Item, ResetReport
+from ckptfmt._ops.reset.account import Item, ResetReport, excuse
 from ckptfmt._ops.reset.graph_checks import check_against_graph
 from ckptfmt._ops.reset.pairing import pair
 from ckptfmt._ops.reset.policy import Policy
@@ -47,20 +47,18 @@ def plan(
         report.warnings.append(
             "the rules are unproven; compare the result's outputs with the model's"
         )
-    report.warnings.extend(rules._caveats() if result.optimizers else ())
+    if result.optimizers:
+        report.warnings.extend(rules._caveats())
     _check_unchanged(rules, source, report)
     # What a rule left of a tied weight has been used, under its other name.
     spent = [
         literal(n) for n, t in outcome.checkpoint.weights.items() if t._identity in outcome.spent
     ]
-    excused = _excuser([*listed(rules.ignore_extra), *spent]), _excuser(rules.keep_missing)
-    for refused, allowed, is_excused in zip(
-        (report.extra, report.missing), (report.ignored, report.kept), excused, strict=True
-    ):
-        allowed.extend(item for item in refused if is_excused(item.name))
-        refused[:] = [item for item in refused if not is_excused(item.name)]
+    may_ignore = _excuser([*listed(rules.ignore_extra), *spent])
+    may_keep = _excuser(rules.keep_missing)
+    excuse(report, extra=may_ignore, missing=may_keep)
     if graph is not None:
-        check_against_graph(graph, outcome, report, *excused)
+        check_against_graph(graph, outcome, report, may_ignore, may_keep)
     return result, report
 
 

@@ -13,18 +13,18 @@ from ckptfmt._model.tensor import Tensor
 
 # Sorting by it keeps what a rule makes in the place of what it was made from.
 Rank = tuple[int, ...]
+# A parameter's group, if it has one, and its rank.
+Member = tuple[int | None, Rank]
 SlotKey = tuple[str, str, str]
 
 
 class DraftOptimizer:
-    """`members` gives each parameter's group, if it has one, and its rank."""
-
     def __init__(self, original: Optimizer) -> None:
         self.original = original
         self.roles = dict(original.roles)
         self.slots: dict[str, dict[str, Any]] = {p: dict(own) for p, own in original.slots.items()}
         groups = {p: index for index, group in enumerate(original.groups) for p in group.parameters}
-        self.members: dict[str, tuple[int | None, Rank]] = {
+        self.members: dict[str, Member] = {
             parameter: (groups.get(parameter), (position,))
             for position, parameter in enumerate(original.parameters)
         }

@@ -60,9 +60,8 @@ def _apply_one(rule: Rule, draft: Draft, outcome: Outcome, place: str) -> None:
     outcome.dropped += mover.dropped
     outcome.stranded |= {name: f"{place}: {why}" for name, why in mover.stranded.items()}
     outcome.spent |= mover.spent
-    is_sweeping = Pattern(listed(move.source)[0]).exact is None and all(
-        isinstance(s, Cast) for s in move.steps
-    )
+    has_wildcard = Pattern(listed(move.source)[0]).exact is None
+    is_sweeping = has_wildcard and all(isinstance(step, Cast) for step in move.steps)
     for change in changes:
         if not is_sweeping or not outcome.chosen.isdisjoint(change.sources):
             outcome.chosen.update(change.targets)

@@ -6,7 +6,7 @@ from typing import Any
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops.rules.draft import Draft, DraftOptimizer, Rank
+from ckptfmt._ops.rules.draft import Draft, DraftOptimizer, Member, Rank
 from ckptfmt._ops.rules.following import CannotFollow, follow
 from ckptfmt._ops.rules.rules import Move
 from ckptfmt._ops.rules.steps import STEP_NAMES, Cast, run
@@ -32,10 +32,8 @@ class _Made:
     kind: str | None
     is_slot: bool
     role: str | None
-    # optimizer → its group and rank there, and its slots
-    training: dict[str, tuple[tuple[int | None, Rank], dict[str, Any]]] = field(
-        default_factory=dict
-    )
+    # optimizer → its place there, and its slots
+    training: dict[str, tuple[Member, dict[str, Any]]] = field(default_factory=dict)
 
 
 class Mover:
@@ -133,10 +131,9 @@ class Mover:
         ]
         slots: list[dict[str, Any]] = [{} for _ in made]
         if any(own for _, own in inputs):
+            groups = {optimizer.members[owner][0] for owner in trained}
             try:
-                if len({optimizer.members[owner][0] for owner in trained}) > 1 and len(made) < len(
-                    sources
-                ):
+                if len(groups) > 1 and len(made) < len(sources):
                     raise CannotFollow("the weights that are joined are in different groups")
                 settings = optimizer.settings(trained[0])
                 slots = follow(optimizer.original, settings, inputs, self._rule.steps, len(made))
@@ -172,7 +169,8 @@ class Mover:
                 f"{made.source!r} would become {made.name!r}, which is there already; "
                 "drop that first, or say replace = true"
             )
-        self.dropped += [f"{made.name} (replaced)"] * is_taken
+        if is_taken:
+            self.dropped.append(f"{made.name} (replaced)")
         if key:
             optimizer = draft.optimizers[key[0]]
             if key[1] not in optimizer.members and key[1] not in draft.weights:

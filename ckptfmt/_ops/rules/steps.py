@@ -214,13 +214,8 @@ class Pad(Step):
 
         def pad(array: Array) -> Array:
             fill = widened(array).mean(axis, keepdims=True) if self.value == "mean" else self.value
-            return np.concatenate(
-                [
-                    array,
-                    np.broadcast_to(rounded(np.asarray(fill), tensor.dtype, "the padding"), added),
-                ],
-                axis,
-            )
+            padding = rounded(np.asarray(fill), tensor.dtype, "the padding")
+            return np.concatenate([array, np.broadcast_to(padding, added)], axis)
 
         return derived(tensor.dtype, _resized(tensor, axis, self.length), pad, tensor)
 
@@ -281,11 +276,8 @@ class FoldWeightNorm(_Arithmetic):
         shapes = [tensor.shape for tensor in tensors]
         if len(shapes) != 2 or len(shapes[1]) not in (0, len(shapes[0])) or not fits(*shapes[::-1]):
             raise UsageError("it takes a direction, and then a magnitude that broadcasts to it")
-        axes = (
-            tuple(axis for axis, length in enumerate(shapes[1]) if length == 1)
-            if shapes[1]
-            else None
-        )
+        spanned = tuple(axis for axis, length in enumerate(shapes[1]) if length == 1)
+        axes = spanned if shapes[1] else None
 
         def fold(direction: Array, magnitude: Array) -> Any:
             return direction * (magnitude / np.sqrt(np.square(direction).sum(axes, keepdims=True)))
@@ -295,9 +287,11 @@ class FoldWeightNorm(_Arithmetic):
 
 @dataclass(frozen=True)
 class FoldBatchNorm(_Arithmetic):
-    """From a layer's weight, its bias if it has one, and a BatchNorm's weight and bias if it has
-       them, mean and variance: the weight and the bias of the two as one layer.
-    `axis` counts output channels."""
+    """The weight and the bias of a layer and its BatchNorm, as one layer.
+
+    It takes the layer's weight and optional bias, the norm's optional weight and bias, and then
+    the mean and the variance. `axis` counts output channels.
+    """
 
     eps: float
     axis: int = 0
@@ -305,9 +299,7 @@ class FoldBatchNorm(_Arithmetic):
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         weight, *vectors = tensors
         axis = _axis(self.axis, weight)
-        if len(vectors) not in (2, 3, 4, 5) or {v.shape for v in vectors} != {
-            (weight.shape[axis],)
-        }:
+        if not 2 <= len(vectors) <= 5 or any(v.shape != (weight.shape[axis],) for v in vectors):
             raise UsageError(
                 f"it takes a weight, and 2 to 5 vectors as long as its axis {axis}, not "
                 + ", ".join(map(describe, tensors))

@@ -34,7 +34,7 @@ def check(checkpoint: Checkpoint, schema: Schema) -> Iterator[Finding]:
 
 def _matching(pattern: Pattern, names: Collection[str]) -> list[str]:
     if pattern.exact is not None:
-        return [pattern.exact] * (pattern.exact in names)
+        return [pattern.exact] if pattern.exact in names else []
     return [name for name in names if pattern.match(name) is not None]
 
 
@@ -50,7 +50,8 @@ class _Checker:
         for text, form in self._schema.weights.items():
             pattern = Pattern(text)
             names = _matching(pattern, weights)
-            missing += [] if names else [(pattern.exact or text, form)]
+            if not names:
+                missing.append((pattern.exact or text, form))
             described.update(names)
             for name in names:
                 yield from self._conforms(name, weights[name], form)
@@ -80,8 +81,8 @@ class _Checker:
                 fits &= wanted == length
             elif wanted != ANY:
                 known, where = self._lengths.setdefault(wanted, (length, repr(name)))
-                fits &= known == length
-                words += f", with {wanted} = {known} as in {where}" * (known != length)
+                if known != length:
+                    fits, words = False, f"{words}, with {wanted} = {known} as in {where}"
         if not fits:
             yield finding("schema-shape", message + words, name)
 

@@ -171,8 +171,10 @@ class _Reader:
             found = re.search(
                 rf"""(?m)(^[ \t\[]*|[{{,] *)["']?{re.escape(key)}["']?\s*[=\].]""", self._text
             )
-            line = f"line {self._text.count(chr(10), 0, found.end() - 1) + 1}: " if found else ""
-            raise InvalidFileError(line + error.message) from None
+            if not found:
+                raise InvalidFileError(error.message) from None
+            line = self._text.count("\n", 0, found.end() - 1) + 1
+            raise InvalidFileError(f"line {line}: {error.message}") from None
 
 
 def _form(text: str) -> Form:

@@ -33,11 +33,9 @@ def schema(
     assume: io.Assume = None,
 ) -> str:
     """The text of a description that this checkpoint meets, for `validate(schema=...)`."""
-    with io.opened(source, format=format, ignore_manifest=ignore_manifest, assume=assume) as (
-        own,
-        _,
-    ):
-        text = _HEADING + "\n".join(_lines(own)) + "\n"
+    opened = io.opened(source, format=format, ignore_manifest=ignore_manifest, assume=assume)
+    with opened as (checkpoint, _):
+        text = _HEADING + "\n".join(_lines(checkpoint)) + "\n"
     if destination is not None:
         with writing(destination, WriteOptions()) as output:
             output.main_file().write_at(0, text.encode())
@@ -78,7 +76,8 @@ def _slots(checkpoint: Checkpoint, name: str, optimizer: Optimizer) -> Iterator[
             chosen, everyone = set(parameters), trainable(checkpoint)
             listed, others = _folded(parameters), _folded(n for n in everyone if n not in chosen)
             if chosen <= set(everyone) and len(others) < len(listed):
-                yield from [toml.statement("except", others)] * bool(others)
+                if others:
+                    yield toml.statement("except", others)
             else:
                 yield toml.statement("parameters", listed)
 
@@ -102,4 +101,5 @@ def _folded(names: Iterable[str]) -> list[str]:
 
 
 def _literal(name: str) -> str:
+    """Unlike in a rule, any brace is escaped: here it may start a range."""
     return re.sub(r"([*{\\])", r"\\\1", name)
