@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault("KERAS_BACKEND", "jax")
 keras = pytest.importorskip("keras")
 layers, optimizers = keras.layers, keras.optimizers
+ON_TORCH = keras.config.backend() == "torch"
 
 MARKS = [
     pytest.mark.xdist_group("keras"),
@@ -31,12 +32,14 @@ def dense(**options):
 def mlp(optimizer=None, *, dropout=False, named=True, metrics=None, dtype=None):
     """Its two kernels have one shape, so that a mix-up fits."""
     names = ("z", "norm", "a") if named else (None,) * 3
+    # Without one it would draw from torch's generator, as a model's first `fit` does too.
+    seed = int(RNG.integers(2**30)) if ON_TORCH else None
     model = keras.Sequential(
         [
             keras.Input((4,)),
             dense(name=names[0], dtype=dtype),
             layers.BatchNormalization(name=names[1], dtype=dtype),
-            *[layers.Dropout(0.3)] * dropout,
+            *[layers.Dropout(0.3, seed=seed)] * dropout,
             dense(name=names[2], dtype=dtype),
         ]
     )
@@ -61,7 +64,8 @@ class Subclassed(keras.Model):
 
     def __init__(self, **options):
         super().__init__(**options)
-        self.second, self.first = dense(name="twin"), dense(name="twin")
+        # On torch, Keras never clears the gradients of one of two layers that share a path.
+        self.second, self.first = dense(name="twin"), dense(name="other" if ON_TORCH else "twin")
         self.blocks = [Scale(), dense()]
 
     def call(self, x, training=False):

@@ -225,6 +225,6 @@ def test_a_torch_run_is_handed_over():
     with pytest.warns(CheckpointWarning, match="was built with"):
         restored = restore(adapter.capture(theirs, trained, step=1), ours, optimizer, map=names)
     step()
-    optimizer.apply([runs.X[0]] * 2, ours.trainable_variables)
+    optimizer.apply([keras.ops.array(runs.X[0])] * 2, ours.trainable_variables)
     assert [handover.source for handover in restored.report.handovers] == ["torch"]
     np.testing.assert_allclose(ours.gamma.numpy(), theirs.weight.detach().numpy(), rtol=1e-6)
