@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -16,9 +17,42 @@ import ckptfmt
 
 ROOT = Path(__file__).parents[1]
 
-# A layer → the layers that it may import, besides itself.
+# A layer → those that it may import, besides itself. "__init__" is `ckptfmt` itself.
 BELOW = {"_model": set(), "_storage": {"_model"}, "_native": {"_model", "_storage"}}
+# The operations reach the converters only by name, through the registry.
 BELOW["converters"] = BELOW["_ops"] = {"_model", "_storage", "_native"}
+CORE = {"_model", "_storage", "_native", "_ops"}
+BELOW |= {
+    **dict.fromkeys(("__init__", "rules", "testing"), CORE),
+    **dict.fromkeys(("jax", "onnx", "torch"), CORE | {"converters"}),
+    "keras": CORE | {"converters", "torch"},  # torch is one of its backends.
+    "lightning": CORE | {"__init__", "converters", "torch"},
+    "_cli": CORE | {"__init__"},
+    "__main__": {"_cli"},
+}
+
+# Adding a name is a promise, and taking one away breaks users.
+PUBLIC = {
+    "ckptfmt": """
+        Checkpoint DType Global Group Manager Optimizer Origin Record Tensor
+        ConvertReport DiffReport MatchReport ResetReport ValidationReport
+        CheckpointError CheckpointWarning InvalidFileError RefusedError StorageError
+        UnsupportedError UsageError
+        convert diff fingerprint load match reset reset_weights save schema validate
+    """,
+    "ckptfmt.converters": "Format Output Source",
+    "ckptfmt.jax": "Restored capture restore save",
+    "ckptfmt.keras": "Restored capture restore save",
+    "ckptfmt.lightning": "CheckpointIO ExactResume",
+    "ckptfmt.onnx": "initializers",
+    "ckptfmt.rules": """
+        AddPrefix Drop Move Rules Select StripPrefix dumps read
+        Add Broadcast Cast Concatenate Exp Flip FoldBatchNorm FoldWeightNorm Layout Pad Reorder
+        Reshape Scale Slice Split Take Transpose
+    """,
+    "ckptfmt.testing": "assert_exact_resume assert_same assert_valid",
+    "ckptfmt.torch": "Restored ResumableLoader capture restore save",
+}
 
 
 def sources():
@@ -28,20 +62,48 @@ def sources():
     return own | {f"ckptfmt/{p.relative_to(ROOT).as_posix()}": p for p in converters}
 
 
+def layers_imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import, which would pass unseen"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for package, layer, *_ in (f"{name}.".split(".") for name in names):
+            if package == "ckptfmt":
+                yield layer if layer in BELOW else "__init__"
+
+
 def test_imports_point_one_way():
+    TopologicalSorter(BELOW).prepare()  # The table itself has no cycle.
     wrong = []
     for name, path in sources().items():
-        layer = name.split("/")[1]
-        for node in ast.walk(ast.parse(path.read_text())) if layer in BELOW else ():
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                modules = (
-                    [node.module]
-                    if isinstance(node, ast.ImportFrom)
-                    else [a.name for a in node.names]
-                )
-                inner = {[*m.split("."), ""][1] for m in modules if m.split(".")[0] == "ckptfmt"}
-                wrong += [(name, other) for other in inner - BELOW[layer] - {layer}]
+        layer = name.split("/")[1].removesuffix(".py")
+        wrong += [(name, own) for own in set(layers_imported_by(path)) - BELOW[layer] - {layer}]
     assert wrong == []
+
+
+def exported_by(path):
+    """Read from the text, since importing would take every framework."""
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return sorted(ast.literal_eval(node.value))
+    return None
+
+
+def test_the_public_names_are_these():
+    modules = {
+        name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): path
+        for name, path in sources().items()
+        if "/_" not in name.removesuffix("/__init__.py")
+    }
+    exported = {module: names for module, path in modules.items() if (names := exported_by(path))}
+    assert exported == {module: sorted(names.split()) for module, names in PUBLIC.items()}
+    # A format's module has a plain name for the registry's sake, and exports nothing.
+    plain = {module for module in modules if not module.startswith("ckptfmt.converters.")}
+    assert plain == PUBLIC.keys()
 
 
 def test_nothing_leaks_into_the_public_names():
