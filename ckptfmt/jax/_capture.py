@@ -15,6 +15,7 @@ from ckptfmt._ops.live.saving import save_to
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location
+from ckptfmt._storage.sizes import Size
 from ckptfmt.converters.pytree._paths import count_in
 from ckptfmt.jax._arrays import is_abstract
 from ckptfmt.jax._run import Run
@@ -45,6 +46,7 @@ def save(
     global_rng: bool = True,
     format: str | None = None,
     fsync: bool = True,
+    max_shard_size: Size | None = None,
     **keywords: Any,
 ) -> None:
     """Save all that an exact resume needs.
@@ -57,11 +59,12 @@ def save(
         assume: the algorithm and its settings, which an optax state doesn't tell, such as
             {"algorithm": "adam", "learning_rate": 1e-3}. Only another framework needs them.
         global_rng: whether to save Python's and NumPy's global generators.
+        format, fsync, max_shard_size: as for `ckptfmt.save`.
         keywords: random keys and other pytrees, plain values, Python's and NumPy's generators,
             and anything with a `state_dict`.
     """
     checkpoint = _view(Run(model, optimizer, keywords), step, epoch, assume, global_rng)
-    save_to(destination, checkpoint, format, fsync)
+    save_to(destination, checkpoint, format, fsync, max_shard_size)
 
 
 def _view(run: Run, step: Any, epoch: Any, assume: io.Assume, global_rng: bool) -> Checkpoint:

@@ -11,6 +11,7 @@ from ckptfmt._ops.live.saving import save_to
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location, name_of
+from ckptfmt._storage.sizes import Size
 from ckptfmt.converters.keras._algorithms import ACCUMULATION
 from ckptfmt.converters.keras._layout import NAME, SUFFIXES, WEIGHTS
 from ckptfmt.keras import _objects, _rng, _state
@@ -41,6 +42,7 @@ def save(
     global_rng: bool = True,
     format: str | None = None,
     fsync: bool = True,
+    max_shard_size: Size | None = None,
     **objects: Any,
 ) -> None:
     """Save all that an exact resume needs, straight from the live variables.
@@ -51,6 +53,7 @@ def save(
         optimizer: an optimizer, or a list or dict of them; by default, those that the model holds.
         step: the updates completed; by default, the count that the optimizers agree on.
         global_rng: whether to save Python's, NumPy's and Keras's global generators.
+        format, fsync, max_shard_size: as for `ckptfmt.save`.
         objects: generators, metrics, variables, anything with a `state_dict`, and plain values.
     """
     run = Run(model, optimizer, objects)
@@ -60,7 +63,7 @@ def save(
         checkpoint = _as_keras_saves(_view(run, step, epoch, {}), name_of(destination))
         if _state.seeds_of(run):
             warn("a Keras file holds no seed generators, so a resume from it won't be exact")
-    save_to(destination, checkpoint, format, fsync)
+    save_to(destination, checkpoint, format, fsync, max_shard_size)
 
 
 def _as_keras_saves(checkpoint: Checkpoint, name: str) -> Checkpoint:

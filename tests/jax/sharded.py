@@ -121,9 +121,11 @@ def one_of_two_hosts(folder, port, rank):
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     devices = np.reshape(jax.devices(), (2, 2))
-    grid, path = Mesh(devices, ("host", "local")), f"{folder}/{rank}.ckptfmt"
+    grid = Mesh(devices, ("host", "local"))
+    path, shards = f"{folder}/file{rank}", f"{folder}/shards{rank}"
 
     stopped = step(begin(0))
+    save(shards, *stopped[:2], keys=stopped[2], max_shard_size=48)
     save(path, *stopped[:2], keys=stopped[2])
     for specs in (
         (P(("host", "local")), P("host", "local")),
@@ -134,7 +136,7 @@ def one_of_two_hosts(folder, port, rank):
         template = shapes(stopped, grid, P(), *specs)
         new = restored(path, template)
         assert_restored(new, stopped, template)
-        assert_restored(restored(path, new), stopped, template)
+        assert_restored(restored(shards, new), stopped, template)
     with pytest.raises(ckptfmt.UsageError, match="params/w.*other hosts"):
         save(path, new[0])
 

@@ -41,6 +41,12 @@ def test_a_live_tree_is_read_and_written_as_its_flax_file(tmp_path, state):
     assert (tmp_path / "ours.msgpack").read_bytes() == path.read_bytes()
 
 
+def test_a_run_is_saved_in_shards(tmp_path, state):
+    save(tmp_path / "run", state, max_shard_size=32)
+    assert len(list((tmp_path / "run").iterdir())) > 2
+    assert bits(restore(tmp_path / "run", start(TX, 1)).model) == bits(state)
+
+
 def test_a_flax_file_restores_from_under_another_key(tmp_path, state):
     path = tmp_path / "flax.msgpack"
     path.write_bytes(serialization.to_bytes({"state": with_raw_key(state), "seed": 7}))

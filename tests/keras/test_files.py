@@ -115,3 +115,11 @@ def test_what_a_keras_file_has_no_place_for(tmp_path):
     assert runs.bits(target.optimizer) == runs.bits(model.optimizer)
     with pytest.raises(RefusedError, match="epoch 3"):
         ckptfmt.keras.save(tmp_path / "model.keras", mlp("adam"), epoch=3)
+
+
+def test_a_run_is_saved_in_shards(tmp_path):
+    model, other = scrambled(mlp("adam")), mlp("adam")
+    ckptfmt.keras.save(tmp_path / "run", model, max_shard_size=32)
+    assert len(list((tmp_path / "run").iterdir())) > 2
+    ckptfmt.keras.restore(tmp_path / "run", other)
+    assert run_bits(other) == run_bits(model)
