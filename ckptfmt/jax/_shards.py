@@ -10,11 +10,9 @@ import numpy as np
 from ckptfmt._model.blob import Generated
 from ckptfmt._model.dtypes import Array
 from ckptfmt._model.errors import UsageError
+from ckptfmt._model.pieces import Box
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
-
-# The positions that a part has along each axis. Unlike slices, ranges can be keys.
-_Box = tuple[range, ...]
 
 
 def sharding_of(template: Any) -> Any:
@@ -37,36 +35,32 @@ def sharding_of(template: Any) -> Any:
 def shard_reader(tensor: Tensor, shape: Shape, sharding: Any) -> Callable[[Any], Array]:
     """From a local device's index to its values. A key's data has more axes than `shape`."""
     boxes = {_box(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()}
-    blocks = {block: np.asarray(tensor[_index(block)]) for block in _blocks(tensor, shape, boxes)}
+    blocks = {block: np.asarray(tensor[block.slices]) for block in _blocks(tensor, shape, boxes)}
 
     def read(index: Any) -> Array:
         box = _box(index, shape)
         if box in blocks:
             return blocks[box]
         [(block, values)] = blocks.items()
-        pairs = zip(box, block, strict=True)
-        return values[tuple(slice(own.start - at.start, own.stop - at.start) for own, at in pairs)]
+        return values[box.within(block).slices]
 
     return read
 
 
-def _blocks(tensor: Tensor, shape: Shape, boxes: Collection[_Box]) -> Collection[_Box]:
-    """What to read: the boxes one by one, or one block around them all."""
-    if isinstance(tensor._blob, Generated):  # A part costs the whole, which would stay in memory.
-        return [tuple(map(range, shape))]
-    axes = zip(*boxes, strict=True)
-    around = tuple(range(min(r.start for r in own), max(r.stop for r in own)) for own in axes)
+def _blocks(tensor: Tensor, shape: Shape, boxes: Collection[Box]) -> Collection[Box]:
+    """What to read: the boxes one by one, or the one block that they make up."""
+    if boxes and isinstance(tensor._blob, Generated):
+        return [Box.whole(shape)]  # A part costs the whole, which would then stay in memory.
+    if len(boxes) < 2:
+        return boxes
+    starts = np.array([box.corner for box in boxes])
+    stops = starts + [box.shape for box in boxes]
+    corner = starts.min(0)
+    around = Box(tuple(corner.tolist()), tuple((stops.max(0) - corner).tolist()))
     # Columns share the chunks of a file, and each would read and verify them again.
-    return [around] if _size(around) == sum(map(_size, boxes)) else boxes
+    return [around] if prod(around.shape) == sum(prod(box.shape) for box in boxes) else boxes
 
 
-def _box(index: tuple[slice, ...], shape: Shape) -> _Box:
-    return tuple(range(length)[part] for part, length in zip(index, shape, strict=True))
-
-
-def _index(box: _Box) -> tuple[slice, ...]:
-    return tuple(slice(axis.start, axis.stop) for axis in box)
-
-
-def _size(box: _Box) -> int:
-    return prod(map(len, box))
+def _box(index: tuple[slice, ...], shape: Shape) -> Box:
+    ranges = [range(length)[part] for part, length in zip(index, shape, strict=True)]
+    return Box(tuple(own.start for own in ranges), tuple(map(len, ranges)))
