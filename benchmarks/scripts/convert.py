@@ -31,7 +31,8 @@ def to_onnx(source: str, destination: str) -> None:
             data_type=onnx.TensorProto.FLOAT,
             raw_data=tensor.numpy().tobytes(),
         )
-    onnx.save(model, destination)
+    # As ckptfmt does at this size. Inline, it takes twice the memory and more time.
+    onnx.save(model, destination, save_as_external_data=True, location="data")
 
 
 if __name__ == "__main__":
