@@ -215,7 +215,9 @@ class Part(Blob):
         self.size, self.box, self.local = size, box, local
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        raise UnsupportedError("this needs all the values of a tensor that is sharded over ranks")
+        if self.local.size != self.size:
+            raise UnsupportedError("this needs all the values of a tensor that is sharded")
+        self.local.read_into(buffer, offset)
 
 
 def crop(blob: Blob, itemsize: int, shape: Shape, box: Box) -> Blob:

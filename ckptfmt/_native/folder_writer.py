@@ -94,9 +94,13 @@ def remove_unfinished(folder: str) -> None:
     store.remove_folder(folder)
 
 
-def _cut(tensor: Tensor, limit: int) -> tuple[Tensor, Grid]:
+def as_cut(tensor: Tensor) -> Tensor:
     """Elements narrower than a byte are cut as bytes."""
-    tensor = held_as(tensor, lambda own: own.dtype.bits >= 8)
+    return held_as(tensor, lambda own: own.dtype.bits >= 8)
+
+
+def _cut(tensor: Tensor, limit: int) -> tuple[Tensor, Grid]:
+    tensor = as_cut(tensor)
     return tensor, Grid.in_runs(tensor.shape, limit * 8 // tensor.dtype.bits)
 
 

@@ -1,5 +1,8 @@
 """Saving and restoring a PyTorch training run, exactly."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as error:
@@ -12,4 +15,25 @@ from ckptfmt.torch._capture import capture, save
 from ckptfmt.torch._loader import ResumableLoader
 from ckptfmt.torch._restore import restore
 
-__all__ = ["Restored", "ResumableLoader", "capture", "restore", "save"]
+if TYPE_CHECKING:
+    from ckptfmt.torch._distributed.reader import StorageReader
+    from ckptfmt.torch._distributed.state_dicts import StorageWriter
+
+__all__ = [
+    "Restored",
+    "ResumableLoader",
+    "StorageReader",
+    "StorageWriter",
+    "capture",
+    "restore",
+    "save",
+]
+
+# torch.distributed.checkpoint is slow to import, and not in every build.
+_DEFERRED = {"StorageReader": "reader", "StorageWriter": "state_dicts"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f"{__name__}._distributed.{_DEFERRED[name]}"), name)

@@ -1,20 +1,21 @@
 """Changing a live run, whole or not at all."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import CheckpointError, RefusedError, some, warn
+from ckptfmt._model.errors import some, warn
 from ckptfmt._model.graph import Live
 from ckptfmt._model.roles import Role
+from ckptfmt._ops.live.undoing import refusing, undone_on_error
 from ckptfmt.torch import _gradients, _objects, _rng, _tensors
 from ckptfmt.torch._filling import Filler
 from ckptfmt.torch._run import MODEL, Run
-from ckptfmt.torch._tensors import Undo, Writes
+from ckptfmt.torch._tensors import Writes
 
 
 def open_model(model: torch.nn.Module) -> Live:
@@ -39,17 +40,19 @@ def apply(
     states: Mapping[str, Any],
     gradients: Mapping[str, Any],
     global_rng: Mapping[str, Any] | None,
+    agree: Callable[[], None] = lambda: None,
 ) -> None:
     """Turn `current`, a view of the run, into `result`.
 
     `states` is by keyword, and `gradients`, which no optimizer sets, by weight name.
 
-    All that can fail comes first, and is undone if any of it does. Only then are the live
+    All that can fail comes first, and is undone if any of it does, or if `agree` raises for
+    another rank. Only then are the live
     tensors overwritten, and the global generators are set last, after all that draws from them.
     """
     writes: Writes = []
-    undo: Undo = [partial(_rng.set_global_state, _rng.global_state())]
-    try:
+    with undone_on_error() as undo:
+        undo.append(partial(_rng.set_global_state, _rng.global_state()))
         loads = _plan_modules(run, current, result, states, writes)
         filler = Filler(((live, result.weights[name]) for name, live in run.weights.items()), undo)
         for key, value in run.objects.items():
@@ -72,11 +75,7 @@ def apply(
             live = {name: (module.tensors | module.others)[name] for name in entries}
             with _refusing(key):
                 _objects.set_state((live.copy, module.load), entries, undo)
-    except BaseException:
-        for step in reversed(undo):
-            with suppress(Exception):  # The first error is the one to report.
-                step()
-        raise
+        agree()
     _tensors.write(writes)
     if global_rng is not None:
         _rng.set_global_state(global_rng)
@@ -110,14 +109,5 @@ def _plan_modules(
     return loads
 
 
-@contextmanager
-def _refusing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise RefusedError(
-            f"the saved state doesn't suit {what}: {type(error).__name__}: {error}. "
-            "Nothing was changed."
-        ) from error
+def _refusing(what: str) -> AbstractContextManager[None]:
+    return refusing(f"the saved state doesn't suit {what}")

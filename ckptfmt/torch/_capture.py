@@ -7,13 +7,18 @@ from torch.utils.data import DataLoader
 
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
-from ckptfmt._model.errors import UsageError, warn
+from ckptfmt._model.errors import UnsupportedError, UsageError, warn
+from ckptfmt._model.flat import entries
+from ckptfmt._model.pieces import Part
+from ckptfmt._ops import per_rank
 from ckptfmt._ops.live.generators import GLOBAL_RNG
 from ckptfmt._ops.live.saving import save_to
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location
-from ckptfmt.torch import _gradients, _objects, _rng, _wrappers
+from ckptfmt._storage.sizes import Size
+from ckptfmt.torch import _gradients, _objects, _rng, _sharding, _wrappers
+from ckptfmt.torch._distributed.group import ranks_of
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._tensors import to_tree
 
@@ -31,9 +36,10 @@ def capture(
     **objects: Any,
 ) -> Checkpoint:
     """A copy of the run as it is now, in CPU memory. The arguments are those of `save`."""
-    return Snapshots().take(
-        _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
-    )
+    view = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
+    if any(type(entry.tensor._blob) is Part for entry in entries(view)):
+        raise UnsupportedError("a sharded run is in no one process; save it, and load that")
+    return Snapshots().take(view)
 
 
 def save(
@@ -47,21 +53,30 @@ def save(
     global_rng: bool = True,
     format: str | None = None,
     fsync: bool = True,
+    max_shard_size: Size | None = None,
+    process_group: Any = None,
     **objects: Any,
 ) -> None:
     """Save all that an exact resume needs, straight from the live tensors.
 
+    For a model under DistributedDataParallel, or one with DTensors, every rank must call this.
+    Each writes its own pieces into one folder.
+
     Args:
-        destination: a path, a binary file object or a Manager.
+        destination: a path, a URL, a binary file object or a Manager.
         model: a module, or a dict of them, whose keys become name prefixes.
         optimizer: an optimizer, or a list or dict of them.
         step: the updates completed; by default, the count that the optimizers agree on.
         gradients: whether to save the gradients that have not been set to None.
         global_rng: whether to save Python's, NumPy's and torch's global generators.
+        max_shard_size: as for `ckptfmt.save`.
+        process_group: the ranks that save together, if they are not the model's own.
         objects: anything with a `state_dict`, random generators, data loaders, and plain values.
     """
-    checkpoint = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
-    save_to(destination, checkpoint, format, fsync)
+    ranks = ranks_of([model, *objects.values()], process_group)
+    with ranks.together():
+        view = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
+    save_to(destination, view, format, fsync, max_shard_size, ranks)
 
 
 def _view(
@@ -80,8 +95,10 @@ def _view(
         state[key] = _objects.state_of(value)
     optimizers = [own.live for own in run.optimizers.values()]
     _wrappers.warn_of_unsaved([*optimizers, *filter(_wrappers.is_optimizer, run.objects.values())])
-    if _gradients.KEY in run.objects:
-        raise UsageError(f"the keyword {_gradients.KEY!r} is taken; choose another")
+    if taken := run.objects.keys() & {_gradients.KEY, per_rank.KEY}:
+        raise UsageError(f"the keyword {taken.pop()!r} is taken; choose another")
+    for module, _ in run.modules.values() if gradients else ():
+        _sharding.check_no_hidden_gradients(module.live)
     pending = {name: p.grad for name, p in run.loose_parameters().items() if p.grad is not None}
     if gradients and pending:
         state[_gradients.KEY] = pending

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.torch import _objects, _tensors, _wrappers
 from ckptfmt.torch._loader import ResumableLoader
-from ckptfmt.torch._tensors import Undo
 
 
 def can_fill(value: Any) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.torch import _tensors
-from ckptfmt.torch._tensors import Undo, Writes
+from ckptfmt.torch._tensors import Writes
 
 # Where the state has those of the weights that no optimizer's slots cover.
 KEY = "pending_gradients"

@@ -20,7 +20,7 @@ class LiveModule:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self.live = module
         wrappers = {f"{path}.".lstrip("."): inner for path, inner in _wrappers(module)}
         saved = module.state_dict(keep_vars=True)
         self._metadata = getattr(saved, "_metadata", None)
@@ -39,10 +39,10 @@ class LiveModule:
 
     def load(self, entries: Mapping[str, Any]) -> None:
         """Set entries by way of the module's own loading code."""
-        whole: Any = OrderedDict(self._module.state_dict())
+        whole: Any = OrderedDict(self.live.state_dict())
         whole.update({self._keys[name]: value for name, value in entries.items()})
         whole._metadata = self._metadata
-        self._module.load_state_dict(whole)
+        self.live.load_state_dict(whole)
 
 
 def _wrappers(module: nn.Module) -> Iterator[tuple[str, str]]:

@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader
 
 from ckptfmt._model.tree import ATOMS
 from ckptfmt._ops.live.generators import Accessors
+from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.torch import _rng
 from ckptfmt.torch._pipeline import generator_states, set_generator_states
-from ckptfmt.torch._tensors import Undo
+from ckptfmt.torch._tensors import sharded_like
 
 
 def has_state_dict(value: Any) -> bool:
@@ -71,8 +72,9 @@ def adapted(value: Any, state: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 def set_state(accessors: Accessors, state: Any, undo: Undo) -> None:
     get, put = accessors
-    undo.append(partial(put, _detached_copy(get())))
-    put(state)
+    before = _detached_copy(get())
+    undo.append(partial(put, before))
+    put(sharded_like(before, state))
 
 
 def _detached_copy(state: Any) -> Any:

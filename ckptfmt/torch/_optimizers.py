@@ -11,9 +11,11 @@ from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.converters.torch import _algorithms
 from ckptfmt.torch import _gradients, _tensors, _wrappers
-from ckptfmt.torch._tensors import Undo, Writes
+from ckptfmt.torch._sharding import is_sharded
+from ckptfmt.torch._tensors import Writes
 
 _LISTS = ("params", "param_names")
 # The slots that we add. torch keeps these outside the optimizer's state.
@@ -60,7 +62,18 @@ class LiveOptimizer:
         shared = {key: v for key, v in saved.items() if key not in ("state", "param_groups")}
         if strays := {key: value for key, value in state.items() if key not in by_id}:
             shared["state"] = strays
+        unsharded = [
+            (p.name, slot)
+            for p in by_id.values()
+            for slot, value in slots.get(p.name, {}).items()
+            if is_sharded(p.optimized)
+            and _tensors.is_dense(value)
+            and value.ndim
+            and not is_sharded(value)
+        ]
         slots, settings, shared = _tensors.to_tree((slots, settings, shared), self._path)
+        for name, slot in unsharded:
+            slots[name][slot] = slots[name][slot]._tagged([_tensors.UNSHARDED])
         return Optimizer(
             algorithm=algorithm,
             variant=_algorithms.variant(algorithm, settings),

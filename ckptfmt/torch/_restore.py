@@ -3,8 +3,9 @@
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UsageError, warn
+from ckptfmt._model.errors import warn
 from ckptfmt._ops import io
+from ckptfmt._ops.live.arguments import optimizers_and_policy
 from ckptfmt._ops.live.generators import GLOBAL_RNG
 from ckptfmt._ops.live.restoring import (
     NO_RANDOM_STATE,
@@ -21,6 +22,8 @@ from ckptfmt._ops.rules.files import RulesLike
 from ckptfmt._storage.files import Location
 from ckptfmt.torch import _old_files
 from ckptfmt.torch._apply import apply
+from ckptfmt.torch._distributed.group import ranks_of
+from ckptfmt.torch._distributed.resizing import share_of
 from ckptfmt.torch._fresh import with_initial_slots
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._state import SavedState
@@ -41,6 +44,7 @@ def restore(
     global_rng: bool | None = None,
     verify: bool = True,
     assume: io.Assume = None,
+    process_group: Any = None,
     **objects: Any,
 ) -> Restored:
     """Put a saved run, in any format, into live objects. After a refusal they are as they were.
@@ -48,7 +52,7 @@ def restore(
     Build every object first, and pass them all as they were passed to `save`.
 
     Args:
-        source: a path, a binary file object, a Checkpoint, or a Manager for its newest.
+        source: a path, a URL, a binary file object, a Checkpoint, or a Manager for its newest.
         optimizers: an optimizer, or a list or dict of them.
         optimizer: "carry" (the default), "ignore" or "fresh", as for `ckptfmt.reset`. The
             optimizer itself may be passed by this name too, as it is to `save`.
@@ -57,11 +61,9 @@ def restore(
         bind: for a file without parameter names: "position" pairs slots with the live
             parameters in order, as torch does; "inferred" trusts the names worked out by shape.
         global_rng: whether to restore the global generators; by default, only with "carry".
+        process_group: as for `save`. Each rank reads its own part, and all succeed or none.
     """
-    if not isinstance(optimizer, str | None):
-        if optimizers is not None:
-            raise UsageError("the optimizer was passed twice")
-        optimizers, optimizer = optimizer, None
+    optimizers, optimizer = optimizers_and_policy(optimizers, optimizer)
     policy = restore_policy(
         optimizer=optimizer,
         extra=extra,
@@ -72,8 +74,14 @@ def restore(
     )
     if global_rng is None:
         global_rng = policy.optimizer == "carry"
-    with opened(source, verify=verify, assume=assume) as (saved, notes):
-        run = Run(model, optimizers, objects, None if policy.optimizer == "ignore" else saved)
+    ranks = ranks_of([model, *objects.values()], process_group)
+    with (
+        opened(source, verify=verify, assume=assume, ranks=ranks) as (saved, notes),
+        ranks.together() as agree,
+    ):
+        share = share_of(saved, objects, ranks)
+        saved, global_rng = share.checkpoint, global_rng and not share.keeps_rng
+        run = Run(model, optimizers, share.objects, None if policy.optimizer == "ignore" else saved)
         current = run.checkpoint()
         if not policy.rules.rules:  # Rules speak of the names as the file has them.
             saved = _old_files.without_wrappers(saved, current)
@@ -81,6 +89,8 @@ def restore(
             saved = _old_files.bound(saved, current, bind)
         result, report = plan(current, saved, policy)
         report.notes.extend(notes)
+        resumes = policy.optimizer == "carry" and (run.optimizers or objects)
+        (report.warnings if resumes else report.notes).extend(share.warnings)
         if policy.optimizer == "fresh":
             result = with_initial_slots(run, current, result, report)
         state = SavedState(run, current, saved, policy, report)
@@ -90,7 +100,7 @@ def restore(
         if generators is None and global_rng:
             report.notes.append(NO_RANDOM_STATE)
         rest = state.rest()
-        apply(run, current, result, states, gradients, generators if global_rng else None)
+        apply(run, current, result, states, gradients, generators if global_rng else None, agree)
     for message in report.warnings:
         warn(message)
     return Restored(saved.step, saved.epoch, rest, report)

@@ -12,6 +12,7 @@ from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role, is_average_name, role_of
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.live.arguments import named_optimizers
 from ckptfmt.torch import _tensors, _wrappers
 from ckptfmt.torch._modules import LiveModule
 from ckptfmt.torch._naming import find_masters, settle_ties
@@ -188,9 +189,7 @@ def _master_order(saved: Checkpoint, live_names: Collection[str]) -> list[str]:
 
 
 def _named_optimizers(given: Any) -> dict[str, Any]:
-    if isinstance(given, list | tuple):
-        given = {str(number): optimizer for number, optimizer in enumerate(given)}
-    named = dict(given) if isinstance(given, Mapping) else {} if given is None else {"main": given}
+    named = named_optimizers(given)
     for optimizer in named.values():
         if not is_optimizer(optimizer):
             raise UsageError(f"a {type(optimizer).__name__} is no optimizer; pass it by keyword")

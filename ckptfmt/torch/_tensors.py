@@ -1,26 +1,29 @@
 """torch's tensors and values, to and from the model's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory
 from ckptfmt._model.compare import same
+from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, UnsupportedError
+from ckptfmt._model.pieces import Part
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.strides import blocks
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, is_leaf, path_text, rebuild
 from ckptfmt._ops.reading import read_all, read_through
 from ckptfmt.converters.torch._vocabulary import DTYPE_NAMES
+from ckptfmt.torch import _sharding
 
 ON_ACCELERATOR = "accelerator"
+# The tag of a slot that is an ordinary tensor, though its parameter is sharded.
+UNSHARDED = "unsharded"
 
 # Values that are to go into live tensors, once nothing more can be refused.
 Writes = list[tuple[Tensor, torch.Tensor]]
-# The steps that take back what has been changed so far, to be run last to first.
-Undo = list[Callable[[], object]]
 
 _TORCH_DTYPES = {d: getattr(torch, name) for d, name in DTYPE_NAMES.items() if hasattr(torch, name)}
 _DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
@@ -40,6 +43,8 @@ def lazy(live: torch.Tensor, name: str) -> Tensor:
     """A view of a live tensor, which is copied from its device only as it is read."""
     if torch.nn.parameter.is_lazy(live) or live.is_meta:
         raise UnsupportedError(f"{name!r} has no storage yet; materialise the model first")
+    if _sharding.is_sharded(live):
+        return _part(live, name)
     if live.dtype not in _DTYPES or type(live.detach()) is not torch.Tensor:
         raise UnsupportedError(
             f"{name!r} is a {type(live).__name__} of {live.dtype}, which can't be stored"
@@ -58,9 +63,17 @@ def lazy(live: torch.Tensor, name: str) -> Tensor:
     return Tensor._lazy(dtype, shape, blob)
 
 
+def _part(live: torch.Tensor, name: str) -> Tensor:
+    box, own = _sharding.box_of(live, repr(name)), lazy(_sharding.local(live), name)
+    if own.dtype.bits < 8:
+        raise UnsupportedError(f"{name!r} is sharded, and {own.dtype} can be stored only whole")
+    part = Part(own.dtype.nbytes(tuple(live.shape)), box, own._blob)
+    return Tensor._lazy(own.dtype, tuple(live.shape), part)
+
+
 def place_in_memory(live: torch.Tensor) -> object:
     """Equal for two tensors that are tied."""
-    if not live.numel():
+    if not live.numel() or _sharding.is_sharded(live):
         return id(live)
     return live.device, live.data_ptr(), live.dtype, live.shape, live.stride()
 
@@ -98,10 +111,22 @@ def same_values(a: Any, b: Any) -> bool:
 
 def check_writes(writes: Writes) -> None:
     """Raise whatever `write` would raise halfway."""
+    writes = _local(writes)
     read_through(tensor for tensor, _ in writes)
     for tensor, live in writes:
         if _is_expanded(live):
             _check_repeats(live, read(tensor))
+
+
+def _local(writes: Writes) -> Writes:
+    """Of a sharded tensor, only this rank's box is read."""
+    return [
+        (tensor._box(_sharding.box_of(live)), _sharding.local(live))
+        if _sharding.is_sharded(live)
+        else (tensor, live)
+        for tensor, live in writes
+        if _sharding.local(live).numel()
+    ]
 
 
 def _check_repeats(live: torch.Tensor, value: torch.Tensor) -> None:
@@ -113,23 +138,32 @@ def _check_repeats(live: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def assign(live: torch.Tensor, value: torch.Tensor) -> None:
+    if _sharding.is_sharded(live):
+        is_whole = not _sharding.is_sharded(value)
+        value = value[_sharding.box_of(live).slices] if is_whole else _sharding.local(value)
+        live = _sharding.local(live)
     if _is_expanded(live):
         _check_repeats(live, value)
     part = _stored_part(live)
     live.detach()[part].copy_(value[part])
 
 
-def allocate(tensor: Tensor, device: torch.device | str = "cpu") -> torch.Tensor:
-    if tensor.dtype not in _TORCH_DTYPES:
-        raise UnsupportedError(f"torch has no dtype {tensor.dtype}")
+def torch_dtype(dtype: DType) -> torch.dtype:
+    if dtype not in _TORCH_DTYPES:
+        raise UnsupportedError(f"torch has no dtype {dtype}")
+    found: torch.dtype = _TORCH_DTYPES[dtype]
+    return found
+
+
+def allocate(tensor: Tensor) -> torch.Tensor:
     shape = tensor.shape if tensor.dtype.bits >= 8 else (*tensor.shape[:-1], tensor.shape[-1] // 2)
-    return torch.empty(shape, dtype=_TORCH_DTYPES[tensor.dtype], device=device)
+    return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device="cpu")
 
 
 def write(writes: Writes) -> None:
     """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
     direct = []
-    for tensor, live in writes:
+    for tensor, live in _local(writes):
         if _is_plain(live):
             direct.append((tensor, live))
         else:
@@ -147,10 +181,30 @@ def read(tensor: Tensor) -> torch.Tensor:
 
 def read_like(tensor: Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """A new tensor on the parameter's device and, as fused kernels expect, with its strides."""
+    is_plain = UNSHARDED in tensor._tags or tensor.ndim == 0 < parameter.ndim
+    if _sharding.is_sharded(parameter) and not is_plain:
+        live = _sharding.empty_like(parameter, torch_dtype(tensor.dtype), tensor.shape)
+        write([(tensor, live)])
+        return live
     live = read(tensor)
     if parameter.shape == live.shape and not parameter.is_contiguous():
         return torch.empty_like(parameter, dtype=live.dtype).copy_(live)
     return live.to(parameter.device)
+
+
+def sharded_like(live: Any, state: Any) -> Any:
+    """A saved state, whose tensors are sharded wherever the live state's are."""
+    if _sharding.is_sharded(live) and is_dense(state):
+        assign(own := _sharding.empty_like(live, state.dtype, state.shape), state)
+        return own
+    if isinstance(live, dict) and isinstance(state, dict):
+        for key in live.keys() & state.keys():
+            state[key] = sharded_like(live[key], state[key])
+    elif (
+        isinstance(live, list | tuple) and type(state) in (list, tuple) and len(live) == len(state)
+    ):
+        return type(state)(map(sharded_like, live, state))
+    return state
 
 
 def to_tree(value: Any, path: Path) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptfmt._model.errors import some, warn
-from ckptfmt.torch._tensors import Undo
+from ckptfmt._ops.live.undoing import Undo
 
 
 def is_optimizer(value: Any) -> bool:

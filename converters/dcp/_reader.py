@@ -1,5 +1,6 @@
 """A folder as the dict that was saved, which is then split like any torch file."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import UnsupportedError, some
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.tree import rebuild
+from ckptfmt._model.tree import Path, rebuild
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.dcp._archives import object_in
 from ckptfmt.converters.dcp._chunks import assembled
@@ -43,6 +44,12 @@ def read(source: Source) -> Checkpoint:
                 root[key] = value
     checkpoint = split(root, source.note)
     return replace(checkpoint, state={**checkpoint.state, **unsplit}, **_nested_counters(root))
+
+
+def checkpoint_of(items: Iterable[tuple[Path, Any]]) -> Checkpoint:
+    """From the values of a flattened state dict, each with its path."""
+    root = nested(items, lambda note: None)
+    return replace(split(root, lambda note: None), **_nested_counters(root))
 
 
 class _Values:

@@ -9,6 +9,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._ops import io
 from ckptfmt._ops.manager.folder import Manager
+from ckptfmt._ops.ranks import ALONE, Ranks
 from ckptfmt._ops.reset.account import ResetReport
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
 from ckptfmt._ops.rules.files import RulesLike, as_rules
@@ -58,10 +59,16 @@ def restore_policy(
 
 @contextmanager
 def opened(
-    source: Location | Checkpoint | Manager, *, verify: bool, assume: io.Assume
+    source: Location | Checkpoint | Manager,
+    *,
+    verify: bool,
+    assume: io.Assume,
+    ranks: Ranks = ALONE,
 ) -> Iterator[tuple[Checkpoint, list[str]]]:
     """The checkpoint, which of a Manager is its newest, and its reader's notes."""
     with ExitStack() as stack:
         if isinstance(source, Manager):
-            source = stack.enter_context(source.load())
-        yield stack.enter_context(io.opened(source, verify=verify, assume=assume))
+            source = stack.enter_context(source._load(ranks))
+        with ranks.together():
+            found = stack.enter_context(io.opened(source, verify=verify, assume=assume))
+        yield found

@@ -2,10 +2,12 @@
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
-from ckptfmt._ops import io
+from ckptfmt._native.format import FORMAT as NATIVE
+from ckptfmt._ops import io, registry
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._storage.files import Location
-from ckptfmt._storage.sizes import Size
+from ckptfmt._ops.ranks import ALONE, Ranks
+from ckptfmt._storage.files import Location, path_of
+from ckptfmt._storage.sizes import Size, in_bytes
 
 
 def save_to(
@@ -14,16 +16,21 @@ def save_to(
     format: str | None,
     fsync: bool,
     max_shard_size: Size | None = None,
+    ranks: Ranks = ALONE,
 ) -> None:
-    if not isinstance(destination, Manager):
+    if isinstance(destination, Manager):
+        if format is not None or not fsync:
+            raise UsageError("a Manager always saves durably, in the native format")
+        if max_shard_size is not None:
+            raise UsageError("a Manager has a max_shard_size of its own")
+        destination._save(checkpoint, ranks)
+    elif ranks is ALONE:
         io.save(checkpoint, destination, format=format, fsync=fsync, max_shard_size=max_shard_size)
     else:
-        check_for_manager(format, fsync, max_shard_size)
-        destination.save(checkpoint)
-
-
-def check_for_manager(format: str | None, fsync: bool, max_shard_size: Size | None) -> None:
-    if format is not None or not fsync:
-        raise UsageError("a Manager always saves durably, in the native format")
-    if max_shard_size is not None:
-        raise UsageError("a Manager has a max_shard_size of its own")
+        with ranks.together():
+            path = path_of(destination)
+            if path is None or registry.for_output(destination, format) is not NATIVE:
+                raise UsageError(
+                    "several ranks save to a path, in the native format; convert that afterwards"
+                )
+        ranks.write(checkpoint, path, fsync=fsync, shard=in_bytes(max_shard_size))

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ckptfmt._model.blob import InMemory, allocate
+from ckptfmt._model.blob import Blob, InMemory, allocate
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import entries
+from ckptfmt._model.pieces import Part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.transform import transform
 from ckptfmt._ops.reading import read_all
@@ -22,7 +23,7 @@ class Snapshots:
 
     def take(self, checkpoint: Checkpoint) -> Checkpoint:
         """The copy is valid until the next is taken."""
-        tensors = {entry.tensor._identity: entry.tensor for entry in entries(checkpoint)}
+        tensors = {entry.tensor._identity: _held(entry.tensor) for entry in entries(checkpoint)}
         starts, end = [], 0
         for tensor in tensors.values():
             starts.append(end)
@@ -36,11 +37,26 @@ class Snapshots:
             for tensor, start in zip(tensors.values(), starts, strict=True)
         ]
         read_all(jobs)
-        copies = {t._identity: Tensor._lazy(t.dtype, t.shape, InMemory(data)) for t, data in jobs}
+        data = {identity: InMemory(own) for identity, (_, own) in zip(tensors, jobs, strict=True)}
+        copies: dict[object, Tensor] = {}
 
         def copied(value: Any) -> Any:
             if type(value) is Tensor:
+                if value._identity not in copies:
+                    copies[value._identity] = _with_data(value, data[value._identity])
                 return copies[value._identity]._tagged(value._tags)
             return value.copy() if type(value) is np.ndarray else value
 
         return transform(checkpoint, copied)
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """As much of it as this process has."""
+    blob = tensor._blob
+    return Tensor._lazy(tensor.dtype, blob.box.shape, blob.local) if type(blob) is Part else tensor
+
+
+def _with_data(tensor: Tensor, data: Blob) -> Tensor:
+    blob = tensor._blob
+    own = Part(blob.size, blob.box, data) if type(blob) is Part else data
+    return Tensor._lazy(tensor.dtype, tensor.shape, own)

@@ -1,0 +1,1 @@
+"""Saving and restoring from several processes, with torch.distributed."""

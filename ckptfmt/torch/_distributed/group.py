@@ -1,0 +1,94 @@
+"""The ranks of a process group."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import CheckpointError, UnsupportedError, warn
+from ckptfmt._ops.ranks import ALONE, Ranks
+from ckptfmt.torch._sharding import is_sharded
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 60
+_WAITING = (
+    "still waiting for the other ranks. Every rank must call save or restore; to do so on one "
+    "alone, pass the module that DistributedDataParallel wraps"
+)
+_ASIDES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class Group(Ranks):
+    def __init__(self, group: Any) -> None:
+        self._group, self._has_met = group, False
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        reminder = threading.Timer(_PATIENCE_SECONDS, warn, [_WAITING])
+        if not self._has_met:
+            reminder.start()
+        try:
+            dist.all_gather_object(values, value, group=self._group)
+        except RuntimeError as error:
+            raise lost_contact(error) from error
+        finally:
+            reminder.cancel()
+        self._has_met = True
+        return values
+
+    def aside(self) -> "Group":
+        if self._group not in _ASIDES:
+            _ASIDES[self._group] = dist.new_group(
+                dist.get_process_group_ranks(self._group),
+                backend="gloo",
+                use_local_synchronization=self.size < dist.get_world_size(),
+            )
+        aside = Group(_ASIDES[self._group])
+        aside._has_met = True
+        return aside
+
+    def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None) -> None:
+        from ckptfmt.torch._distributed.views import save_view
+
+        save_view(checkpoint, path, self._group, fsync=fsync, max_shard_size=shard)
+
+
+def lost_contact(error: Exception) -> CheckpointError:
+    return CheckpointError(f"another rank has stopped, or can't be reached: {error}")
+
+
+def ranks_of(values: Iterable[Any], process_group: Any) -> Ranks:
+    """Those that hold these models and objects between them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return ALONE
+    modules = [inner for module in _modules(values) for inner in module.modules()]
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules):
+        raise UnsupportedError("FullyShardedDataParallel is not supported; use fully_shard")
+    if process_group is not None:
+        return Group(process_group)
+    if any(is_sharded(p) for module in modules for p in module._parameters.values()):
+        return Group(dist.group.WORLD)
+    wrapper = next((own for own in modules if isinstance(own, DistributedDataParallel)), None)
+    if wrapper is None or dist.get_world_size(wrapper.process_group) == 1:
+        return ALONE
+    return Group(wrapper.process_group)
+
+
+def place_of(ranks: Ranks) -> tuple[int, int]:
+    """This process's rank, and their number, even if a model isn't wrapped yet."""
+    if ranks is ALONE and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return ranks.rank, ranks.size
+
+
+def _modules(values: Iterable[Any]) -> Iterator[torch.nn.Module]:
+    for value in values:
+        members = value.values() if isinstance(value, Mapping) else [value]
+        yield from (member for member in members if isinstance(member, torch.nn.Module))

@@ -1,0 +1,158 @@
+"""A storage reader for those who call torch.distributed.checkpoint themselves."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.futures import Future
+
+from ckptfmt._model.errors import RefusedError, some, warn
+from ckptfmt._model.pieces import Box
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.tree import Path
+from ckptfmt._ops import io as checkpoints
+from ckptfmt._ops import per_rank
+from ckptfmt._ops.ranks import ALONE
+from ckptfmt._storage.files import path_of
+from ckptfmt.converters.torch._assembly import assemble
+from ckptfmt.torch import _tensors
+from ckptfmt.torch._distributed.group import place_of
+
+
+class StorageReader(storage.StorageReader):
+    """Has `torch.distributed.checkpoint.load` read a checkpoint of any format.
+
+    Its keys are those that it has once it is converted to a torch file.
+
+    Args:
+        path: a path or a URL that every rank can reach.
+        verify: whether to check tensor data against its checksums.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, verify: bool = True) -> None:
+        self._path, self._verify = path, verify
+        self._values: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._path = checkpoint_id or self._path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return bool(path_of(checkpoint_id))
+
+    def read_metadata(self) -> Metadata:
+        rank, size = place_of(ALONE)
+        view = per_rank.for_rank(checkpoints.load(self._path, verify=self._verify), rank)
+        for message in view.caveats(size):
+            warn(message)
+        found = {
+            ".".join(map(str, path)): (path, v) for path, v in _leaves(assemble(view.checkpoint))
+        }
+        self._paths = {name: path for name, (path, _) in found.items()}
+        self._values = {name: value for name, (_, value) in found.items()}
+        self._values |= _settings_by_parameter(self._paths, self._values)
+        described = {name: _described(value) for name, value in self._values.items()}
+        return Metadata(described, planner_data=self._paths)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """A new optimizer's state dict has no slots, and so would ask for none."""
+        wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
+        optimizers = {
+            name.partition("param_groups.")[0] for name in wanted if "param_groups." in name
+        }
+        slots = tuple(f"{prefix}state." for prefix in optimizers)
+        held = (name for name, value in self._values.items() if getattr(value, "size", 1))
+        if lost := [name for name in held if name.startswith(slots) and name not in wanted]:
+            raise RefusedError(
+                f"the optimizer would be loaded without {some(lost)}. Take its state dict from "
+                "get_state_dict, or use ckptfmt.torch.restore. Nothing was changed."
+            )
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        loads, writes = [], []
+        for item in plan.items:
+            name = item.storage_index.fqn
+            value = self._values[name]
+            if type(value) is Tensor:
+                target = planner.resolve_tensor(item).detach()
+                if target.dtype != _tensors.torch_dtype(value.dtype):
+                    raise RefusedError(f"{name!r} was saved as {value.dtype}, not {target.dtype}")
+                box = Box(tuple(item.storage_offsets), tuple(item.lengths))
+                writes.append(
+                    (item, value if box.shape == value.shape else value._box(box), target)
+                )
+            else:
+                torch.save(
+                    _tensors.from_tree(value, (name,), torch.device("cpu")), data := io.BytesIO()
+                )
+                loads.append((item, io.BytesIO(data.getvalue())))
+        _tensors.check_writes([(value, target) for _, value, target in writes])
+        _tensors.write([(value, target) for _, value, target in writes])
+        for item, _, target in writes:
+            planner.commit_tensor(item, target)
+        for item, data in loads:
+            planner.load_bytes(item, data)
+        self._values = {}
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """As the default planner flattens a state dict."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, str(key)))
+    elif _has_parts(value):
+        for index, item in enumerate(value):
+            yield from _leaves(item, (*path, index))
+    else:
+        yield path, value
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(item, Mapping | Tensor) or _has_parts(item) for item in value
+    )
+
+
+def _settings_by_parameter(paths: Mapping[str, Path], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a flattened optimizer, which has its settings once for each parameter."""
+    found = {}
+    for name, path in paths.items():
+        if path[-3:-2] == ("param_groups",):
+            *prefix, index, setting = map(str, path)
+            for parameter in values.get(".".join([*prefix, index, "params"]), ()):
+                if type(parameter) is str:
+                    found[".".join([*prefix, parameter, setting])] = values[name]
+    return found
+
+
+def _described(value: Any) -> Any:
+    """One chunk, since any box of it can be read."""
+    if type(value) is not Tensor:
+        return BytesStorageMetadata()
+    size = torch.Size(value.shape)
+    chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return TensorStorageMetadata(TensorProperties(_tensors.torch_dtype(value.dtype)), size, [chunk])
