@@ -49,8 +49,8 @@ def _axis(bottom: int) -> Iterator[str]:
 
 def _line(result: Result, y: int) -> Iterator[str]:
     colour, (low, high) = _MET if result.is_met else _MISSED, result.spread
-    yield _text(_LEFT - 20, y - 2, result.job, "end")
-    yield _text(_LEFT - 20, y + 13, f"against {result.baseline}", "end", _GREY)
+    yield _text(_LEFT - 34, y - 2, result.job, "end")
+    yield _text(_LEFT - 34, y + 13, f"against {result.baseline}", "end", _GREY)
     yield _stroke(_LEFT, y, _RIGHT, y, "#e8e8e8")
     yield from _peers(result, y)
     yield _stroke(_x(result.target), y - 8, _x(result.target), y + 8, "#222", 2)

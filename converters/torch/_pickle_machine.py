@@ -6,6 +6,7 @@ are Records. It may share and cycle at will; `_pickle_tree` makes a bounded tree
 
 import pickletools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ckptfmt._model import limits
@@ -51,12 +52,7 @@ def run(stream: Any) -> tuple[Any, list[Persistent]]:
     """Read one pickle. Returns its value, and all its persistent references."""
     machine = _Machine()
     with parsing("the pickle"):
-        while (code := stream.read(1)) != _STOP:
-            if code not in _OPCODES:
-                raise ValueError(f"{code!r} is no opcode" if code else "it has no end")
-            name, read_argument = _OPCODES[code]
-            machine.step(name, read_argument and read_argument(stream))
-        return machine.stack.pop(), machine.persistents
+        return machine.run(stream), machine.persistents
 
 
 def check_length(size: int) -> None:
@@ -71,26 +67,34 @@ class _Machine:
         self._below_marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
 
-    def step(self, name: str, argument: Any) -> None:
-        stack = self.stack
-        if name in {"BINPUT", "LONG_BINPUT", "PUT"}:
-            self._memo[argument] = stack[-1]
-        elif name in _LITERALS:
-            stack.append(argument)
-        elif name in {"BINGET", "LONG_BINGET", "GET"}:
-            stack.append(self._memo[argument])
-        elif name in _CONSTANTS:
-            stack.append(_CONSTANTS[name])
-        elif name == "MARK":
-            self._below_marks.append(stack)
-            self.stack = []
-        elif name == "MEMOIZE":
-            self._memo[len(self._memo)] = stack[-1]
-        elif name in _CHANGES:
-            self._change(name)
-        elif name not in {"PROTO", "FRAME"}:
-            value = self._make(name, argument)
-            self.stack.append(value)
+    def run(self, stream: Any) -> Any:
+        """A tensor takes thirty opcodes, so the commonest are run here, without a call."""
+        memo = self._memo
+        # Python 3.11 would not optimize a `while` loop in a function that is called once.
+        for code in iter(partial(stream.read, 1), _STOP):
+            if code not in _OPCODES:
+                raise ValueError(f"{code!r} is no opcode" if code else "it has no end")
+            name, read_argument = _OPCODES[code]
+            argument = read_argument and read_argument(stream)
+            if name in {"BINPUT", "LONG_BINPUT", "PUT"}:
+                memo[argument] = self.stack[-1]
+            elif name in _LITERALS:
+                self.stack.append(argument)
+            elif name in {"BINGET", "LONG_BINGET", "GET"}:
+                self.stack.append(memo[argument])
+            elif name in _CONSTANTS:
+                self.stack.append(_CONSTANTS[name])
+            elif name == "MARK":
+                self._below_marks.append(self.stack)
+                self.stack = []
+            elif name == "MEMOIZE":
+                memo[len(memo)] = self.stack[-1]
+            elif name in _CHANGES:
+                self._change(name)
+            elif name not in {"PROTO", "FRAME"}:
+                value = self._make(name, argument)
+                self.stack.append(value)
+        return self.stack.pop()
 
     def _take(self, count: int) -> list[Any]:
         if len(self.stack) < count:

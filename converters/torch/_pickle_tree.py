@@ -1,6 +1,6 @@
 """From a pickle's raw graph to a typed tree of bounded size and depth."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptfmt._model import limits
@@ -12,6 +12,7 @@ from ckptfmt.converters.torch import _vocabulary as words
 from ckptfmt.converters.torch._pickle_machine import DICT, Persistent
 
 _BYTES_PER_VALUE = 16
+_SHORT_INT = 2**64
 _NODES = {Record, tuple, list, Persistent}
 
 
@@ -50,9 +51,22 @@ class Resolver:
         elif cls is Persistent:
             value = self._persistent(self.resolve(raw.id, depth + 1))
         else:
-            value = cls([self.resolve(item, depth + 1) for item in raw])
+            value = cls(self._items(raw, depth + 1))
         self._done[id(raw)] = value, 1 if type(value) is Record else self._spent - before
         return value
+
+    def _items(self, raw: Iterable[Any], depth: int) -> list[Any]:
+        """Most are small numbers, which are counted together."""
+        items, short = [], 0
+        for item in raw:
+            cls = type(item)
+            if cls is bool or (cls is int and 0 <= item < _SHORT_INT):
+                short += 1
+                items.append(item)
+            else:
+                items.append(self.resolve(item, depth))
+        self._spend(short)
+        return items
 
     def _record(self, raw: Record, depth: int) -> Any:
         record = Record(raw.cls)
@@ -64,20 +78,11 @@ class Resolver:
             fill_record(record, raw, lambda part, _: self.resolve(part, depth))
         else:  # A plain call, of which each tensor has two.
             record.cls, record.new = self.resolve(raw.cls, depth), raw.new
-            record.args = tuple([self.resolve(arg, depth) for arg in raw.args])
+            record.args = tuple(self._items(raw.args, depth))
         if type(record.cls) not in (Global, Record):
             raise InvalidFileError("the pickle calls something that is not a class or a function")
-        if record.cls == DICT and not (record.args or record.items or record.state):
-            try:
-                return dict(record.entries)
-            except TypeError as error:
-                raise UnsupportedError(f"the pickle has a dict key of {error}") from None
-        if record.cls == words.ENCODE and [type(arg) for arg in record.args] == [str, str]:
-            text, encoding = record.args
-            if encoding == "latin1" and max(text, default="") <= "\xff":
-                return text.encode(encoding)
         built = self._build(record)
-        return from_record(record) if built is record else built
+        return _as_data(record) if built is record else built
 
     def _spend(self, cost: int) -> None:
         self._spent += cost
@@ -85,6 +90,20 @@ class Resolver:
             raise UnsupportedError(
                 f"the pickle repeats its parts so often that it has over {self._budget:,} values"
             )
+
+
+def _as_data(record: Record) -> Any:
+    """The dict, bytes or other plain data that a record describes, or else the record."""
+    if record.cls == DICT and not (record.args or record.items or record.state):
+        try:
+            return dict(record.entries)
+        except TypeError as error:
+            raise UnsupportedError(f"the pickle has a dict key of {error}") from None
+    if record.cls == words.ENCODE and [type(arg) for arg in record.args] == [str, str]:
+        text, encoding = record.args
+        if encoding == "latin1" and max(text, default="") <= "\xff":
+            return text.encode(encoding)
+    return from_record(record)
 
 
 def _is_data(cls: Any) -> bool:
