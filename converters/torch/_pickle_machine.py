@@ -75,7 +75,7 @@ class _Machine:
             if code not in _OPCODES:
                 raise ValueError(f"{code!r} is no opcode" if code else "it has no end")
             name, read_argument = _OPCODES[code]
-            argument = read_argument and read_argument(stream)
+            argument: Any = read_argument and read_argument(stream)
             if name in {"BINPUT", "LONG_BINPUT", "PUT"}:
                 memo[argument] = self.stack[-1]
             elif name in _LITERALS:
