@@ -37,7 +37,7 @@ def shapes() -> dict[str, tuple[int, ...]]:
         **{f"attention.{name}": (keys, width) for name in ("k_proj", "v_proj")},
         **{f"mlp.{name}": (inner, width) for name in ("gate_proj", "up_proj")},
         "mlp.down_proj": (width, inner),
-        **{name: (width,) for name in ("input_norm", "output_norm")},
+        **dict.fromkeys(("input_norm", "output_norm"), (width,)),
     }
     found = {"embedding": (words, width), "norm": (width,), "head": (words, width)}
     found |= {f"layers.{n}.{name}": shape for n in range(80) for name, shape in layer.items()}
@@ -65,7 +65,9 @@ def write(folder: Path) -> None:
         pieces[TORCH_RNG[0]] = filled(DType.UINT8, TORCH_RNG[1], 1)
         listed = [shards.write(output, "00000-000", pieces)]
         for rank in range(1, RANKS):
-            listed.append(schema.ShardEntry(f"shard-{rank:05}-000-{rank:016x}.ckptfmt", listed[0].size))
+            listed.append(
+                schema.ShardEntry(f"shard-{rank:05}-000-{rank:016x}.ckptfmt", listed[0].size)
+            )
             with open(folder / listed[-1].name, "wb") as file:
                 file.truncate(listed[-1].size)
         names = [shard.name for shard in listed]
@@ -92,7 +94,9 @@ def write(folder: Path) -> None:
         }
         checkpoint = Checkpoint(
             weights={name: tensors[name] for name in shapes()},
-            optimizers={"main": Optimizer(algorithm="adamw", groups=[Group(shapes())], slots=slots)},
+            optimizers={
+                "main": Optimizer(algorithm="adamw", groups=[Group(shapes())], slots=slots)
+            },
             step=1000,
             state=per_rank.merged(map(own_state, range(RANKS)), lambda _: None).state,
         )

@@ -51,7 +51,7 @@ PUBLIC = {
         Reshape Scale Slice Split Take Transpose
     """,
     "ckptfmt.testing": "assert_exact_resume assert_same assert_valid",
-    "ckptfmt.torch": "Restored ResumableLoader capture restore save",
+    "ckptfmt.torch": "Restored ResumableLoader StorageReader StorageWriter capture restore save",
 }
 
 

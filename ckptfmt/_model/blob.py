@@ -55,6 +55,9 @@ class Blob(ABC):
         self.read_into(buffer, offset)
         return buffer
 
+    def tobytes(self) -> bytes:
+        return bytes(self.read())
+
     def chunks(self) -> Iterator[memoryview]:
         """All the bytes, CHUNK at a time.
 
@@ -93,19 +96,26 @@ class _Window(Blob):
 
 
 class InMemory(Blob):
-    __slots__ = ("_view",)
+    """Bytes, or the memory of an array in C order."""
+
+    __slots__ = ("_data",)
     is_random_access = True
 
-    def __init__(self, data: Bytes) -> None:
-        self._view = memoryview(data).toreadonly()
-        self.size = len(self._view)
+    def __init__(self, data: Bytes | Array) -> None:
+        self._data = data
+        self.size = data.nbytes if isinstance(data, np.ndarray) else len(data)
+
+    def tobytes(self) -> bytes:
+        return self._data.tobytes() if isinstance(self._data, np.ndarray) else bytes(self._data)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         # NumPy lets other threads run while it copies; memoryview does not.
         np.copyto(np.asarray(buffer), np.asarray(self.read(offset, len(buffer))))
 
     def read(self, offset: int = 0, size: int | None = None) -> memoryview:
-        return self._view[offset : None if size is None else offset + size]
+        data = self._data
+        view = bytes_of(data) if isinstance(data, np.ndarray) else memoryview(data)
+        return view[offset : None if size is None else offset + size].toreadonly()
 
 
 class Joined(Blob):

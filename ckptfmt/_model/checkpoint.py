@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
+from ckptfmt._model.collector import making
 from ckptfmt._model.errors import UsageError, some
 from ckptfmt._model.optimizer import Group, Optimizer, assign, checked_counter, checked_name
 from ckptfmt._model.roles import ELEMENTWISE, role_of
@@ -76,7 +77,8 @@ class Checkpoint:
                 raise UsageError(f"optimizer {name!r} must be a ckptfmt.Optimizer")
         if not all(kind in KINDS for kind in self.kinds.values()):
             raise UsageError(f"a weight's kind must be one of {KINDS}")
-        weights = _tensors(self.weights)
+        with making(len(self.weights)):
+            weights = _tensors(self.weights)
         assign(
             self,
             weights=MappingProxyType(weights),
@@ -177,15 +179,17 @@ def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optim
 
 def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
     tensors = {}
-    # The array is kept so that its id is not reused, should the mapping make arrays on demand.
-    wrapped: dict[int, tuple[Any, Tensor]] = {}
+    wrapped: dict[int, Tensor] = {}
+    # Arrays are kept so that no id is reused, should the mapping make them on demand.
+    arrays = []
     for name, value in weights.items():
         if type(value) is not Tensor:
             if id(value) not in wrapped:
                 try:
-                    wrapped[id(value)] = value, Tensor(value)
+                    wrapped[id(value)] = Tensor(value)
                 except UsageError as error:
                     raise UsageError(f"weight {name!r}: {error.message}") from None
-            value = wrapped[id(value)][1]
+                arrays.append(value)
+            value = wrapped[id(value)]
         tensors[checked_name(name, "a weight")] = value
     return tensors

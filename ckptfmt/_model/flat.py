@@ -1,16 +1,16 @@
 """A checkpoint's tensors as one list, each under a distinct flat name."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text, walk
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct, gc=False):
     name: str
     tensor: Tensor
     part: Literal["weight", "slot", "optimizer", "state"]
@@ -31,7 +31,7 @@ class Namer:
 
     def claim(self, wanted: str) -> str:
         name = wanted
-        while not self.is_free(name):
+        while name in self._next_suffix or name in self._reserved:
             suffix = self._next_suffix.get(wanted, 2)
             self._next_suffix[wanted] = suffix + 1
             name = f"{wanted}~{suffix}"

@@ -127,6 +127,8 @@ def is_name(name: Any) -> bool:
 
 
 def checked_name(name: Any, what: str) -> str:
+    if type(name) is str and name.isascii():
+        return name
     if not is_name(name):
         raise UsageError(f"the name of {what} must be valid Unicode text, not {name!r}")
     return str(name)

@@ -49,6 +49,10 @@ class Tensor:
             raise InvalidFileError(
                 f"{dtype}{list(shape)} takes {dtype.nbytes(shape)} bytes, not {blob.size}"
             )
+        return cls._unchecked(dtype, shape, blob)
+
+    @classmethod
+    def _unchecked(cls, dtype: DType, shape: Shape, blob: Blob) -> Self:
         tensor = object.__new__(cls)
         tensor._dtype, tensor._shape, tensor._blob = dtype, shape, blob
         tensor._identity, tensor._tags = object(), ()
@@ -62,7 +66,7 @@ class Tensor:
 
     def _untied(self) -> "Tensor":
         """An independent tensor with the same values."""
-        other = Tensor._lazy(self._dtype, self._shape, self._blob)
+        other = Tensor._unchecked(self._dtype, self._shape, self._blob)
         other._tags = self._tags
         return other
 
@@ -91,15 +95,15 @@ class Tensor:
         return self._blob.chunks()
 
     def tobytes(self) -> bytes:
-        return bytes(self._blob.read())
+        return self._blob.tobytes()
 
     def numpy(self) -> Array:
         """Read the values into a new array."""
-        data = np.empty(self.nbytes, np.uint8)
+        data = np.empty(self._blob.size, np.uint8)
         self._blob.read_into(data.data, 0)
         if self._dtype.bits < 8:
-            data = unpack_bits(data, self._dtype.bits)[: self.size]
-        return data.view(self._dtype.numpy()).reshape(self._shape)
+            data = unpack_bits(data, self._dtype.bits)
+        return np.ndarray(self._shape, self._dtype.numpy(), data)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -145,7 +149,8 @@ def describe(tensor: Tensor) -> str:
 
 def has_whole_rows(tensor: Tensor) -> bool:
     """Whether each run along the last axis fills whole bytes, as some formats require."""
-    return (tensor.shape[-1] if tensor.ndim else 1) * tensor.dtype.bits % 8 == 0
+    bits = tensor._dtype.bits
+    return bits >= 8 or (tensor.shape[-1] if tensor.ndim else 1) * bits % 8 == 0
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -183,11 +188,15 @@ def checked_shape(shape: Iterable[Any], name: str) -> Shape:
 
 
 def _blob_of(array: Array, dtype: DType) -> Blob:
+    if dtype.bits >= 8 and array.flags.c_contiguous and array.dtype == dtype.numpy():
+        return InMemory(array)
+    return _rearranged(array, dtype)
+
+
+def _rearranged(array: Array, dtype: DType) -> Blob:
     size = dtype.nbytes(array.shape)
     if dtype.bits < 8:
         return computed(size, lambda: pack_bits(np.ascontiguousarray(array), dtype.bits))
-    if array.flags.c_contiguous and array.dtype == dtype.numpy():
-        return InMemory(bytes_of(array))
 
     def generate() -> Iterator[memoryview]:
         for index in blocks(array.shape, array.itemsize):

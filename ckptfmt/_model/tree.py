@@ -28,10 +28,14 @@ def path_text(path: Path) -> str:
     return "/".join(key if type(key) is str else label(key) for key in path)
 
 
+def _unchanged(value: Any) -> Any:
+    return value
+
+
 def rebuild(
     tree: Any,
     path: Path,
-    change: Callable[[Any], Any] = lambda value: value,
+    change: Callable[[Any], Any] = _unchanged,
     *,
     is_final: Callable[[Any], bool] = is_leaf,
 ) -> Any:
@@ -53,6 +57,8 @@ def rebuild(
             )
         cls = type(value)
         if cls is list or cls is tuple:
+            if change is _unchanged and ATOMS.issuperset(map(type, value)):  # A random state, say.
+                return cls(value)
             return cls([visit(item, (*path, index)) for index, item in enumerate(value)])
         if cls is dict or cls is MappingProxyType:
             return {visit(k, (*path, k)): visit(v, (*path, k)) for k, v in value.items()}

@@ -12,8 +12,10 @@ import msgspec
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob
+from ckptfmt._model.collector import making
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape, has_whole_rows
 from ckptfmt._native import strict_json
 from ckptfmt._storage.pump import end_to_end, pump
@@ -77,12 +79,19 @@ def read_header(blob: Blob) -> bytes:
 
 def parse(blob: Blob, header: bytes) -> tuple[dict[str, str], dict[str, Tensor]]:
     """The metadata, and the tensors in the header's order."""
-    return parse_with_offsets(blob, header)[:2]
+    return _parse(blob, header)[:2]
 
 
 def parse_with_offsets(
     blob: Blob, header: bytes
 ) -> tuple[dict[str, str], dict[str, Tensor], dict[str, int]]:
+    metadata, tensors, entries = _parse(blob, header)
+    return metadata, tensors, {k: len(header) + own.data_offsets[0] for k, own in entries.items()}
+
+
+def _parse(
+    blob: Blob, header: bytes
+) -> tuple[dict[str, str], dict[str, Tensor], dict[str, _Entry]]:
     members = strict_json.decode(
         header[LENGTH.size :], dict[str, msgspec.Raw], "the header", "header-json"
     )
@@ -92,30 +101,39 @@ def parse_with_offsets(
     entries = strict_json.decode(
         msgspec.json.encode(members), dict[str, _Entry], "the header", "header-json"
     )
-    _check_layout(entries, blob.size - len(header))
+    with making(len(entries)):
+        _check_layout(entries, blob.size - len(header))
+        return metadata or {}, _tensors(blob, len(header), entries), entries
+
+
+def _tensors(blob: Blob, start: int, entries: Mapping[str, _Entry]) -> dict[str, Tensor]:
     tensors = {}
+    forms: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     for name, entry in entries.items():
-        dtype = _DTYPES.get(entry.dtype)
-        if dtype is None:
+        if (form := forms.get((entry.dtype, entry.shape))) is None:
+            form = forms[entry.dtype, entry.shape] = _form(name, entry)
+        (dtype, shape, size), (begin, end) = form, entry.data_offsets
+        if end - begin != size:
             raise InvalidFileError(
-                f"tensor {name!r} has the unknown dtype {entry.dtype!r}", rule="tensor-dtype"
-            )
-        shape = checked_shape(entry.shape, name)
-        begin, end = entry.data_offsets
-        if prod(shape) * dtype.bits % 8:
-            raise InvalidFileError(
-                f"tensor {name!r} is {dtype}{list(shape)}, which ends within a byte",
+                f"tensor {name!r} has {end - begin} bytes, but {dtype}{list(shape)} takes {size}",
                 rule="tensor-size",
             )
-        if end - begin != dtype.nbytes(shape):
-            raise InvalidFileError(
-                f"tensor {name!r} has {end - begin} bytes, but {dtype}{list(shape)} takes "
-                f"{dtype.nbytes(shape)}",
-                rule="tensor-size",
-            )
-        tensors[name] = Tensor._lazy(dtype, shape, blob.window(len(header) + begin, end - begin))
-    offsets = {name: len(header) + entry.data_offsets[0] for name, entry in entries.items()}
-    return metadata or {}, tensors, offsets
+        tensors[name] = Tensor._unchecked(dtype, shape, blob.window(start + begin, size))
+    return tensors
+
+
+def _form(name: str, entry: _Entry) -> tuple[DType, Shape, int]:
+    dtype = _DTYPES.get(entry.dtype)
+    if dtype is None:
+        raise InvalidFileError(
+            f"tensor {name!r} has the unknown dtype {entry.dtype!r}", rule="tensor-dtype"
+        )
+    shape = checked_shape(entry.shape, name)
+    if prod(shape) * dtype.bits % 8:
+        raise InvalidFileError(
+            f"tensor {name!r} is {dtype}{list(shape)}, which ends within a byte", rule="tensor-size"
+        )
+    return dtype, shape, dtype.nbytes(shape)
 
 
 def _check_layout(entries: Mapping[str, _Entry], size: int) -> None:
@@ -155,15 +173,23 @@ def write_data(
 ) -> tuple[bytes, Digests]:
     """Leaves room for the header, and returns it."""
     # Wide types go first, so that every tensor is aligned without a gap.
-    keys = sorted(tensors, key=lambda key: -tensors[key].dtype.bits)
-    placed = end_to_end(0, [tensors[key]._blob for key in keys])
-    spans = {key: (at, at + blob.size) for key, (at, blob) in zip(keys, placed, strict=True)}
-    entries = {k: _Entry(CODES[t.dtype], t.shape, spans[k]) for k, t in tensors.items()}
+    keys = sorted(tensors, key=lambda key: -tensors[key]._dtype.bits)
+    entries: dict[str, _Entry | None] = dict.fromkeys(tensors)
+    blobs, end = [], 0
+    with making(len(keys)):
+        for key in keys:
+            tensor = tensors[key]
+            span = end, (end := end + tensor._blob.size)
+            entries[key] = _Entry(CODES[tensor._dtype], tensor._shape, span)
+            blobs.append(tensor._blob)
+    listed = b"," * bool(entries) + msgspec.json.encode(entries)[1:]
+    del entries
 
     def header(digests: Digests | None) -> bytes:
-        text = msgspec.json.encode({METADATA: metadata(digests), **entries})
-        text += b" " * (-(LENGTH.size + len(text)) % ALIGNMENT)
-        return LENGTH.pack(len(text)) + text
+        opening = msgspec.json.encode({METADATA: metadata(digests)})[:-1]
+        padding = -(LENGTH.size + len(opening) + len(listed)) % ALIGNMENT
+        length = LENGTH.pack(len(opening) + len(listed) + padding)
+        return b"".join((length, opening, listed, b" " * padding))
 
     start = len(header(None))
     if start - LENGTH.size > limits.HEADER_BYTES:
@@ -171,6 +197,8 @@ def write_data(
             f"the header would take {start:,} bytes, over the limit of {limits.HEADER_BYTES:,}; "
             "keep bulky state as arrays, not as lists"
         )
-    sums = pump(file, [(start + offset, blob) for offset, blob in placed])
+    with making(len(keys)):
+        placed = end_to_end(start, blobs)
+    sums = pump(file, placed)
     digests = {key: own.digests for key, own in zip(keys, sums, strict=True)}
     return header(digests), digests

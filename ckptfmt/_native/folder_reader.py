@@ -131,7 +131,7 @@ class _Folder:
         first = index.first_digests[at]
         digests = index.digests[first : first + DIGEST_LENGTH * chunk_count(size)]
         name = unpacking.name_of(self._manifest.tensors[tensor])
-        return Verified([blob], digests, name, partial(_damaged, self._path(shard)))
+        return Verified(blob, digests, name, partial(_damaged, self._path(shard)))
 
     def _index(self, shard: int) -> _Index:
         with self._locks[shard], blaming(self._path(shard)):

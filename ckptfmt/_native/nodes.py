@@ -28,6 +28,7 @@ SLOT_DEPTH = 1
 _TYPE_STRING = re.compile(
     r"[<>|]([biufcSUV][1-9][0-9]{0,7}|[Mm]8(\[([1-9][0-9]{0,8})?([YMWDhm]|[munpfa]?s)\])?)"
 )
+_BARE = frozenset({type(None), bool, int, str})
 _CONTAINERS = (schema.ListNode, schema.TupleNode, schema.DictNode, schema.RecordNode)
 
 
@@ -219,6 +220,8 @@ class Decoder:
         return from_record(record) if node.id is None else record
 
     def _items(self, nodes: list[Node], depth: int) -> list[Any]:
+        if _BARE.issuperset(map(type, nodes)):
+            return nodes
         return [self._value(node, depth + 1) for node in nodes]
 
     def _pairs(self, pairs: Any, depth: int) -> list[tuple[Any, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.collector import making
 from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.flat import Namer, entries, tree_name
 from ckptfmt._model.optimizer import Optimizer
@@ -73,16 +74,22 @@ class Packing:
         self.tensors: dict[str, Tensor] = {}
         self.stand_ins: dict[str, DType] = {}
         self._carrier = carrier
-        self._named: list[tuple[str, Tensor]] = []
+        self._names: list[str] = []
+        self._added: list[Tensor] = []
         self._indices: dict[object, int] = {}
         self.entries: list[schema.TensorEntry] = []
+        with making(len(checkpoint.weights)):
+            self._lay_out(checkpoint)
+
+    def _lay_out(self, checkpoint: Checkpoint) -> None:
+        carrier = self._carrier
         for entry in entries(checkpoint):
             if carrier.copies or entry.tensor._identity not in self._indices:
                 self._add(entry.name, entry.tensor)
         self._manifest = self._describe(checkpoint)
-        wanted = [carrier.key(name) for name, _ in self._named]
+        wanted = list(map(carrier.key, self._names))
         self._namer = Namer(carrier.reserved(wanted))
-        for key, (name, tensor) in zip(wanted, self._named, strict=True):
+        for key, name, tensor in zip(wanted, self._names, self._added, strict=True):
             self._place(self._namer.claim(key), name, tensor)
 
     def reserve(self, wanted: str) -> str:
@@ -111,8 +118,9 @@ class Packing:
         return seal(msgspec.json.encode(self._manifest), len(MANIFEST_START))
 
     def _add(self, name: str, tensor: Tensor) -> int:
-        check_rank(tensor.ndim, (name,))
-        self._named.append((name, tensor))
+        check_rank(len(tensor._shape), (name,))
+        self._names.append(name)
+        self._added.append(tensor)
         return self._indices.setdefault(tensor._identity, len(self._indices))
 
     def _store(self, path: Path, tensor: Tensor) -> int:
@@ -124,12 +132,11 @@ class Packing:
         if index < len(self.entries):
             self.entries[index].copies += (key,)
         else:
-            blank = BLANK_DIGEST * chunk_count(tensor.nbytes)
-            entry = schema.TensorEntry(key, tensor.dtype.value, tensor.shape, blank)
-            entry.name = None if name == key else name
-            self.entries.append(entry)
-        self.tensors[key] = held_as(tensor, self._carrier.holds)
-        if self.tensors[key] is not tensor:
+            blank = BLANK_DIGEST * chunk_count(tensor._blob.size)
+            shown = None if name == key else name
+            self.entries.append(schema.TensorEntry(key, tensor._dtype, tensor._shape, blank, shown))
+        self.tensors[key] = held = held_as(tensor, self._carrier.holds)
+        if held is not tensor:
             self.stand_ins[key] = tensor.dtype
 
     def _describe(self, checkpoint: Checkpoint) -> schema.Manifest:

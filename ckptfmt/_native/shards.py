@@ -68,7 +68,7 @@ def read(blob: Blob, name: str) -> dict[str, Piece]:
         )
     metadata, tensors, offsets = container.parse_with_offsets(blob, header)
     digests, at, pieces = metadata.get(DIGESTS_KEY, ""), 0, {}
-    check_digests(digests, sum(chunk_count(t.nbytes) for t in tensors.values()), "the shard")
+    check_digests(digests, sum(chunk_count(t.nbytes) for t in tensors.values()), None)
     for key in sorted(tensors):
         end = at + DIGEST_LENGTH * chunk_count(tensors[key].nbytes)
         pieces[key], at = Piece(tensors[key], offsets[key], digests[at:end]), end

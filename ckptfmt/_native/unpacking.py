@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.collector import making
 from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError, some
 from ckptfmt._model.optimizer import Group, Optimizer
@@ -34,7 +35,8 @@ def unpack(
 ) -> Checkpoint:
     """`found` is all that the container stores, by key: bare bytes where it keeps no types."""
     manifest = parse(text, container)
-    return build(source, manifest, _tensors(source, manifest.tensors, found))
+    with making(len(found)):
+        return build(source, manifest, _tensors(source, manifest.tensors, found))
 
 
 def parse(text: bytes, container: str) -> schema.Manifest:
@@ -110,32 +112,40 @@ def _check_features(required: list[str]) -> None:
 def _tensors(
     source: Source, listed: list[schema.TensorEntry], found: Mapping[str, Tensor | Blob]
 ) -> list[Tensor]:
-    keys = unique(((k, None) for e in listed for k in (e.key, *e.copies)), "tensor key").keys()
-    if keys != found.keys():
-        lacks, adds = [k for k in keys if k not in found], [k for k in found if k not in keys]
+    keys = [entry.key for entry in listed] + [key for entry in listed for key in entry.copies]
+    if len(keys) != len(found) or found.keys() != set(keys):
+        named = unique(((key, None) for key in keys), "tensor key")
+        lacks, adds = [k for k in named if k not in found], [k for k in found if k not in named]
         raise _mismatch(f"lacks {some(lacks)}" if lacks else f"also holds {some(adds)}")
     on_damage = partial(_damaged, source.name)
+    forms: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     tensors = []
     for entry in listed:
-        dtype, shape = form_of(entry)
-        nbytes = dtype.nbytes(shape)
-        copies = []
-        for key in (entry.key, *entry.copies):
-            held = found[key]
-            if isinstance(held, Tensor):
-                form = (held.dtype, held.shape)
-                if form != (dtype, shape) and form != stand_in(dtype, shape):
-                    raise _mismatch(f"has {key!r} as {describe(held)}, not {dtype}{list(shape)}")
-                held = held._blob
-            if held.size != nbytes:
-                raise _mismatch(f"has {held.size} bytes for {key!r}, not {nbytes}")
-            copies.append(held)
-        check_digests(entry.xxh3, chunk_count(nbytes), f"tensor {entry.key!r}")
-        blob = (
-            Verified(copies, entry.xxh3, name_of(entry), on_damage) if source.verify else copies[0]
-        )
-        tensors.append(Tensor._lazy(dtype, shape, blob))
+        if (form := forms.get((entry.dtype, entry.shape))) is None:
+            dtype, shape = form_of(entry)
+            form = forms[entry.dtype, entry.shape] = dtype, shape, dtype.nbytes(shape)
+        dtype, shape, nbytes = form
+        blob = _held(found, entry.key, dtype, shape, nbytes)
+        copies = [_held(found, key, *form) for key in entry.copies] if entry.copies else ()
+        check_digests(entry.xxh3, chunk_count(nbytes), entry.key)
+        if source.verify:
+            blob = Verified(blob, entry.xxh3, name_of(entry), on_damage, copies)
+        tensors.append(Tensor._unchecked(dtype, shape, blob))
     return tensors
+
+
+def _held(
+    found: Mapping[str, Tensor | Blob], key: str, dtype: DType, shape: Shape, nbytes: int
+) -> Blob:
+    held = found[key]
+    if isinstance(held, Tensor):
+        form = (held._dtype, held._shape)
+        if form != (dtype, shape) and form != stand_in(dtype, shape):
+            raise _mismatch(f"has {key!r} as {describe(held)}, not {dtype}{list(shape)}")
+        held = held._blob
+    if held.size != nbytes:
+        raise _mismatch(f"has {held.size} bytes for {key!r}, not {nbytes}")
+    return held
 
 
 def name_of(entry: schema.TensorEntry) -> str:
@@ -151,8 +161,10 @@ def form_of(entry: schema.TensorEntry) -> tuple[DType, Shape]:
     return dtype, checked_shape(entry.shape, entry.key)
 
 
-def check_digests(digests: str, chunks: int, what: str) -> None:
+def check_digests(digests: str, chunks: int, key: str | None) -> None:
+    """Of the tensor with this key, or else of a whole shard."""
     if len(digests) != DIGEST_LENGTH * chunks or digests.strip(_HEX):
+        what = "the shard" if key is None else f"tensor {key!r}"
         raise InvalidFileError(f"{what} lacks one digest for each chunk", rule="tensor-digests")
 
 

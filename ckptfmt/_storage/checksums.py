@@ -47,23 +47,30 @@ class Verified(Blob):
     Where a file holds several copies, all are checked: other tools may read any of them.
     """
 
-    __slots__ = ("__weakref__", "_copies", "_damaged", "_digests", "_name")
+    __slots__ = ("__weakref__", "_copies", "_damaged", "_digests", "_name", "_stored")
 
     def __init__(
         self,
-        copies: Sequence[Blob],
+        stored: Blob,
         digests: str,
         name: str,
         damaged: Callable[[str, int], CheckpointError],
+        copies: Sequence[Blob] = (),
     ) -> None:
-        self._copies, self._digests, self._name, self._damaged = copies, digests, name, damaged
-        self.size = copies[0].size
+        self._stored, self._copies, self.size = stored, copies, stored.size
+        self._digests, self._name, self._damaged = digests, name, damaged
 
     @property
     def is_random_access(self) -> bool:
-        return all(copy.is_random_access for copy in self._copies)
+        return all(copy.is_random_access for copy in (self._stored, *self._copies))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        if 0 < len(buffer) == self.size <= CHUNK:
+            self._read_chunk(buffer, 0)
+        else:
+            self._read_range(buffer, offset)
+
+    def _read_range(self, buffer: memoryview, offset: int) -> None:
         end = offset + len(buffer)
 
         def read_chunk(index: int) -> None:
@@ -83,7 +90,7 @@ class Verified(Blob):
                 read_chunk(index)
 
     def _read_chunk(self, chunk: memoryview, index: int) -> None:
-        for copy in self._copies:
+        for copy in (self._stored, *self._copies):
             copy.read_into(chunk, index * CHUNK)
             if digest(chunk) != digest_at(self._digests, index):
                 raise self._damaged(self._name, index * CHUNK)

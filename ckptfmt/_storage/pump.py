@@ -1,8 +1,8 @@
 """Copying blobs into a file in one pass, with their checksums made along the way."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
@@ -10,91 +10,83 @@ from ckptfmt._storage.checksums import digest
 from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt._storage.threads import for_each
 
-# Smaller pieces are gathered into one write: a system call each would cost more than the copy.
+# Smaller blobs are gathered into one write: a system call each would cost more than the copy.
 _SMALL = 2**16
 
 
-@dataclass(slots=True)
-class Sums:
+class Sums(Struct, gc=False):
     """The checksums of one blob."""
 
-    digests: str
-    crc32: int
-
-
-@dataclass(slots=True)
-class _Piece:
-    offset: int
-    data: Bytes | None
-    size: int
-    is_postponed: bool
-    digest: str = ""
+    digests: str = ""
     crc32: int = 0
+
+
+class _Batch(Struct):
+    """One write: a chunk of a large blob, or several small blobs that lie end to end."""
+
+    offset: int
+    owners: list[Sums]
+    parts: list[Bytes]
+    is_postponed: bool = False
+    sizes: list[int] = []
+    digests: list[str] = []
+    crcs: list[int] = []
 
 
 def pump(
     file: TemporaryFile, placed: Sequence[tuple[int, Blob]], *, crc32: bool = False
 ) -> list[Sums]:
     """Write each blob at its offset. One thread reads on while the others hash and write."""
-    pieces: list[list[_Piece]] = [[] for _ in placed]
+    all_sums = [Sums() for _ in placed]
+    done: list[_Batch] = []
 
-    def is_postponed(blob: Blob) -> bool:
-        return file.postpones and blob.size >= _SMALL
-
-    def batches() -> Iterator[list[_Piece]]:
-        batch: list[_Piece] = []
-        for (offset, blob), own in zip(placed, pieces, strict=True):
-            for chunk in blob.chunks():
-                piece = _Piece(offset, chunk, len(chunk), is_postponed(blob))
-                own.append(piece)
-                if batch and not _continues(batch, piece):
-                    yield batch
-                    batch = []
-                if piece.size < _SMALL and not piece.is_postponed:
-                    batch.append(piece)
-                else:
-                    yield [piece]
-                offset += piece.size
-        if batch:
+    def in_order() -> Iterator[_Batch]:
+        for batch in _batches(placed, all_sums, postpones=file.postpones):
+            done.append(batch)
             yield batch
 
-    def write(batch: list[_Piece]) -> None:
-        parts = []
-        for piece in batch:
-            data, piece.data = piece.data, None
-            assert data is not None
-            piece.digest = digest(data)
-            piece.crc32 = zlib_ng.crc32(data) if crc32 else 0
-            parts.append(data)
-        joined = parts[0] if len(parts) == 1 else b"".join(parts)
-        if not batch[0].is_postponed:
-            file.write_at(batch[0].offset, joined)
+    def write(batch: _Batch) -> None:
+        parts, batch.parts = batch.parts, []
+        batch.digests = list(map(digest, parts))
+        if crc32:
+            batch.crcs, batch.sizes = list(map(zlib_ng.crc32, parts)), list(map(len, parts))
+        data = parts[0] if len(parts) == 1 else b"".join(parts)
+        if not batch.is_postponed:
+            file.write_at(batch.offset, data)
         if file.progress is not None:
-            file.progress(len(joined))
+            file.progress(len(data))
 
-    for_each(write, batches())
-    all_sums = [Sums("".join([piece.digest for piece in own]), _crc32(own)) for own in pieces]
-    for (offset, blob), sums in zip(placed, all_sums, strict=True):
-        if is_postponed(blob):
+    for_each(write, in_order())
+    for batch in done:
+        for sums, own in zip(batch.owners, batch.digests, strict=True):
+            sums.digests += own
+        for sums, crc, size in zip(batch.owners, batch.crcs, batch.sizes, strict=False):
+            sums.crc32 = zlib_ng.crc32_combine(sums.crc32, crc, size) if sums.crc32 else crc
+    for (offset, blob), sums in zip(placed, all_sums, strict=True) if file.postpones else ():
+        if blob.size >= _SMALL:
             file.postpone(offset, blob, sums.digests)
     return all_sums
 
 
-def _continues(batch: list[_Piece], piece: _Piece) -> bool:
-    adjacent = batch[-1].offset + batch[-1].size == piece.offset
-    return (
-        adjacent
-        and piece.size < _SMALL
-        and not piece.is_postponed
-        and piece.offset - batch[0].offset < CHUNK // 4
-    )
-
-
-def _crc32(pieces: list[_Piece]) -> int:
-    crc = 0
-    for piece in pieces:
-        crc = zlib_ng.crc32_combine(crc, piece.crc32, piece.size) if crc else piece.crc32
-    return crc
+def _batches(
+    placed: Sequence[tuple[int, Blob]], all_sums: list[Sums], *, postpones: bool
+) -> Iterator[_Batch]:
+    gathered, end = _Batch(0, [], []), 0
+    for (offset, blob), sums in zip(placed, all_sums, strict=True):
+        if blob.size >= _SMALL:
+            for chunk in blob.chunks():
+                yield _Batch(offset, [sums], [chunk], postpones)
+                offset += len(chunk)
+        elif blob.size:
+            if offset != end or end - gathered.offset > CHUNK // 4:
+                if gathered.parts:
+                    yield gathered
+                gathered = _Batch(offset, [], [])
+            gathered.owners.append(sums)
+            gathered.parts.append(blob.tobytes())
+            end = offset + blob.size
+    if gathered.parts:
+        yield gathered
 
 
 def end_to_end(start: int, blobs: Sequence[Blob]) -> list[tuple[int, Blob]]:
