@@ -3,7 +3,6 @@
 `Trainer(plugins=[CheckpointIO()], callbacks=[ExactResume()])`
 """
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +16,14 @@ except ModuleNotFoundError as error:
     ) from error
 import torch
 from lightning.fabric.plugins import CheckpointIO as _Base
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ckptfmt
 from ckptfmt._model.errors import UsageError, warn
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._storage.files import is_remote, path_of
+from ckptfmt._storage.stores import store_for
 from ckptfmt.converters.torch._assembly import assemble
 from ckptfmt.converters.torch._containers import emptied, refilled
 from ckptfmt.converters.torch._layout import split
@@ -43,8 +45,10 @@ class CheckpointIO(_Base):
         if "state_dict" in checkpoint:
             checkpoint = {**checkpoint, "state_dict": _tied(checkpoint["state_dict"])}
         native = split(_tensors.to_tree(checkpoint, ()), lambda note: None)
-        _local(path).parent.mkdir(parents=True, exist_ok=True)
-        ckptfmt.save(native, _local(path), format="ckptfmt")
+        if not is_remote(path):
+            Path(path_of(path) or "").parent.mkdir(parents=True, exist_ok=True)
+        ckptfmt.save(native, path, format="ckptfmt")
+        _forget_listings(path)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
@@ -53,18 +57,20 @@ class CheckpointIO(_Base):
         device = torch.device(
             map_location if isinstance(map_location, str | torch.device) else "cpu"
         )
-        with ckptfmt.load(_local(path)) as checkpoint:
+        with ckptfmt.load(path) as checkpoint:
             saved: dict[str, Any] = _tensors.from_tree(assemble(checkpoint), (), device)
         return saved
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        _local(path).unlink(missing_ok=True)
+        file = path_of(path) or ""
+        store_for(file).remove(file)
+        _forget_listings(path)
 
 
-def _local(path: str | Path) -> Path:
-    if "://" in os.fspath(path):
-        raise UsageError(f"ckptfmt's CheckpointIO takes local paths, and {path} is not one")
-    return Path(path)
+def _forget_listings(path: str | Path) -> None:
+    """Lightning looks for checkpoints with a client of its own, which caches what it has seen."""
+    if is_remote(path):
+        get_filesystem(path).invalidate_cache()
 
 
 def _tied(state_dict: Mapping[str, Any]) -> Any:

@@ -75,7 +75,7 @@ def confined_to(port):
 
 @pytest.fixture(scope="session")
 def s3_server():
-    """A client of the server, and its port."""
+    """A client of the server, and a proxy in front of it."""
     installed = Path(sys.prefix, "seaweedfs", "bin")
     weed = shutil.which("weed", path=installed) or shutil.which("weed")
     if weed is None:
@@ -88,7 +88,8 @@ def s3_server():
         try:
             with confined_to(port):
                 client = _when_ready(server, port, Path(log.name))
-            yield client, port
+            with Proxy(port) as proxy:
+                yield client, proxy
         finally:
             server.kill()
             server.wait()
@@ -99,8 +100,9 @@ def s3_server():
 
 @pytest.fixture
 def s3(s3_server):
-    direct, port = s3_server
-    with Proxy(port) as proxy, confined_to(proxy.port):
+    direct, proxy = s3_server
+    proxy.reset()
+    with confined_to(proxy.port):
         yield Bucket(direct, proxy)
 
 

@@ -112,6 +112,16 @@ def test_the_plug_in_resumes_as_if_the_run_had_not_stopped(tmp_path, options, st
         assert outcome(resumed) == expected, step
 
 
+def test_the_plug_in_takes_urls(tmp_path):
+    folder = f"memory://{tmp_path}"
+    expected = outcome(fit(folder, native=True))
+    url = f"{folder}/step=4.ckpt"
+    assert outcome(fit(tmp_path, url, seed=5, native=True)) == expected
+    CheckpointIO().remove_checkpoint(url)
+    with pytest.raises(FileNotFoundError):
+        CheckpointIO().load_checkpoint(url)
+
+
 def test_a_resumed_run_can_be_resumed_within_the_same_epoch(tmp_path):
     options = {"native": True, "every": 1}
     expected = outcome(fit(tmp_path, **options))

@@ -5,10 +5,14 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from difflib import get_close_matches
 from typing import Any
 
-from ckptfmt._model.errors import InvalidFileError, storage_error
+from ckptfmt._model.errors import InvalidFileError
+from ckptfmt._storage.files import is_url, name_of, path_of
+from ckptfmt._storage.source import accessing
+from ckptfmt._storage.stores import store_for
 
 _LARGEST = 2**26
 _MARKS = {
@@ -19,13 +23,9 @@ _MARKS = {
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST)
-    except OSError as error:
-        raise storage_error(error, "read", os.fspath(path)) from error
+    data = _read_start(path)
     if len(data) == _LARGEST:
-        raise InvalidFileError("this is too large to be a typed file", path=os.fspath(path))
+        raise InvalidFileError("this is too large to be a typed file", path=name_of(path))
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -34,7 +34,17 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         message = f"line {line} is not {encoding}; save the file as UTF-8"
-        raise InvalidFileError(message, path=os.fspath(path)) from None
+        raise InvalidFileError(message, path=name_of(path)) from None
+
+
+def _read_start(location: str | os.PathLike[str]) -> bytes:
+    path = path_of(location) or ""
+    with accessing(name_of(location)):
+        if is_url(path):
+            with closing(store_for(path).open(path)) as remote:
+                return bytes(remote.read(0, min(remote.size, _LARGEST)))
+        with open(path, "rb") as file:  # It may be a pipe without an end.
+            return file.read(_LARGEST)
 
 
 def parse(text: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes, Generated
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.errors import InvalidFileError, StorageError, UnsupportedError
 from ckptfmt._storage.files import as_file
 from ckptfmt._storage.source import Source, blaming, parsing
 
@@ -28,8 +28,14 @@ def directory(source: Source) -> dict[str, zipfile.ZipInfo]:
 
 
 def _read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
-    with parsing("the zip archive"), zipfile.ZipFile(as_file(source.blob)) as archive:
-        listed = archive.infolist()
+    with parsing("the zip archive"):
+        try:
+            with zipfile.ZipFile(as_file(source.blob)) as archive:
+                listed = archive.infolist()
+        except zipfile.BadZipFile as error:
+            if isinstance(error.__context__, StorageError):  # zipfile calls a failed read damage.
+                raise error.__context__ from None
+            raise
     # One bad length in the directory hides the members after it, and zipfile doesn't count them.
     if _stated_count(source.blob) not in (len(listed) % 2**16, 0xFFFF):
         raise InvalidFileError("the zip archive's directory is damaged")

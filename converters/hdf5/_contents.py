@@ -16,6 +16,7 @@ from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.strides import blocks
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.source import Source, blaming, parsing
+from ckptfmt.converters.hdf5._collector import collector_paused
 from ckptfmt.converters.hdf5._heaps import CheckedFile
 from ckptfmt.converters.hdf5._structure import DTYPE_TAG
 
@@ -23,7 +24,7 @@ from ckptfmt.converters.hdf5._structure import DTYPE_TAG
 def contents_of(source: Source, blob: Blob | None = None) -> "Contents":
     """Walk the source, or an HDF5 file that lies within it."""
     blob = source.blob if blob is None else blob
-    with parsing("the HDF5 file"):
+    with parsing("the HDF5 file"), collector_paused(source):
         stream = CheckedFile(blob)
         file = h5py.File(stream, "r")
         # At exit, HDF5 must let go of our file object before Python does.
@@ -124,7 +125,10 @@ class Contents:
         def generate() -> Iterator[memoryview]:
             with blaming(name), parsing(f"dataset {path!r}"):
                 for index in blocks(dataset.shape, little.itemsize, 4 * CHUNK):
-                    yield bytes_of(np.asarray(file[dataset.name][index], little))
+                    with collector_paused(self._source):
+                        values = np.asarray(file[dataset.name][index], little)
+                    yield bytes_of(values)
+                    del values
 
         return Generated(size, generate)
 

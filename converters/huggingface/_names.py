@@ -1,10 +1,9 @@
 """What each file of a folder is. The libraries go by its name, and so must we."""
 
-import os
 import re
-from contextlib import suppress
 
 from ckptfmt._model.errors import CheckpointError
+from ckptfmt._storage.files import is_url
 from ckptfmt._storage.source import Source
 
 FORMAT_NAME = "huggingface"
@@ -65,9 +64,12 @@ def files_in(source: Source) -> list[str]:
     files = []
     for name in source.listing():
         inner: list[str] = []
-        if not name.startswith(".") and os.path.isdir(os.path.join(source.name, name)):
-            with suppress(CheckpointError):  # It stays a name that nothing reads, and is reported.
+        if not name.startswith(".") and (facts := source.facts(name)) and facts.is_folder:
+            try:
                 inner = source.member(name).listing()
+            except CheckpointError:  # It stays a name that nothing reads, and is reported.
+                if is_url(source.name):  # A dropped connection must not pass for that.
+                    raise
         is_part = name == "additional_chat_templates" or any(n.endswith(CONFIG) for n in inner)
         # A Trainer's output folder has its earlier checkpoints inside.
         is_own_checkpoint = any(n == TRAINER_STATE or is_pickle(n) for n in inner)

@@ -4,6 +4,7 @@ import os
 import re
 
 from ckptfmt._storage.source import Source
+from ckptfmt._storage.stores import store_for
 
 CHECKPOINT_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
@@ -18,45 +19,51 @@ ZARR_METADATA = {".zarray": "zarr", "zarr.json": "zarr3"}
 def detect(source: Source) -> bool:
     if not source.is_folder or source.path is None:
         return False
-    folder = source.path
-    is_temporary = TEMPORARY in os.path.basename(os.path.realpath(folder))
-    return is_temporary or _is_checkpoint(folder) or bool(steps_in(folder))
+    folder = _Folder(source.path)
+    is_temporary = TEMPORARY in os.path.basename(os.path.realpath(source.path))
+    return is_temporary or folder.is_checkpoint() or bool(folder.steps())
 
 
 def is_tree(folder: str) -> bool:
-    if _has(folder, TREE_METADATA) or _has(folder, OCDBT):
-        return True
-    return _has(folder, AGGREGATE) and any(
-        _has(os.path.join(folder, name), file) for name in _names(folder) for file in ZARR_METADATA
-    )
+    return _Folder(folder).is_tree()
 
 
 def steps_in(folder: str) -> list[str]:
     """The checkpoints in a manager's folder, finished or not."""
-    if _has(folder, CHECKPOINT_METADATA) or is_tree(folder):
-        return []
-    numbered = (name for name in _names(folder) if re.fullmatch(r"(.*_)?\d+", _final(name)))
-    return [n for n in numbered if TEMPORARY in n or _is_checkpoint(os.path.join(folder, n))]
+    return _Folder(folder).steps()
 
 
-def _is_checkpoint(folder: str) -> bool:
-    if _has(folder, CHECKPOINT_METADATA) or is_tree(folder):
-        return True
-    # An old one has nothing but its items.
-    items = [os.path.join(folder, name) for name in _names(folder) if name != COMMITTED]
-    return all(map(os.path.isdir, items)) and any(map(is_tree, items))
+class _Folder:
+    """Listed once, since in an object store each look is a request."""
 
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            found = store_for(path).listing(path)
+        except OSError:
+            found = {}
+        self._files = {name for name, facts in found.items() if not facts.is_folder}
+        self._names = sorted(name for name in found if not name.startswith("."))
 
-def _final(name: str) -> str:
-    return name.partition(TEMPORARY)[0]
+    def is_tree(self) -> bool:
+        if self._files & {TREE_METADATA, OCDBT}:
+            return True
+        return AGGREGATE in self._files and any(
+            self._below(name)._files & ZARR_METADATA.keys() for name in self._names
+        )
 
+    def is_checkpoint(self) -> bool:
+        if CHECKPOINT_METADATA in self._files or self.is_tree():
+            return True
+        # An old one has nothing but its items.
+        items = [name for name in self._names if name != COMMITTED]
+        return self._files.isdisjoint(items) and any(self._below(n).is_tree() for n in items)
 
-def _has(folder: str, file: str) -> bool:
-    return os.path.isfile(os.path.join(folder, file))
+    def steps(self) -> list[str]:
+        if CHECKPOINT_METADATA in self._files or self.is_tree():
+            return []
+        numbered = (n for n in self._names if re.fullmatch(r"(.*_)?\d+", n.partition(TEMPORARY)[0]))
+        return [n for n in numbered if TEMPORARY in n or self._below(n).is_checkpoint()]
 
-
-def _names(folder: str) -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError:
-        return []
+    def _below(self, name: str) -> "_Folder":
+        return _Folder(os.path.join(self._path, name))

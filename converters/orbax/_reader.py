@@ -5,6 +5,7 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError, some
+from ckptfmt._storage.files import is_url
 from ckptfmt._storage.source import Source, parsing
 from ckptfmt.converters.flax._decoding import holds_an_array
 from ckptfmt.converters.orbax._folders import (
@@ -29,6 +30,9 @@ _DEEPEST_ITEM = 4
 def read(source: Source) -> Checkpoint:
     if not detect(source):
         raise InvalidFileError("it is not the folder of an Orbax checkpoint")
+    if is_url(source.name):
+        # tensorstore has clients of its own, with other settings, that pin no version.
+        raise UnsupportedError("an Orbax folder is read only from a disk; copy it to one first")
     folder = _only_step(source)
     tree = _item(folder, source.left_out, "")
     if not is_tree(str(folder.path)) and tree.keys() - {"metrics"} == {_DEFAULT}:

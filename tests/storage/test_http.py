@@ -60,7 +60,7 @@ def test_only_the_ranges_asked_for_are_fetched(web):
         DATA[:8],
         DATA[9000:9009],
     )
-    assert web.sent == 4096 + 9
+    assert web.sent == 4096 + 9 + 512
 
 
 @pytest.mark.parametrize("lacks", ["ranges", "size", "version", "ranges, size, version"])

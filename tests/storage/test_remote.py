@@ -180,7 +180,7 @@ def fetches(spans):
 def test_only_long_runs_of_small_reads_are_read_ahead():
     assert fetches([(0, 4096), (0, 8), (0, 5000)]) == [4096, 904]
     assert fetches([(at, MB // 2) for at in range(0, 16 * MB, MB // 2)]) == [MB // 2] * 32
-    assert fetches([(at, 30) for at in range(MB, 16 * MB, MB // 8)]) == [30] * 120
+    assert fetches([(at, 30) for at in range(MB, 16 * MB, MB // 8)]) == [542] * 120
     tiny = fetches([(at, 400) for at in range(0, 4_000_000, 400)])
     assert len(tiny) < 120
     assert sum(tiny) <= 4_000_000 * 17 / 16
@@ -258,7 +258,7 @@ def test_wrong_or_absent_credentials_say_so(s3, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", settings | {"key": "no", "secret": "no"})
     with pytest.raises(StorageError, match="check the credentials"):
         Remote(s3.url).facts(s3 / "a")
-    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings | {"skip_instance_cache": True})
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(StorageError, match="set AWS_ACCESS_KEY_ID"):

@@ -14,6 +14,7 @@ from ckptfmt._ops import toml
 from ckptfmt._ops.rules.layouts import Layout
 from ckptfmt._ops.rules.rules import AddPrefix, Drop, Move, Rule, Rules, Select, StripPrefix
 from ckptfmt._ops.rules.steps import STEP_NAMES, STEPS, Step
+from ckptfmt._storage.files import name_of
 from ckptfmt._storage.source import blaming
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def as_rules(given: RulesLike) -> Rules:
 
 def read(path: str | os.PathLike[str]) -> Rules:
     """Read a rules file."""
-    text, name = toml.read_text(path), os.fspath(path)
+    text, name = toml.read_text(path), name_of(path)
     headers = re.finditer(r"(?im)^[ \t]*\[\[\s*rule\s*\]\]", text)
     lines = [text.count("\n", 0, header.start()) + 1 for header in headers]
     with blaming(name):

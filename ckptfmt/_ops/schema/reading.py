@@ -15,6 +15,7 @@ from ckptfmt._ops import toml
 from ckptfmt._ops.folding import MOST_NAMES, unfold
 from ckptfmt._ops.patterns import Patterns
 from ckptfmt._ops.schema.writing import ANY, VERSION
+from ckptfmt._storage.files import name_of
 from ckptfmt._storage.source import blaming
 
 Names = str | list[str]
@@ -78,7 +79,7 @@ class Schema:
 
 def read(path: str | os.PathLike[str]) -> Schema:
     text = toml.read_text(path)
-    with blaming(os.fspath(path)):
+    with blaming(name_of(path)):
         return _Reader(text).schema()
 
 

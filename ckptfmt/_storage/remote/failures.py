@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptfmt._model.errors import CheckpointError, storage_error
+from ckptfmt._storage.files import name_of
 
 _PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]+")
@@ -16,7 +17,7 @@ _HINTS = {
 }
 
 
-def without_secrets(text: str) -> str:
+def _without_secrets(text: str) -> str:
     """Leave the passwords and the queries, where signatures go, out of any URLs in a text."""
     return _QUERY.sub(r"\1?...", _PASSWORD.sub(r"\1:...@", text))
 
@@ -26,15 +27,15 @@ def reporting(action: str, url: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        error.path = error.path or without_secrets(url)
+        error.path = error.path or name_of(url)
         raise
     except MemoryError:
         raise
     except Exception as error:
-        reason = OSError(_number(error), without_secrets(_reason(error, url)))
+        reason = OSError(_number(error), _without_secrets(_reason(error, url)))
         # A traceback would print the cause, and with it the whole URL.
-        cause = error if without_secrets(url) == url else None
-        raise storage_error(reason, action, without_secrets(url)) from cause
+        cause = error if name_of(url) == url else None
+        raise storage_error(reason, action, name_of(url)) from cause
 
 
 def _number(error: Exception) -> int:

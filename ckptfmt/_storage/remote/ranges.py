@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import UsageError
-from ckptfmt._storage.files import OpenFile
-from ckptfmt._storage.remote.failures import reporting, without_secrets
+from ckptfmt._storage.files import OpenFile, name_of
+from ckptfmt._storage.remote.failures import reporting
 from ckptfmt._storage.threads import for_each
 
 # Gives the bytes from a start to an end, of one version of the file; fewer if the line drops.
@@ -20,6 +20,8 @@ _ATTEMPTS = 3
 _LARGEST_REQUEST = 2 * CHUNK
 # Below this, a request's latency costs more than its bytes.
 _SMALL = 2**18
+# A response's own headers take as much, and a zip's tiny member comes with its header.
+_LEAST_AHEAD = 512
 _LONGEST_SKIP = 2**14
 # After this many small reads in a row, the same fraction of what they covered is read ahead.
 _RUN = 16
@@ -44,7 +46,7 @@ class _Run:
         self._count += 1
         self._covered += size + max(0, offset - self._end)
         self._end = max(self._end, offset + size)
-        return self._covered // _RUN if self._count > _RUN else 0
+        return max(_LEAST_AHEAD, self._covered // _RUN if self._count > _RUN else 0)
 
 
 class RangedFile(OpenFile):
@@ -76,7 +78,7 @@ class RangedFile(OpenFile):
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if not self._release.alive:
-            name = without_secrets(self._url)
+            name = name_of(self._url)
             raise UsageError("the checkpoint is closed; read its tensors first", path=name)
         with self._lock:
             buffer, offset = self._read_nearby(buffer, offset)

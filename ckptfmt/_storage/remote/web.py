@@ -14,9 +14,8 @@ from yarl import URL
 
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import UnsupportedError
-from ckptfmt._storage.files import FileBlob, OpenFile
+from ckptfmt._storage.files import FileBlob, OpenFile, name_of
 from ckptfmt._storage.remote.driver import Driver, Upload, replaced
-from ckptfmt._storage.remote.failures import without_secrets
 from ckptfmt._storage.remote.ranges import HEAD, RangedFile
 from ckptfmt._storage.stores import Facts
 
@@ -131,4 +130,4 @@ async def _download(response: Any, url: str) -> FileBlob:
         async for data in response.content.iter_chunked(CHUNK):
             spool.write(data)
         spool.flush()
-        return FileBlob(os.dup(spool.fileno()), without_secrets(url))
+        return FileBlob(os.dup(spool.fileno()), name_of(url))
