@@ -4,20 +4,18 @@ import os
 import threading
 from array import array
 from bisect import bisect_left
-from collections import defaultdict
 from functools import lru_cache, partial
-from math import prod
+from itertools import accumulate
 from typing import NamedTuple
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import InvalidFileError, UsageError, some
-from ckptfmt._model.pieces import Cell, Grid, Tiled
-from ckptfmt._model.strides import Shape
+from ckptfmt._model.pieces import Cell, Tiled
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._native import schema, shards, unpacking
+from ckptfmt._native.folder_layout import Layout
 from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.packing import stand_in
 from ckptfmt._storage.checksums import DIGEST_LENGTH, Verified, chunk_count
@@ -37,6 +35,13 @@ class _Index(NamedTuple):
     digests: str
 
 
+class _Refusal(NamedTuple):
+    """Why a shard is invalid. The error itself would keep the file open, by its traceback."""
+
+    message: str
+    rule: str | None
+
+
 def detect(source: Source) -> bool:
     """By the shards too, so that an unfinished folder is refused for what it is."""
     if source.is_folder:
@@ -49,81 +54,68 @@ def is_folder(names: list[str]) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
+    folder = source.name if source.is_folder else os.path.dirname(source.name)
     if source.is_folder:
-        if MANIFEST not in source.listing():
-            raise InvalidFileError(
-                f"the folder has no {MANIFEST}, so it is no checkpoint: its save did not finish",
-                rule="folder-manifest",
-            )
-        name = source.name
-        source.enter(MANIFEST)
-        source.name = name
+        _enter(source)
     if source.blob.size > limits.MANIFEST_BYTES:
         raise InvalidFileError(
             f"{MANIFEST} is over the limit of {limits.MANIFEST_BYTES:,} bytes",
             rule="folder-manifest",
         )
     manifest = unpacking.parse(bytes(source.blob.read()), schema.FOLDER)
-    return unpacking.build(source, manifest, _Folder(source, manifest).tensors)
+    _check_files(source, manifest.shards)
+    return unpacking.build(source, manifest, _Folder(source, folder, manifest).tensors())
+
+
+def _enter(source: Source) -> None:
+    facts = source.facts(MANIFEST)
+    if facts is None:
+        raise InvalidFileError(
+            f"the folder has no {MANIFEST}, so it is no checkpoint: its save did not finish",
+            rule="folder-manifest",
+        )
+    # A pipe or a device has no size, and reading one might never end.
+    if facts.is_folder or not facts.size:
+        raise InvalidFileError(
+            f"{MANIFEST} is empty or not a file; fetch or restore the folder again",
+            rule="folder-manifest",
+        )
+    name = source.name
+    source.enter(MANIFEST)
+    source.name = name
 
 
 class _Folder:
-    def __init__(self, source: Source, manifest: schema.Manifest) -> None:
-        self._manifest, self._verify = manifest, source.verify
-        self._name = source.name.removesuffix(MANIFEST)
-        _check_files(source, manifest.shards)
+    """The shards, each opened and matched with the manifest when a piece of it is first wanted."""
+
+    def __init__(self, source: Source, name: str, manifest: schema.Manifest) -> None:
+        self._name, self._manifest, self._verify = name, manifest, source.verify
+        self._layout = Layout(manifest)
         self._openers = [source.opener(shard.name) for shard in manifest.shards]
         is_local = not is_url(source.path or "")
         self._file = lru_cache(_OPEN_FILES if is_local else None)(self._open)
         self._piece = lru_cache(_OPEN_FILES)(self._find_piece)
         self._is_closed = False
         source.on_close(self._close)
-        self._indexes: dict[int, _Index] = {}
+        self._indexes: dict[int, _Index | _Refusal] = {}
         self._locks = [threading.Lock() for _ in manifest.shards]
-        self._grids = [_grid(entry, len(manifest.shards)) for entry in manifest.grids]
-        # Each tensor's dtype as it is cut, and the tensors of each grid.
-        self._dtypes: list[DType] = []
-        self._users: dict[int, list[int]] = defaultdict(list)
-        self.tensors = [self._tensor(*item) for item in enumerate(manifest.tensors)]
-        self._cells: list[list[tuple[int, Cell]]] = [[] for _ in manifest.shards]
-        for grid in self._users:
-            for shard, cell in zip(
-                manifest.grids[grid].shards, self._grids[grid].cells(), strict=True
-            ):
-                self._cells[shard].append((grid, cell))
-        if idle := [
-            s.name for s, cells in zip(manifest.shards, self._cells, strict=True) if not cells
-        ]:
-            raise InvalidFileError(f"no tensor has a piece in {some(idle)}", rule="shard-match")
-        _check_sizes(self.tensors, manifest.shards)
         # Like a single file, a folder of few shards outlasts being replaced.
         for number in range(min(_OPEN_FILES, len(manifest.shards)) if is_local else 0):
             self._file(number)
 
-    def _tensor(self, number: int, entry: schema.TensorEntry) -> Tensor:
-        dtype, shape = unpacking.form_of(entry)
-        cut_as, cut_shape = (dtype, shape) if dtype.bits >= 8 else stand_in(dtype, shape)
-        grid = entry.grid
-        is_fit = (
-            grid is not None and grid < len(self._grids) and self._grids[grid].shape == cut_shape
-        )
-        if grid is None or not is_fit or entry.xxh3 or entry.copies:
-            raise InvalidFileError(
-                f"tensor {entry.key!r} must have a grid of its shape, and no digests or copies",
-                rule="tensor-grid",
-            )
-        self._dtypes.append(cut_as)
-        self._users[grid].append(number)
-        piece = partial(self._piece, number, grid)
-        blob = Tiled(self._grids[grid], cut_as.bits // 8, piece, is_random_access=True)
-        return Tensor._lazy(dtype, shape, blob)
+    def tensors(self) -> list[Tensor]:
+        layout, tensors = self._layout, []
+        for number, form in enumerate(layout.forms):
+            grid, itemsize = layout.grids[number], layout.cut_as[number].bits // 8
+            blob = Tiled(grid, itemsize, partial(self._piece, number), is_random_access=True)
+            tensors.append(Tensor._lazy(*form, blob))
+        return tensors
 
-    def _find_piece(self, tensor: int, grid: int, cell: Cell) -> Blob:
-        shard = self._manifest.grids[grid].shards[self._grids[grid].number(cell)]
-        index, size = (
-            self._index(shard),
-            self._dtypes[tensor].nbytes(self._grids[grid].box(cell).shape),
-        )
+    def _find_piece(self, tensor: int, cell: Cell) -> Blob:
+        layout = self._layout
+        shard = layout.shard_of(tensor, cell)
+        size = layout.cut_as[tensor].nbytes(layout.grids[tensor].box(cell).shape)
+        index = self._index(shard)
         at = bisect_left(index.tensors, tensor)
         blob = _InShard(self, shard, index.offsets[at], size)
         if not self._verify:
@@ -136,18 +128,21 @@ class _Folder:
     def _index(self, shard: int) -> _Index:
         with self._locks[shard], blaming(self._path(shard)):
             if shard not in self._indexes:
-                self._indexes[shard] = self._read_index(shard)
-        return self._indexes[shard]
+                try:
+                    self._indexes[shard] = self._read_index(shard)
+                except InvalidFileError as error:
+                    # Validation goes on to the next tensor, which must not parse it all again.
+                    self._indexes[shard] = _Refusal(error.message, error.rule)
+            index = self._indexes[shard]
+            if isinstance(index, _Refusal):
+                raise InvalidFileError(index.message, rule=index.rule)
+        return index
 
     def _read_index(self, shard: int) -> _Index:
         found = shards.read(self._file(shard), self._manifest.shards[shard].name)
-        wanted: list[tuple[int, Shape]] = []
-        for grid, cell in self._cells[shard]:
-            shape = self._grids[grid].box(cell).shape
-            wanted += [(tensor, shape) for tensor in self._users[grid]]
-        tensors, offsets, firsts, digests, length = array("q"), array("q"), array("q"), [], 0
-        for tensor, shape in sorted(wanted):
-            key, dtype = self._manifest.tensors[tensor].key, self._dtypes[tensor]
+        pieces = {}
+        for tensor, shape in self._layout.pieces_in(shard):
+            key, dtype = self._manifest.tensors[tensor].key, self._layout.cut_as[tensor]
             if (piece := found.pop(key, None)) is None:
                 raise _mismatch(f"lacks its piece of {key!r}")
             form = piece.tensor.dtype, piece.tensor.shape
@@ -155,14 +150,17 @@ class _Folder:
                 raise _mismatch(
                     f"has {key!r} as {describe(piece.tensor)}, not {dtype}{list(shape)}"
                 )
-            tensors.append(tensor)
-            offsets.append(piece.offset)
-            firsts.append(length)
-            digests.append(piece.digests)
-            length += len(piece.digests)
+            pieces[tensor] = piece
         if found:
             raise _mismatch(f"also holds {some(found)}")
-        return _Index(tensors, offsets, firsts, "".join(digests))
+        tensors = array("q", sorted(pieces))
+        digests = [pieces[tensor].digests for tensor in tensors]
+        return _Index(
+            tensors,
+            array("q", (pieces[tensor].offset for tensor in tensors)),
+            array("q", accumulate(map(len, digests), initial=0)),
+            "".join(digests),
+        )
 
     def _path(self, shard: int) -> str:
         return os.path.join(self._name, self._manifest.shards[shard].name)
@@ -194,40 +192,21 @@ class _InShard(Blob):
 def _check_files(source: Source, listed: list[schema.ShardEntry]) -> None:
     unpacking.unique(((shard.name, None) for shard in listed), "shard")
     for shard in listed:
-        facts = source.facts(shard.name) if shards.NAME.fullmatch(shard.name) else None
-        if facts is None or facts.size != shard.size:
-            state = (
-                "is missing" if facts is None else f"has {facts.size:,} bytes, not {shard.size:,}"
-            )
-            raise InvalidFileError(
-                f"the shard {shard.name!r} {state}; fetch or restore the whole folder again",
-                rule="shard-file",
-            )
-
-
-def _check_sizes(tensors: list[Tensor], listed: list[schema.ShardEntry]) -> None:
-    """Before anything is allocated for a tensor."""
-    needed, there = sum(tensor.nbytes for tensor in tensors), sum(shard.size for shard in listed)
-    if needed > there:
+        facts = source.facts(shard.name)
+        if not shards.NAME.fullmatch(shard.name):
+            state = "doesn't have a shard's name"
+        elif facts is None or facts.is_folder:
+            state = "is missing"
+        elif facts.size != shard.size:
+            state = f"has {facts.size:,} bytes, not {shard.size:,}"
+        elif not facts.size:
+            state = "is empty or not a file"
+        else:
+            continue
         raise InvalidFileError(
-            f"the tensors take {needed:,} bytes, and the shards have {there:,}", rule="shard-match"
+            f"the shard {shard.name!r} {state}; fetch or restore the whole folder again",
+            rule="shard-file",
         )
-
-
-def _grid(entry: schema.GridEntry, shard_count: int) -> Grid:
-    counts = [len(own) for own in entry.lengths[: limits.RANK + 1]]
-    is_sound = (
-        len(counts) <= limits.RANK
-        and prod(counts) == len(entry.shards) == len(set(entry.shards))
-        and all(shard < shard_count for shard in entry.shards)
-        and all(length > 0 for own in entry.lengths for length in own)
-    )
-    if not is_sound:
-        raise InvalidFileError(
-            "a grid must have positive lengths, and a shard of its own for each piece",
-            rule="tensor-grid",
-        )
-    return Grid(entry.lengths)
 
 
 def _damaged(path: str, name: str, offset: int) -> InvalidFileError:
