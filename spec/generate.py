@@ -1,12 +1,13 @@
 """Writes the JSON Schema and the conformance files: `python -m spec.generate`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import msgspec
 
 from ckptfmt._native import schema
-from spec.cases import invalid, notation, valid
+from spec.cases import invalid, invalid_folders, notation, valid, valid_folders
 
 FOLDER = Path(__file__).parent
 _WIDTH = 100
@@ -15,12 +16,17 @@ _WIDTH = 100
 def files() -> dict[str, bytes]:
     """Every generated file, by its path in this folder."""
     contents, index = {}, {"valid": {}, "invalid": {}}
-    for name, (data, checkpoint) in valid.cases().items():
-        path = f"valid/{name}.ckptfmt"
-        contents[path], index["valid"][path] = data, notation.describe(checkpoint)
-    for name, data in invalid.cases().items():
-        path = f"invalid/{name}.ckptfmt"
-        contents[path], index["invalid"][path] = data, name.partition(".")[0]
+
+    def add(kind, name, case, expected):
+        is_folder = isinstance(case, dict)
+        path = f"{kind}/{name}" + ("/" if is_folder else ".ckptfmt")
+        index[kind][path] = expected
+        contents.update({path + own: case[own] for own in case} if is_folder else {path: case})
+
+    for name, (case, checkpoint) in (valid.cases() | valid_folders.cases()).items():
+        add("valid", name, case, notation.describe(checkpoint))
+    for name, case in [*invalid.cases().items(), *invalid_folders.cases().items()]:
+        add("invalid", name, case, name.partition(".")[0])
     contents["index.json"] = f"{_layout(index)}\n".encode()
     return {
         "manifest.schema.json": f"{_layout(_json_schema())}\n".encode(),
@@ -57,8 +63,8 @@ def _has_members(value):
 
 def main() -> None:
     generated = files()
-    for stale in FOLDER.glob("conformance/*/*.ckptfmt"):
-        stale.unlink()
+    for kind in ("valid", "invalid"):
+        shutil.rmtree(FOLDER / "conformance" / kind, ignore_errors=True)
     for name, data in generated.items():
         (FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
         (FOLDER / name).write_bytes(data)

@@ -1,6 +1,6 @@
-"""A reader of native files that needs the standard library and NumPy, and nothing of ckptfmt.
+"""A reader of native files and folders, on the standard library and NumPy alone.
 
-It holds the whole file in memory, and checks every rule of README.md but one: it assumes
+It holds the whole checkpoint in memory, and checks every rule of README.md but one: it assumes
 `manifest-schema`, which is a job for a JSON Schema validator and manifest.schema.json.
 """
 
@@ -8,6 +8,7 @@ import json
 import re
 from base64 import b64decode
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, product
 from math import prod
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from spec.xxh3 import hexdigest
 
 PREFIX = b'{"__metadata__":{"format":"pt","ckptfmt.checksum":"'
 CHUNK = 4 * 2**20
+SHARD_NAME = r"shard-[0-9-]{1,40}-([0-9a-f]{16})\.ckptfmt"
 TYPE_STRING = r"[<>|]([biufcSUV][1-9]\d{0,7}|[Mm]8(\[([1-9]\d{0,8})?([YMWDhm]|[munpfa]?s)\])?)"
 
 # name: bits, safetensors code
@@ -70,12 +72,9 @@ class Record(SimpleNamespace):
 
 
 def read(path) -> dict:
-    metadata, stored = read_container(Path(path).read_bytes())
-    manifest = read_manifest(metadata.get("ckptfmt.manifest", "").encode())
-    keys = [key for entry in manifest["tensors"] for key in keys_of(entry)]
-    require(len(set(keys)) == len(keys), "unique-names")
-    require(set(keys) == stored.keys(), "manifest-match")
-    trees = Trees([read_tensor(entry, stored) for entry in manifest["tensors"]])
+    path = Path(path)
+    manifest, tensors = read_folder(path) if path.is_dir() else read_file(path)
+    trees = Trees(tensors)
     origin = manifest["origin"]
     checkpoint = {
         "step": manifest["step"],
@@ -88,6 +87,68 @@ def read(path) -> dict:
     }
     require(len(trees.used) == len(trees.tensors), "tensor-use")
     return checkpoint
+
+
+def read_file(path):
+    metadata, stored = read_container(path.read_bytes())
+    manifest = read_manifest(metadata.get("ckptfmt.manifest", "").encode(), "ckptfmt")
+    has_grid = any(entry.get("grid") is not None for entry in manifest["tensors"])
+    require(not (has_grid or manifest.get("shards") or manifest.get("grids")), "manifest-container")
+    keys = [key for entry in manifest["tensors"] for key in keys_of(entry)]
+    require(len(set(keys)) == len(keys), "unique-names")
+    require(set(keys) == stored.keys(), "manifest-match")
+    return manifest, [read_tensor(entry, stored) for entry in manifest["tensors"]]
+
+
+def read_folder(path):
+    file = path / "ckptfmt.json"
+    require(file.is_file() and 0 < file.stat().st_size <= 1_000_000_000, "folder-manifest")
+    manifest = read_manifest(file.read_bytes(), "ckptfmt-folder")
+    listed = named((shard["name"], shard["size"]) for shard in manifest.get("shards", []))
+    shards = [read_shard(path, name, size) for name, size in listed.items()]
+    require(all(shards), "shard-match")
+    grids = manifest.get("grids", [])
+    for grid in grids:
+        lengths, homes = grid["lengths"], grid["shards"]
+        require(len(lengths) <= 32 and all(0 not in axis for axis in lengths), "tensor-grid")
+        require(prod(map(len, lengths)) == len(homes) == len(set(homes)), "tensor-grid")
+        require(all(home < len(shards) for home in homes), "tensor-grid")
+    tensors = [join_pieces(entry, grids, shards) for entry in manifest["tensors"]]
+    require(not any(shards), "shard-match")
+    return manifest, tensors
+
+
+def read_shard(folder, name, size):
+    parts, path = re.fullmatch(SHARD_NAME, name), folder / name
+    require(parts and path.is_file() and path.stat().st_size == size, "shard-file")
+    file = path.read_bytes()
+    metadata, stored = read_container(file)
+    require(file[59:75].decode() == parts[1], "shard-file")
+    check_digests([stored[key][2] for key in sorted(stored)], metadata.get("ckptfmt.shard", ""))
+    return stored
+
+
+def join_pieces(entry, grids, shards):
+    """Takes the tensor's pieces out of `shards`."""
+    dtype, shape, size = form_of(entry)
+    if DTYPES[dtype][0] < 8:
+        dtype, shape = "uint8", [size]
+    require(entry.get("grid") in range(len(grids)), "tensor-grid")
+    require(not entry["xxh3"] and not entry.get("copies"), "tensor-grid")
+    lengths, homes = grids[entry["grid"]]["lengths"], grids[entry["grid"]]["shards"]
+    require([sum(axis) for axis in lengths] == shape, "tensor-grid")
+    cells = product(*(pairwise([0, *accumulate(axis)]) for axis in lengths))
+    element, pieces = f"V{DTYPES[dtype][0] // 8}", []
+    for home, cell in zip(homes, cells, strict=True):
+        own = [end - begin for begin, end in cell]
+        require(entry["key"] in shards[home], "shard-match")
+        code, held, raw = shards[home].pop(entry["key"])
+        require((code, held) in held_as(dtype, own), "shard-match")
+        pieces.append((cell, np.frombuffer(raw, element).reshape(own)))
+    whole = np.empty(shape if size else 0, element)
+    for cell, piece in pieces:
+        whole[(*(slice(*edges) for edges in cell), ...)] = piece
+    return tensor_of(entry, whole.tobytes())
 
 
 def read_container(file):
@@ -117,27 +178,47 @@ def read_container(file):
     return metadata, stored
 
 
-def read_manifest(text):
+def read_manifest(text, container):
     start = re.match(rb'\{"ckptfmt":([1-9]\d{0,8}),"checksum":"', text)
     require(start and is_sealed(text, start.end()), "manifest-checksum")
     require(start[1] == b"1", "version")
     manifest = parse_json(text, "manifest-schema")
     require(not manifest["requires"], "features")
-    require(manifest["container"] == "ckptfmt", "manifest-container")
+    require(manifest["container"] == container, "manifest-container")
     return manifest
 
 
 def read_tensor(entry, stored):
-    require(entry["dtype"] in DTYPES, "tensor-dtype")
-    (bits, code), shape = DTYPES[entry["dtype"]], entry["shape"]
-    size = (count(shape) * bits + 7) // 8
-    stand_in = (f"U{bits}", shape) if 8 <= bits <= 64 else ("U8", [size])
+    dtype, shape, _ = form_of(entry)
     for key in keys_of(entry):
-        require(stored[key][:2] in ((code, shape), stand_in), "manifest-match")
-        raw, starts = stored[key][2], range(0, size, CHUNK)
-        require(re.fullmatch(f"[0-9a-f]{{{16 * len(starts)}}}", entry["xxh3"]), "tensor-digests")
-        digests = "".join(hexdigest(raw[start : start + CHUNK]) for start in starts)
-        require(digests == entry["xxh3"], "data-checksum")
+        code, held, raw = stored[key]
+        require((code, held) in held_as(dtype, shape), "manifest-match")
+        check_digests([raw], entry["xxh3"])
+    return tensor_of(entry, raw)
+
+
+def form_of(entry):
+    """A stored tensor's dtype, shape and size."""
+    dtype, shape = entry["dtype"], entry["shape"]
+    require(dtype in DTYPES, "tensor-dtype")
+    return dtype, shape, (count(shape) * DTYPES[dtype][0] + 7) // 8
+
+
+def held_as(dtype, shape):
+    """The code and shape of a tensor as it is, and those of its stand-in."""
+    bits, code = DTYPES[dtype]
+    size = (prod(shape) * bits + 7) // 8
+    return (code, shape), (f"U{bits}", shape) if 8 <= bits <= 64 else ("U8", [size])
+
+
+def check_digests(runs, digests):
+    chunks = [raw[start : start + CHUNK] for raw in runs for start in range(0, len(raw), CHUNK)]
+    require(re.fullmatch(f"[0-9a-f]{{{16 * len(chunks)}}}", digests), "tensor-digests")
+    require("".join(map(hexdigest, chunks)) == digests, "data-checksum")
+
+
+def tensor_of(entry, raw):
+    bits, shape = DTYPES[entry["dtype"]][0], entry["shape"]
     if bits < 8:
         lanes = np.frombuffer(raw, np.uint8)[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
         raw = (lanes % 2**bits).tobytes()[: prod(shape)]

@@ -1,4 +1,4 @@
-"""Native files put together by hand, with true checksums over whatever they are given."""
+"""Native files and folders put together by hand, with true checksums over whatever they hold."""
 
 import json
 import struct
@@ -52,7 +52,17 @@ def forge(
 
     `members` are the manifest's. Each edit gets a JSON text before that is sealed.
     """
-    manifest = {
+    sealed = manifest(edit_manifest, **members).decode()
+    entries = {"w": entry()} if entries is None else entries
+    return header({"ckptfmt.manifest": sealed} | (metadata or {}), entries, edit_header) + data
+
+
+def _seal(text):
+    return text.replace(BLANK.encode(), digest(text).encode(), 1)
+
+
+def manifest(edit=str, /, **members) -> bytes:
+    own = {
         "ckptfmt": 1,
         "checksum": BLANK,
         "requires": [],
@@ -66,12 +76,51 @@ def forge(
         "origin": None,
         **members,
     }
-    sealed = _seal(edit_manifest(compact(manifest)).encode()).decode()
-    own = {"format": "pt", "ckptfmt.checksum": BLANK, "ckptfmt.manifest": sealed}
-    entries = {"w": entry()} if entries is None else entries
-    header = {"__metadata__": own | (metadata or {}), **entries}
-    text = edit_header(compact(header)).encode(errors="surrogateescape")
-    return _seal(struct.pack("<Q", len(text)) + text) + data
+    return _seal(edit(compact(own)).encode())
+
+
+def header(metadata, entries, edit=str) -> bytes:
+    own = {"__metadata__": {"format": "pt", "ckptfmt.checksum": BLANK, **metadata}, **entries}
+    text = edit(compact(own)).encode(errors="surrogateescape")
+    return _seal(struct.pack("<Q", len(text)) + text)
+
+
+def shard(pieces, *, metadata=None, edit_header=str) -> bytes:
+    """`pieces` has the code, the shape and the bytes of each key."""
+    entries, data = {}, b""
+    for key, (code, shape, own) in pieces.items():
+        entries[key] = entry(code, shape, (len(data), len(data) + len(own)))
+        data += own
+    digests = "".join(digest(pieces[key][2]) for key in sorted(pieces) if pieces[key][2])
+    return header({"ckptfmt.shard": digests} | (metadata or {}), entries, edit_header) + data
+
+
+def shard_name(label, file):
+    return f"shard-{label}-{file[59:75].decode()}.ckptfmt"
+
+
+def cut(key="w", dtype="float32", shape=(2,), grid=0, **members):
+    """A stored tensor of a folder."""
+    return {"key": key, "dtype": dtype, "shape": shape, "xxh3": "", "grid": grid, **members}
+
+
+def grid(lengths, shards):
+    return {"lengths": lengths, "shards": shards}
+
+
+HALVES = shard({"w": ("F32", [1], W[:4])}), shard({"w": ("F32", [1], W[4:])})
+
+
+def folder(files=HALVES, *, name=shard_name, edit_manifest=str, **members) -> dict[str, bytes]:
+    """A folder with the one weight `w` in two shards, but for what the arguments replace."""
+    named = {name(number, file): file for number, file in enumerate(files)}
+    own = {
+        "container": "ckptfmt-folder",
+        "tensors": [cut()],
+        "shards": [{"name": name, "size": len(file)} for name, file in named.items()],
+        "grids": [grid([[1, 1]], [0, 1])],
+    }
+    return {"ckptfmt.json": manifest(edit_manifest, **own | members), **named}
 
 
 def replacing(old, new):
@@ -80,7 +129,3 @@ def replacing(old, new):
         return text.replace(old, new, 1)
 
     return edit
-
-
-def _seal(text):
-    return text.replace(BLANK.encode(), digest(text).encode(), 1)

@@ -56,6 +56,9 @@ def _manifest():
         "manifest-schema.bare-large-integer": _holding(2**53),
         "manifest-schema.unknown-node": _holding(node("set", items=[])),
         "manifest-container.npz": forge(container="npz"),
+        "manifest-container.grid": forge(tensors=[tensor(grid=0)]),
+        "manifest-container.grids": forge(grids=[{"lengths": [[]], "shards": []}]),
+        "manifest-container.shards": forge(shards=[{"name": "a", "size": 0}]),
     }
 
 

@@ -15,12 +15,12 @@ from spec.cases.forge import W, entry, forge, mapping, node, replacing, tensor
 def cases() -> dict[str, tuple[bytes, Checkpoint]]:
     written = {
         "empty": Checkpoint(),
-        "example": Checkpoint(weights={"w": _floats(1, 2)}, step=7),
-        "dtypes": _dtypes(),
-        "shapes": _shapes(),
-        "training": _training(),
+        "example": Checkpoint(weights={"w": floats(1, 2)}, step=7),
+        "dtypes": dtypes(),
+        "shapes": shapes(),
+        "training": training(),
         "unbound": _unbound(),
-        "names": _names(),
+        "names": names(),
         "values": _values(),
         "records": _records(),
         "limits": _limits(),
@@ -34,11 +34,11 @@ def _saved(checkpoint):
     return file.getvalue()
 
 
-def _floats(*values):
+def floats(*values):
     return Tensor(np.array(values, np.float32))
 
 
-def _dtypes():
+def dtypes():
     samples = {
         "bool": [1, 0, 0, 1],
         "int": [1, -2, 0, -1],
@@ -54,7 +54,7 @@ def _dtypes():
     return Checkpoint(weights=weights)
 
 
-def _shapes():
+def shapes():
     return Checkpoint(
         weights={
             "scalar": np.array(3, np.int64),
@@ -66,8 +66,8 @@ def _shapes():
     )
 
 
-def _training():
-    tied = _floats(1, 2)._tagged(["parameter", "requires_grad"])
+def training():
+    tied = floats(1, 2)._tagged(["parameter", "requires_grad"])
     adamw = Optimizer(
         algorithm="adamw",
         variant={"framework": "torch"},
@@ -76,22 +76,20 @@ def _training():
             Group(["embed.weight"], {"lr": 0.001, "betas": (0.9, 0.999)}),
             Group(["head.bias"], {"lr": 0.01, "betas": (0.9, 0.999)}),
         ],
-        slots={
-            "embed.weight": {"step": 7, "exp_avg": _floats(0.5, -1), "exp_avg_sq": _floats(4, 8)}
-        },
+        slots={"embed.weight": {"step": 7, "exp_avg": floats(0.5, -1), "exp_avg_sq": floats(4, 8)}},
         roles={"exp_avg": "first_moment", "exp_avg_sq": "second_moment"},
-        shared={"loss_scale": _floats(1024)},
+        shared={"loss_scale": floats(1024)},
         binding="inferred",
     )
     ema = Optimizer(
-        algorithm="average", slots={"head.bias": {"ema": _floats(2.5)}}, roles={"ema": "average"}
+        algorithm="average", slots={"head.bias": {"ema": floats(2.5)}}, roles={"ema": "average"}
     )
     return Checkpoint(
         weights={
             "embed.weight": tied,
-            "norm.mean": _floats(0.25),
+            "norm.mean": floats(0.25),
             "head.weight": tied,
-            "head.bias": _floats(3),
+            "head.bias": floats(3),
         },
         kinds={"embed.weight": "parameter", "head.weight": "parameter", "norm.mean": "buffer"},
         optimizers={"main": adamw, "ema": ema},
@@ -106,18 +104,18 @@ def _unbound():
     sgd = Optimizer(
         algorithm="sgd",
         groups=[Group(["#0", "#1"], {"momentum": 0.9})],
-        slots={"#1": {"momentum_buffer": _floats(0.5)}},
+        slots={"#1": {"momentum_buffer": floats(0.5)}},
         roles={"momentum_buffer": "momentum"},
         binding="unbound",
     )
-    return Checkpoint(weights={"a": _floats(1), "b": _floats(2)}, optimizers={"main": sgd})
+    return Checkpoint(weights={"a": floats(1), "b": floats(2)}, optimizers={"main": sgd})
 
 
-def _names():
-    names = ["w", "optimizers/main/w/m", "__metadata__", "", 'a"\\\0\n', "größe/重み🙂"]
+def names():
+    awkward = ["w", "optimizers/main/w/m", "__metadata__", "", 'a"\\\0\n', "größe/重み🙂"]
     return Checkpoint(
-        weights={name: _floats(number) for number, name in enumerate(names)},
-        optimizers={"main": Optimizer(slots={"w": {"m": _floats(-1)}})},
+        weights={name: floats(number) for number, name in enumerate(awkward)},
+        optimizers={"main": Optimizer(slots={"w": {"m": floats(-1)}})},
     )
 
 
@@ -130,7 +128,7 @@ def _values():
             "unpaired surrogate": "a\ud800",
             "empty": [[], (), {}, "", b""],
             "keys": {1: "int", "1": "string", (1, b"2"): "tuple", None: "null", 0.5: "float"},
-            "tensor": _floats(1),
+            "tensor": floats(1),
             "arrays": [np.array([1, 2], np.uint32), np.array([1, 2], ">i2"), np.array(["ab", "c"])],
             "scalars": [np.float32(1.5), np.datetime64("2020-01-02")],
         }
@@ -165,7 +163,7 @@ def _limits():
 
 def _unusual():
     """What is legal, though the library's writer never does it."""
-    weights = {"w": _floats(1, 2)}
+    weights = {"w": floats(1, 2)}
     record = Record(Global("trainer", "Config"))
     cls = node("global", module="trainer", name="Config")
     spelt = [

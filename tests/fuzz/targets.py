@@ -7,8 +7,10 @@ import argparse
 import collections
 import contextlib
 import io
+import json
 import pickle
 import re
+import shutil
 import struct
 import tempfile
 import zipfile
@@ -21,6 +23,7 @@ from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._ops import inspect
 from ckptfmt._ops import io as files
 from ckptfmt._storage.checksums import BLANK_DIGEST, seal
+from spec.cases import forge, valid_folders
 
 SCRATCH = tempfile.TemporaryDirectory()
 # Past this, a file's own size justifies the time that it takes.
@@ -63,14 +66,19 @@ def exercise(data, back_to, **options):
             ckptfmt.save(checkpoint, io.BytesIO(), format=back_to, trust_records=True)
 
 
+def resealed(text, at):
+    return seal(text[:at] + BLANK_DIGEST.encode() + text[at + 16 :], at)
+
+
+def sealed_manifest(text):
+    start = re.match(rb'\{"ckptfmt":\d+,"checksum":"', text)
+    return resealed(text, start.end()) if start else text
+
+
 def native(data):
     """The input is a manifest, a line break, the header's other entries, one more, and the data."""
     manifest, entries, payload = [*data.split(b"\n", 2), b"", b""][:3]
-    start = re.match(rb'\{"ckptfmt":\d+,"checksum":"', manifest)
-    if start:
-        at = start.end()
-        manifest = seal(manifest[:at] + BLANK_DIGEST.encode() + manifest[at + 16 :], at)
-    quoted = manifest.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+    quoted = sealed_manifest(manifest).replace(b"\\", b"\\\\").replace(b'"', b'\\"')
     prefix = b'{"__metadata__":{"format":"pt","ckptfmt.checksum":"'
     text = prefix + b'%s","%s":"%s"}%s' % (
         BLANK_DIGEST.encode(),
@@ -87,6 +95,43 @@ def native_seeds():
         end = 8 + struct.unpack_from("<Q", data)[0]
         found = re.search(rb'manifest":"(.*?[^\\])"\}(.*)', data[8:end])
         yield b"\n".join([re.sub(rb"\\(.)", rb"\1", found[1]), found[2], data[end:]])
+
+
+def write_folder(data):
+    """The input is a manifest, and for each shard a line with its header and one with its data.
+
+    The data is in hexadecimal. In the manifest, "@0" stands for the name and size of shard 0.
+    """
+    shutil.rmtree(path := Path(SCRATCH.name, "folder"), ignore_errors=True)
+    path.mkdir()
+    manifest, *lines = data.split(b"\n")
+    for number, (header, digits) in enumerate(zip(lines[::2], lines[1::2], strict=False)):
+        payload = bytes.fromhex(b"".join(re.findall(rb"[0-9a-f]{2}", digits)).decode())
+        file = resealed((struct.pack("<Q", len(header)) + header).ljust(75), 59) + payload
+        (path / (name := forge.shard_name(number, file))).write_bytes(file)
+        listed = forge.compact({"name": name, "size": len(file)})
+        manifest = manifest.replace(b'"@%d"' % number, listed.encode())
+    (path / "ckptfmt.json").write_bytes(sealed_manifest(manifest))
+    return path
+
+
+def folder(data):
+    file = files.read(path := write_folder(data))
+    with file.checkpoint as checkpoint:
+        inspect.summary(file)
+        ckptfmt.validate(path)
+        ckptfmt.save(checkpoint, io.BytesIO())
+
+
+def folder_seeds():
+    for name, (case, _) in valid_folders.cases().items():
+        manifest, lines = json.loads(case["ckptfmt.json"]), []
+        for number, shard in enumerate(manifest.get("shards", [])):
+            file, manifest["shards"][number] = case[shard["name"]], f"@{number}"
+            end = 8 + struct.unpack_from("<Q", file)[0]
+            lines += [file[8:end].rstrip(), file[end:].hex().encode()]
+        if name != "folder-dtypes":  # It is long, and has nothing of its own to break.
+            yield b"\n".join([forge.compact(manifest).encode(), *lines])
 
 
 def torch_pickle(data):
@@ -167,6 +212,7 @@ NATIVE = saved("ckptfmt")
 # name → the function to feed, and its seeds
 TARGETS = {
     "native": (native, native_seeds),
+    "folder": (folder, folder_seeds),
     "pickle": (torch_pickle, torch_pickle_seeds),
     "onnx": (lambda data: exercise(data, "ckptfmt", format="onnx"), onnx_seeds),
     "archives": (lambda data: exercise(data, "ckptfmt"), archive_seeds),

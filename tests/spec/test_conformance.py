@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -15,6 +16,7 @@ from ckptfmt import Checkpoint, DType, Global, Group, Optimizer, Origin, Record,
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.plain import from_record
 from ckptfmt._model.tree import fill_record
+from ckptfmt._ops.per_rank import for_rank
 from spec import generate, xxh3
 from spec import minimal_reader as minimal
 from spec.cases.notation import describe
@@ -73,8 +75,11 @@ def schema_errors():
     """The number of a file's offences against the JSON Schema."""
 
     def count(path):
-        with safetensors.safe_open(path, "numpy") as file:
-            manifest = json.loads(file.metadata()["ckptfmt.manifest"])
+        if path.is_dir():
+            manifest = json.loads((path / "ckptfmt.json").read_bytes())
+        else:
+            with safetensors.safe_open(path, "numpy") as file:
+                manifest = json.loads(file.metadata()["ckptfmt.manifest"])
         return len(list(jsonschema.Draft202012Validator(SCHEMA).iter_errors(manifest)))
 
     # jsonschema takes a dozen frames for each level of a tree.
@@ -95,6 +100,10 @@ class TestValid:
         assert text(read_minimally(FILES / name)) == text(VALID[name])
 
     def test_safetensors_library(self, name):
+        if name.endswith("/"):
+            for shard in json.loads((FILES / name / "ckptfmt.json").read_bytes()).get("shards", []):
+                assert safetensors.deserialize((FILES / name / shard["name"]).read_bytes())
+            return
         found = dict(safetensors.deserialize((FILES / name).read_bytes()))
         keys = {"__metadata__": "__metadata__~2"} | ({"w": "key"} if "storage" in name else {})
         for weight in VALID[name]["weights"]:
@@ -114,7 +123,8 @@ class TestInvalid:
         is_later = rule in ("version", "features")
         kind = ckptfmt.UnsupportedError if is_later else ckptfmt.InvalidFileError
         assert (type(caught.value), caught.value.rule) == (kind, rule)
-        assert caught.value.path == str(FILES / name)
+        blamed = Path(caught.value.path)
+        assert FILES / name in (blamed, blamed.parent)
 
     def test_detection_finds_no_other_reading(self, name):
         with pytest.raises(ckptfmt.CheckpointError):
@@ -123,7 +133,9 @@ class TestInvalid:
 
     def test_validate(self, name):
         report = ckptfmt.validate(FILES / name, format="ckptfmt")
-        assert [finding.id for finding in report.findings] == [INVALID[name]]
+        found = [finding.id for finding in report.findings]
+        # A bad shard is reported for each tensor that has a piece in it.
+        assert found == [INVALID[name]] * (max(len(found), 1) if name.endswith("/") else 1)
 
     def test_minimal_reader_or_json_schema(self, name, schema_errors):
         if INVALID[name] == "manifest-schema":
@@ -148,6 +160,25 @@ def test_both_readers_cut_the_same_chunks(tmp_path, size):
     with pytest.raises(minimal.Refused, match="data-checksum"):
         minimal.read(path)
     assert [finding.id for finding in ckptfmt.validate(path).findings] == ["data-checksum"]
+
+
+def test_both_readers_cut_a_piece_into_chunks_from_its_own_start(tmp_path):
+    path, values = tmp_path / "long", np.random.default_rng(0).integers(0, 256, CHUNK + 9, "u1")
+    ckptfmt.save(Checkpoint(weights={"w": values}), path, max_shard_size=CHUNK + 1)
+    assert np.array_equal(minimal.read(path)["weights"]["w"].values, values)
+
+
+def test_each_rank_gets_the_view_that_is_described():
+    def seen(view):
+        own, main = view.checkpoint, view.checkpoint.optimizers["main"]
+        tensors = own.weights["mean"], main.slots["w"]["error"]
+        return dict(own.state), dict(main.shared), [t.numpy().tolist() for t in tensors], view.stale
+
+    with ckptfmt.load(FILES / "valid/folder-per-rank") as checkpoint:
+        views = [seen(for_rank(checkpoint, rank)) for rank in range(4)]
+    common = {"seed": 0, "log": "first"}, {"scale": 1}, [[[3, 4]], [[7, 8]]]
+    second = {"seed": 1}, {"scale": 2}, [[[5, 6]], [[9, 10]]]
+    assert views == [(*common, []), (*second, []), (*common, ["mean"]), (*common, [])]
 
 
 def test_xxh3_agrees_with_the_library():

@@ -4,14 +4,17 @@ import ast
 import json
 import re
 
+import numpy as np
 import pytest
+from xxhash import xxh3_64_hexdigest as digest
 
-from ckptfmt import DType
+from ckptfmt import DType, Tensor
 from ckptfmt._model import limits
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.roles import Role
-from ckptfmt._native import container, schema
+from ckptfmt._native import container, schema, shards
 from ckptfmt._native.packing import stand_in
+from ckptfmt._ops.reset.planning import tensor_digest
 from spec import generate, minimal_reader
 
 SPEC = generate.FOLDER
@@ -55,7 +58,9 @@ def test_each_must_is_a_rule():
 
 
 def test_the_reading_procedure_checks_every_rule():
-    steps = section("Reading a file").strip().partition("\n\n")[0]
+    steps = "".join(
+        section(f"Reading a {what}").strip().partition("\n\n")[0] for what in ("file", "folder")
+    )
     assert set(re.findall(r"`([a-z-]+)`", steps)) - {"requires", "tensors"} == set(RULES)
 
 
@@ -79,7 +84,11 @@ def test_limits():
         return int(base) ** int(power or 1)
 
     assert {what: number(limit) for what, limit in table("Limits")} == {
-        "bytes of the header": limits.HEADER_BYTES,
+        "bytes of the header of a file or a shard": limits.HEADER_BYTES,
+        "bytes of a folder's manifest": limits.MANIFEST_BYTES,
+        "characters of a shard's label": max(
+            n for n in range(100) if shards.NAME.fullmatch(f"shard-{'1' * n}-{'0' * 16}.ckptfmt")
+        ),
         "dimensions of a tensor": limits.RANK,
         "elements of a tensor": limits.ELEMENTS,
         "counts": limits.COUNTER,
@@ -102,6 +111,8 @@ def members(definition):
         ("Weights", "WeightEntry"),
         ("Optimizers", "OptimizerEntry"),
         ("Records", "RecordNode"),
+        ("Shards", "ShardEntry"),
+        ("Grids", "GridEntry"),
     ],
 )
 def test_members(title, definition):
@@ -121,10 +132,27 @@ def test_node_types():
 def test_the_example_runs_and_shows_its_own_manifest(monkeypatch):
     monkeypatch.chdir(SPEC)
     blocks = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", TEXT)
-    assert [language for language, _ in blocks] == ["json", "python", "python"]
+    assert [language for language, _ in blocks] == ["json", "python", "python", "json", "json"]
     names = {}
     exec(blocks[1][1] + blocks[2][1], names)
     assert names["text"].decode() == blocks[0][1].replace("\n", "")
+
+
+def test_the_folder_example_shows_its_own_manifest_and_header():
+    manifest, header = re.findall(r"(?ms)^```json\n(.*?)^```", section("Reading a folder"))
+    files = sorted((SPEC / "conformance/valid/folder-example").iterdir())
+    assert files[0].read_text() == manifest.replace("\n", "")
+    assert files[1].read_bytes()[8:-8].decode().rstrip() == header.replace("\n", "")
+
+
+def test_the_tensor_digest_is_as_described():
+    text, stated = re.findall(r"`([^`]*)`", section("Per-rank state"))[-2:]
+    assert digest(text.encode()) == stated == tensor_digest(Tensor(np.array([[1, 2]], "f4")))
+
+    data = bytes(CHUNK) + b"\1"
+    text = f"uint8[{len(data)}]{digest(data[:CHUNK])}{digest(data[CHUNK:])}"
+    assert tensor_digest(Tensor(np.frombuffer(data, "u1"))) == digest(text.encode())
+    assert tensor_digest(Tensor(np.array(True))) == digest(f"bool[]{digest(data[-1:])}".encode())
 
 
 def test_generated_files_are_current():
@@ -133,7 +161,7 @@ def test_generated_files_are_current():
     committed = {
         path.relative_to(SPEC).as_posix(): path.read_bytes()
         for path in paths
-        if path.name != "README.md"
+        if path.is_file() and path.name != "README.md"
     }
     differing = {name for name, _ in generated.items() ^ committed.items()}
     assert not differing, "run `make spec`"
