@@ -273,6 +273,8 @@ ckptfmt.Manager(sys.argv[1], background=True).save(ckptfmt.Checkpoint(weights=we
 def test_a_background_save_finishes_while_python_exits(s3, monkeypatch):
     # A name, unlike an address, is looked up in a thread pool, and those refuse work at exit.
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{s3.proxy.port}")
+    connector = {"use_dns_cache": False, "force_close": True, "keepalive_timeout": None}
+    monkeypatch.setenv("FSSPEC_S3", json.dumps({"config_kwargs": {"connector_args": connector}}))
     done = subprocess.run(
         [sys.executable, "-c", LAST_SAVE, s3.url], capture_output=True, timeout=60
     )

@@ -88,7 +88,8 @@ def facts_from(info: Mapping[str, Any]) -> Facts:
     version = next((info[key] for key in _VERSIONS if info.get(key)), None)
     if isinstance(version, datetime):  # A listing may give the same time as a number.
         version = version.timestamp()
-    return Facts(False, int(info["size"]), (info["size"], version))
+    # FTP's times are whole seconds, but its "unique" changes when a file is renamed over another.
+    return Facts(False, int(info["size"]), (info["size"], version, info.get("unique")))
 
 
 def require_file(facts: Facts) -> Facts:

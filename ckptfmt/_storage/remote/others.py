@@ -43,6 +43,7 @@ class Other(Driver):
 
     def remove(self, url: str) -> None:
         with self._turn:
+            require_file(self.facts(url))  # FTP has no error of its own for a missing file.
             super().remove(url)
 
     def remove_folder(self, url: str) -> None:
