@@ -209,10 +209,14 @@ class Tiled(Blob):
 
 
 class Part(Blob):
-    """The bytes of a tensor of which this process has only one box."""
+    """The bytes of a tensor of which this process has only one box.
 
-    def __init__(self, size: int, box: Box, local: Blob) -> None:
-        self.size, self.box, self.local = size, box, local
+    Attributes:
+        is_unique: False if some processes hold none of it, and so may have another of its name.
+    """
+
+    def __init__(self, size: int, box: Box, local: Blob, *, is_unique: bool) -> None:
+        self.size, self.box, self.local, self.is_unique = size, box, local, is_unique
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if self.local.size != self.size:

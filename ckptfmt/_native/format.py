@@ -9,6 +9,7 @@ from ckptfmt._storage.format import Format
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import store_for
+from ckptfmt._storage.temporary import is_draft
 
 
 def _detect(source: Source) -> bool:
@@ -49,7 +50,8 @@ def _stays_a_folder(output: Output) -> bool:
         return True
     store = store_for(path)
     found = store.facts(path)
-    return bool(found and found.is_folder and folder_reader.is_folder(list(store.listing(path))))
+    names = list(store.listing(path)) if found and found.is_folder else []
+    return folder_reader.is_folder(names) or any(is_draft(own, shards.DRAFTS) for own in names)
 
 
 FORMAT = Format(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError
@@ -20,8 +20,8 @@ class Ranks:
         """Each rank's value, on every rank."""
         return [value]
 
-    def aside(self) -> "Ranks":
-        """The same processes, on a channel that another thread may use during training."""
+    def aside(self, owner: object) -> "Ranks":
+        """The same processes, on a channel that is for the owner's background thread alone."""
         return self
 
     def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None) -> None:
@@ -29,30 +29,30 @@ class Ranks:
         io.save(checkpoint, path, format="ckptfmt", fsync=fsync, max_shard_size=shard)
 
     @contextmanager
-    def together(self) -> Iterator[Callable[[], None]]:
+    def together(self) -> Iterator[Callable[..., list[Any]]]:
         """A block that fails on every rank if it fails on one.
 
-        It yields a function that waits for all to get that far, and raises if one didn't.
+        It yields a function that waits for all to get that far, and raises if one didn't. It may
+        be given a value, and returns each rank's.
         """
         is_settled = False
 
-        def agree(own: BaseException | None = None) -> None:
+        def agree(value: Any = None, own: BaseException | None = None) -> list[Any]:
             nonlocal is_settled
             is_settled = True
-            failures = self.gather(None if own is None else account_of(own))
-            for rank, failure in enumerate(failures):
-                if failure is not None:
-                    # All raise the same kind of error, so that all go the same way afterwards.
-                    if rank != self.rank and isinstance(own, Exception | None):
-                        raise failure_on(rank, *failure)
-                    return
+            heard = self.gather((value, None if own is None else account_of(own)))
+            failed = [(rank, failure) for rank, (_, failure) in enumerate(heard) if failure]
+            # All raise the same kind of error, so that all go the same way afterwards.
+            if failed and failed[0][0] != self.rank and isinstance(own, Exception | None):
+                raise failure_on(failed[0][0], *failed[0][1])
             is_settled = False
+            return [value for value, _ in heard]
 
         try:
             yield agree
         except BaseException as error:
             if not is_settled:
-                agree(error)
+                agree(own=error)
             raise
         agree()
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -47,6 +48,7 @@ class Output:
             self.path = None
         self._main: TemporaryFile | None = None
         self._staged: Staged | None = None
+        self._is_in_folder = False
         self._side_files: set[str] = set()
         self._superseded: set[str] = set()
         # The side files that the old output lacks.
@@ -70,7 +72,7 @@ class Output:
         if found is not None and not found.is_folder:
             folder = self._stage(lambda name: False, replaces_file=True).path
         self._resources.enter_context(self._destination.holding(folder))
-        self.path = os.path.join(folder, member)
+        self.path, self._is_in_folder = os.path.join(folder, member), True
 
     def as_folder(self, owns: Callable[[str], bool]) -> None:
         """Make the output a folder of `member`s, which replaces an old one whole.
@@ -139,7 +141,11 @@ class Output:
     def _target(self) -> str:
         # A link stays a link, unless there are side files, which must lie beside it.
         path = self.path or ""
-        return path if self._side_files else self._destination.resolve(path)
+        return path if self._has_side_files() else self._destination.resolve(path)
+
+    def _has_side_files(self) -> bool:
+        # In a folder, other processes may have written them all.
+        return self._is_in_folder or bool(self._side_files)
 
     def _draft(self, path: str) -> TemporaryFile:
         file = self._destination.draft(path, self.options.progress)
@@ -161,7 +167,7 @@ class Output:
 
     def _commit_main(self, main: TemporaryFile) -> None:
         target = self._target()
-        if self._side_files:
+        if self._has_side_files():
             self._destination.sync(os.path.dirname(target))
         # An upload may have arrived though it seems to fail, and an interrupt may follow a rename.
         added, self._added = self._added, []
@@ -210,7 +216,12 @@ def _destination(location: Location, options: WriteOptions) -> destinations.Dest
 
 
 def _is_device(path: str) -> bool:
-    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+    """Any doubt is an error, since a device is overwritten in place."""
+    try:
+        mode = stat.S_IFREG if is_url(path) else os.stat(path).st_mode
+    except FileNotFoundError:
+        return False
+    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
 def _remove(paths: Iterable[str]) -> None:

@@ -89,10 +89,14 @@ class TemporaryFile:
         self.descriptor = -1
 
 
+def is_draft(name: str, targets: re.Pattern[str]) -> bool:
+    return bool((found := _NAME.fullmatch(name)) and targets.fullmatch(found["target"]))
+
+
 def remove_abandoned(folder: str, targets: re.Pattern[str]) -> None:
     """Delete what killed writers left of files whose names match."""
     for name in os.listdir(folder):
-        if (found := _NAME.fullmatch(name)) and targets.fullmatch(found["target"]):
+        if is_draft(name, targets):
             path = os.path.join(folder, name)
             with suppress(OSError), open(path, "r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

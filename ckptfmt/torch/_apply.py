@@ -40,7 +40,7 @@ def apply(
     states: Mapping[str, Any],
     gradients: Mapping[str, Any],
     global_rng: Mapping[str, Any] | None,
-    agree: Callable[[], None] = lambda: None,
+    agree: Callable[[], object] = lambda: None,
 ) -> None:
     """Turn `current`, a view of the run, into `result`.
 

@@ -73,7 +73,7 @@ def save(
         process_group: the ranks that save together, if they are not the model's own.
         objects: anything with a `state_dict`, random generators, data loaders, and plain values.
     """
-    ranks = ranks_of([model, *objects.values()], process_group)
+    ranks = ranks_of([model, *objects.values()], optimizer, process_group)
     with ranks.together():
         view = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
     save_to(destination, view, format, fsync, max_shard_size, ranks)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ckptfmt._model.errors import RefusedError, UsageError, warn
 from ckptfmt.torch import _rng
@@ -113,6 +113,10 @@ class ResumableLoader(Generic[Batch]):
     def _set_generators(self, state: Mapping[str, Any]) -> None:
         _rng.set_global_state(state["global"])
         set_generator_states(self.loader, state)
+
+
+def is_loader(value: Any) -> bool:
+    return isinstance(value, DataLoader | ResumableLoader)
 
 
 class _OrderWatch:

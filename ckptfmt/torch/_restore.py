@@ -5,7 +5,7 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import warn
 from ckptfmt._ops import io
-from ckptfmt._ops.live.arguments import optimizers_and_policy
+from ckptfmt._ops.live.arguments import named_optimizers, optimizers_and_policy
 from ckptfmt._ops.live.generators import GLOBAL_RNG
 from ckptfmt._ops.live.restoring import (
     NO_RANDOM_STATE,
@@ -20,10 +20,10 @@ from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap
 from ckptfmt._ops.rules.files import RulesLike
 from ckptfmt._storage.files import Location
-from ckptfmt.torch import _old_files
+from ckptfmt.torch import _old_files, _sharding
 from ckptfmt.torch._apply import apply
 from ckptfmt.torch._distributed.group import ranks_of
-from ckptfmt.torch._distributed.resizing import share_of
+from ckptfmt.torch._distributed.resizing import excuse_others_tensors, share_of
 from ckptfmt.torch._fresh import with_initial_slots
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._state import SavedState
@@ -64,17 +64,18 @@ def restore(
         process_group: as for `save`. Each rank reads its own part, and all succeed or none.
     """
     optimizers, optimizer = optimizers_and_policy(optimizers, optimizer)
-    policy = restore_policy(
-        optimizer=optimizer,
-        extra=extra,
-        missing=missing,
-        map=map,
-        rules=rules,
-        hyperparameters=hyperparameters,
-    )
+    ranks = ranks_of([model, *objects.values()], optimizers, process_group)
+    with ranks.together():
+        policy = restore_policy(
+            optimizer=optimizer,
+            extra=extra,
+            missing=missing,
+            map=map,
+            rules=rules,
+            hyperparameters=hyperparameters,
+        )
     if global_rng is None:
         global_rng = policy.optimizer == "carry"
-    ranks = ranks_of([model, *objects.values()], process_group)
     with (
         opened(source, verify=verify, assume=assume, ranks=ranks) as (saved, notes),
         ranks.together() as agree,
@@ -93,14 +94,19 @@ def restore(
         (report.warnings if resumes else report.notes).extend(share.warnings)
         if policy.optimizer == "fresh":
             result = with_initial_slots(run, current, result, report)
-        state = SavedState(run, current, saved, policy, report)
+        state = SavedState(run, current, saved, policy, report, keeps_loaders=share.is_resized)
         states, gradients = state.by_keyword(), state.gradients()
+        excuse_others_tensors(report, agree({item.name for item in report.extra}))
         require_success(report)
         generators = state.take(GLOBAL_RNG) if GLOBAL_RNG in saved.state else None
         if generators is None and global_rng:
             report.notes.append(NO_RANDOM_STATE)
         rest = state.rest()
         apply(run, current, result, states, gradients, generators if global_rng else None, agree)
+    for live in named_optimizers(optimizers).values():
+        _sharding.share_settings(live)
+    for module, _ in run.modules.values() if policy.optimizer != "ignore" else ():
+        _sharding.drop_hidden_gradients(module.live)
     for message in report.warnings:
         warn(message)
     return Restored(saved.step, saved.epoch, rest, report)

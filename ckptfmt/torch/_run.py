@@ -13,7 +13,7 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role, is_average_name, role_of
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._ops.live.arguments import named_optimizers
-from ckptfmt.torch import _tensors, _wrappers
+from ckptfmt.torch import _sharding, _tensors, _wrappers
 from ckptfmt.torch._modules import LiveModule
 from ckptfmt.torch._naming import find_masters, settle_ties
 from ckptfmt.torch._optimizers import LiveOptimizer, Parameter
@@ -193,4 +193,4 @@ def _named_optimizers(given: Any) -> dict[str, Any]:
     for optimizer in named.values():
         if not is_optimizer(optimizer):
             raise UsageError(f"a {type(optimizer).__name__} is no optimizer; pass it by keyword")
-    return named
+    return {name: _sharding.own_partition(optimizer) for name, optimizer in named.items()}

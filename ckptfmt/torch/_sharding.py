@@ -1,6 +1,7 @@
 """DTensors, of which each rank holds one box. Nothing here talks to another rank."""
 
 import sys
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -14,6 +15,10 @@ def is_sharded(value: Any) -> bool:
     # The module is slow to import, and is there already if any of its tensors is.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_on_every_rank(live: Any) -> bool:
+    return bool(live.device_mesh.size() == torch.distributed.get_world_size())
 
 
 def local(live: Any) -> torch.Tensor:
@@ -57,17 +62,49 @@ def empty_like(template: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> tor
     return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """Its parameters may not show it, for they are whole after a forward pass."""
+    return hasattr(module, "_get_fsdp_state")
+
+
 def check_no_hidden_gradients(module: torch.nn.Module) -> None:
-    """FSDP keeps to itself the gradients that it has been told not to reduce yet."""
-    states = (own._get_fsdp_state() for own in module.modules() if hasattr(own, "_get_fsdp_state"))  # type: ignore[operator]
-    for state in states:
+    if any(_hidden_gradients(module)):
+        raise UnsupportedError(
+            "FSDP holds gradients that it has not reduced; save after a backward pass with "
+            "gradient sync on, or pass gradients=False to leave them out"
+        )
+
+
+def drop_hidden_gradients(module: torch.nn.Module) -> None:
+    for holder, attribute in _hidden_gradients(module):
+        setattr(holder, attribute, None)
+
+
+def _hidden_gradients(module: Any) -> Iterator[tuple[Any, str]]:
+    """Where FSDP keeps the gradients that it has been told not to reduce yet."""
+    for state in (own._get_fsdp_state() for own in module.modules() if is_under_fsdp(own)):
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            held = [getattr(group, "_partial_reduce_output", None)]
+            places = [(group, "_partial_reduce_output")]
             for parameter in getattr(group, "fsdp_params", ()):
                 whole = getattr(parameter, "_unsharded_param", None)
-                held += [parameter.unsharded_accumulated_grad, getattr(whole, "grad", None)]
-            if any(gradient is not None for gradient in held):
-                raise UnsupportedError(
-                    "FSDP holds gradients that it has not reduced; save after a backward pass "
-                    "with gradient sync on, or pass gradients=False to leave them out"
-                )
+                places += [(parameter, "unsharded_accumulated_grad"), (whole, "grad")]
+            yield from (own for own in places if getattr(*own, None) is not None)
+
+
+def is_partitioned(optimizer: Any) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer, of which each rank has some parameters' slots."""
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
+def own_partition(optimizer: Any) -> Any:
+    """This rank's optimizer, with the settings that a scheduler has given to the whole."""
+    if not is_partitioned(optimizer):
+        return optimizer
+    optimizer._sync_param_groups(optimizer.param_groups, optimizer.optim.param_groups)
+    return optimizer.optim
+
+
+def share_settings(optimizer: Any) -> None:
+    """Give the whole the settings that were restored into this rank's optimizer."""
+    if is_partitioned(optimizer):
+        optimizer._sync_param_groups(optimizer.optim.param_groups, optimizer.param_groups)

@@ -15,6 +15,7 @@ from ckptfmt._ops.rules import engine
 from ckptfmt.torch import _gradients, _objects, _old_files, _schedulers, _tensors, _wrappers
 from ckptfmt.torch._capture import ORIGIN
 from ckptfmt.torch._filling import can_fill
+from ckptfmt.torch._loader import is_loader
 from ckptfmt.torch._run import Run
 
 # How many models an AveragedModel has averaged.
@@ -25,8 +26,16 @@ class SavedState:
     """Hands out each entry once, and writes what is lacking into the report."""
 
     def __init__(
-        self, run: Run, current: Checkpoint, saved: Checkpoint, policy: Policy, report: ResetReport
+        self,
+        run: Run,
+        current: Checkpoint,
+        saved: Checkpoint,
+        policy: Policy,
+        report: ResetReport,
+        *,
+        keeps_loaders: bool,
     ) -> None:
+        self._keeps_loaders = keeps_loaders
         self._run, self._current, self._saved = run, current, saved
         self._policy, self._report = policy, report
         self._left = dict(saved.state)
@@ -105,6 +114,8 @@ class SavedState:
             )
 
     def _adapted(self, keyword: str, value: Any, state: Any) -> Any:
+        if self._keeps_loaders and is_loader(value):
+            return _objects.state_of(value)
         optimizers = self._run.optimizers
         name = next((n for n in optimizers if _schedulers.drives(value, optimizers[n].live)), None)
         if self._policy.keep_hyperparameters and (name or _wrappers.is_optimizer(value)):

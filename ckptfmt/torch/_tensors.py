@@ -67,7 +67,12 @@ def _part(live: torch.Tensor, name: str) -> Tensor:
     box, own = _sharding.box_of(live, repr(name)), lazy(_sharding.local(live), name)
     if own.dtype.bits < 8:
         raise UnsupportedError(f"{name!r} is sharded, and {own.dtype} can be stored only whole")
-    part = Part(own.dtype.nbytes(tuple(live.shape)), box, own._blob)
+    part = Part(
+        own.dtype.nbytes(tuple(live.shape)),
+        box,
+        own._blob,
+        is_unique=_sharding.is_on_every_rank(live),
+    )
     return Tensor._lazy(own.dtype, tuple(live.shape), part)
 
 

@@ -46,5 +46,5 @@ def _run(rank, size, folder, function, arguments):
         return
     try:
         dist.barrier()
-    except RuntimeError:  # Another rank has died, perhaps on purpose.
+    except (RuntimeError, ValueError):  # A test may kill a rank, or destroy the group.
         return

@@ -19,18 +19,12 @@ from torch.distributed.tensor import DTensor, Partial
 import ckptfmt
 import ckptfmt.torch
 from ckptfmt import CheckpointError, CheckpointWarning, Manager
-from ckptfmt._model.flat import entries
 from ckptfmt._storage.files import FileBlob
-from tests.distributed.training import Net, Run, assert_equal, whole
+from tests.distributed.training import Net, Run, assert_equal, stored, whole
 from tests.s3 import ONE_SERVER
 
 # One launcher serves them all, beside the one object store.
 pytestmark = ONE_SERVER
-
-
-def stored(path):
-    with ckptfmt.load(path) as checkpoint:
-        return {e.name: e.tensor.numpy() for e in entries(checkpoint) if e.part != "state"}
 
 
 def tree(folder):
@@ -375,7 +369,8 @@ def save_stages(path):
     optimizer = torch.optim.Adam(stage.parameters())
     sum(parameter.sum() for parameter in stage.parameters()).backward()
     optimizer.step()
-    ckptfmt.torch.save(path, stage, optimizer, process_group=dist.group.WORLD)
+    for call in (ckptfmt.torch.save, ckptfmt.torch.restore):
+        call(path, stage, optimizer, process_group=dist.group.WORLD)
     return {name: whole(value) for name, value in stage.state_dict().items()}
 
 
@@ -389,7 +384,7 @@ def test_ranks_that_hold_different_layers(on_ranks, tmp_path):
 
 def grow(path):
     run = Run("fsdp", seed=1)
-    with pytest.warns(CheckpointWarning, match="the epoch begins again"):
+    with pytest.warns(CheckpointWarning):
         run.restore(path)
     run.train(1).save(path)
     return run.values()

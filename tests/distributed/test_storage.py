@@ -12,8 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 import ckptfmt
 from ckptfmt.torch import StorageReader, StorageWriter
-from tests.distributed.test_runs import stored
-from tests.distributed.training import Run, assert_equal
+from tests.distributed.training import Run, assert_equal, stored
 from tests.s3 import ONE_SERVER
 
 pytestmark = [ONE_SERVER, pytest.mark.filterwarnings("ignore:torch.distributed is")]

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ckptfmt.torch
+from ckptfmt._model.flat import entries
 
 
 class Net(nn.Module):
@@ -88,6 +89,11 @@ class Run:
             for slot, value in self.optimizer.state.get(parameter, {}).items():
                 found[f"optimizers/main/{name}/{slot}"] = value
         return {name: whole(value) for name, value in found.items()}
+
+
+def stored(path):
+    with ckptfmt.load(path) as checkpoint:
+        return {e.name: e.tensor.numpy() for e in entries(checkpoint) if e.part != "state"}
 
 
 def whole(value):

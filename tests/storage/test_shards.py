@@ -1,11 +1,13 @@
 """The folder form of the native format."""
 
+import errno
 import json
 import multiprocessing
 import os
 import resource
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -240,3 +242,27 @@ def test_a_folder_of_saves_is_not_taken_for_its_one_single_file(tmp_path):
     Manager(tmp_path, max_shard_size=100).save(at(2))
     with pytest.raises(ckptfmt.UnsupportedError, match="several checkpoints"):
         ckptfmt.load(tmp_path)
+
+
+def test_a_manager_prunes_a_link_and_not_what_it_leads_to(tmp_path):
+    old, new = Manager(tmp_path / "old", max_shard_size=100), Manager(tmp_path, keep_last=1)
+    new.path(1).symlink_to(old.save(at(1)))
+    new.save(at(2))
+    assert (new.steps(), old.load().step) == ([2], 1)
+
+
+def test_a_file_that_cant_be_examined_is_not_taken_for_a_device(tmp_path):
+    ckptfmt.save(at(1), path := tmp_path / "run")
+    real = os.stat
+    for failing in range(1, 8):
+        calls = iter(range(1, 1000))
+
+        def stat(*arguments, calls=calls, failing=failing, **options):
+            if next(calls) == failing:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return real(*arguments, **options)
+
+        with pytest.MonkeyPatch.context() as patch, suppress(ckptfmt.StorageError):
+            patch.setattr(os, "stat", stat)
+            ckptfmt.save(at(1), path, max_shard_size=100)
+        assert ckptfmt.diff(path, at(1)).equal

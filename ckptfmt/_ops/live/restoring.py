@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UsageError
+from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._ops import io
 from ckptfmt._ops.manager.folder import Manager
 from ckptfmt._ops.ranks import ALONE, Ranks
@@ -69,6 +69,11 @@ def opened(
     with ExitStack() as stack:
         if isinstance(source, Manager):
             source = stack.enter_context(source._load(ranks))
-        with ranks.together():
-            found = stack.enter_context(io.opened(source, verify=verify, assume=assume))
-        yield found
+        with ranks.together() as agree:
+            saved, notes = stack.enter_context(io.opened(source, verify=verify, assume=assume))
+            if len(steps := dict.fromkeys(agree(saved.step))) > 1:
+                raise RefusedError(
+                    f"the ranks have opened different checkpoints, of the steps {list(steps)}. "
+                    "Nothing was changed."
+                )
+        yield saved, notes

@@ -18,19 +18,32 @@ def save_to(
     max_shard_size: Size | None = None,
     ranks: Ranks = ALONE,
 ) -> None:
+    with ranks.together():
+        shard = in_bytes(max_shard_size)
+        _check(destination, format, fsync, shard, ranks)
+    if isinstance(destination, Manager):
+        destination._save(checkpoint, ranks)
+    elif ranks is ALONE:
+        io.save(checkpoint, destination, format=format, fsync=fsync, max_shard_size=shard)
+    else:
+        ranks.write(checkpoint, path_of(destination) or "", fsync=fsync, shard=shard)
+
+
+def _check(
+    destination: Location | Manager,
+    format: str | None,
+    fsync: bool,
+    shard: int | None,
+    ranks: Ranks,
+) -> None:
     if isinstance(destination, Manager):
         if format is not None or not fsync:
             raise UsageError("a Manager always saves durably, in the native format")
-        if max_shard_size is not None:
+        if shard is not None:
             raise UsageError("a Manager has a max_shard_size of its own")
-        destination._save(checkpoint, ranks)
-    elif ranks is ALONE:
-        io.save(checkpoint, destination, format=format, fsync=fsync, max_shard_size=max_shard_size)
-    else:
-        with ranks.together():
-            path = path_of(destination)
-            if path is None or registry.for_output(destination, format) is not NATIVE:
-                raise UsageError(
-                    "several ranks save to a path, in the native format; convert that afterwards"
-                )
-        ranks.write(checkpoint, path, fsync=fsync, shard=in_bytes(max_shard_size))
+    elif ranks is not ALONE and (
+        path_of(destination) is None or registry.for_output(destination, format) is not NATIVE
+    ):
+        raise UsageError(
+            "several ranks save to a path, in the native format; convert that afterwards"
+        )

@@ -119,15 +119,15 @@ class Manager:
         if self._snapshots is None:
             self._write(checkpoint, step, ranks)
         else:
-            aside = ranks.aside()
+            aside = ranks.aside(self)
             self._background.start(lambda: self._write(checkpoint, step, aside))
         return self.path(step)
 
     def _load(self, ranks: Ranks) -> Checkpoint:
-        with ranks.together():
+        with ranks.together() as agree:
             self.wait()
-            saves = self._saves.committed() if ranks.rank == 0 else []
-        return self._first_sound(reversed(ranks.gather(saves)[0]), "save", ranks)
+            saves = agree(self._saves.committed() if ranks.rank == 0 else None)[0]
+        return self._first_sound(reversed(saves), "save", ranks)
 
     def _warn_of_surprises(self, step: int, score: float | None) -> None:
         scores, metric, folder = self._usable(), self._retention.metric, self._saves.name

@@ -41,7 +41,8 @@ class Saves:
             if not is_url(self.folder):
                 make_folders(self.folder)
                 remove_abandoned(self.folder, _NAME)
-            for step in (save.step for save in saves if save.stamp is None):
+            unfinished = (save.step for save in saves if save.stamp is None)
+            for step in (own for own in unfinished if not os.path.islink(self.path(own))):
                 with suppress(FileNotFoundError), try_lock(self.path(step)) as is_free:
                     # Where no lock tells, only a later save shows that this one was given up.
                     if is_free or (is_free is None and step < newest):
@@ -51,7 +52,8 @@ class Saves:
         path = self.path(step)
         with accessing(self.name, "manage the folder"):
             found = store_for(path).facts(path)
-            if found is not None and found.is_folder:
+            # What a link leads to is not ours.
+            if found is not None and found.is_folder and not os.path.islink(path):
                 folder_writer.remove(path)
             else:
                 store_for(path).remove(path)

@@ -58,5 +58,5 @@ def _held(tensor: Tensor) -> Tensor:
 
 def _with_data(tensor: Tensor, data: Blob) -> Tensor:
     blob = tensor._blob
-    own = Part(blob.size, blob.box, data) if type(blob) is Part else data
+    own = Part(blob.size, blob.box, data, is_unique=blob.is_unique) if type(blob) is Part else data
     return Tensor._lazy(tensor.dtype, tensor.shape, own)

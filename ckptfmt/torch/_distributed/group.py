@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, UnsupportedError, warn
+from ckptfmt._ops.live.arguments import named_optimizers
 from ckptfmt._ops.ranks import ALONE, Ranks
-from ckptfmt.torch._sharding import is_sharded
+from ckptfmt.torch._sharding import is_partitioned, is_sharded, is_under_fsdp
 
 T = TypeVar("T")
 
@@ -21,12 +22,12 @@ _WAITING = (
     "still waiting for the other ranks. Every rank must call save or restore; to do so on one "
     "alone, pass the module that DistributedDataParallel wraps"
 )
-_ASIDES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_ASIDES: WeakKeyDictionary[object, dict[Any, "Group"]] = WeakKeyDictionary()
 
 
 class Group(Ranks):
     def __init__(self, group: Any) -> None:
-        self._group, self._has_met = group, False
+        self.group, self._has_met = group, False
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
     def gather(self, value: T) -> list[T]:
@@ -35,7 +36,7 @@ class Group(Ranks):
         if not self._has_met:
             reminder.start()
         try:
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self.group)
         except RuntimeError as error:
             raise lost_contact(error) from error
         finally:
@@ -43,29 +44,30 @@ class Group(Ranks):
         self._has_met = True
         return values
 
-    def aside(self) -> "Group":
-        if self._group not in _ASIDES:
-            _ASIDES[self._group] = dist.new_group(
-                dist.get_process_group_ranks(self._group),
+    def aside(self, owner: object) -> "Group":
+        asides = _ASIDES.setdefault(owner, {})
+        if self.group not in asides:
+            new = dist.new_group(
+                dist.get_process_group_ranks(self.group),
                 backend="gloo",
                 use_local_synchronization=self.size < dist.get_world_size(),
             )
-        aside = Group(_ASIDES[self._group])
-        aside._has_met = True
-        return aside
+            asides[self.group] = Group(new)
+            asides[self.group]._has_met = True
+        return asides[self.group]
 
     def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None) -> None:
         from ckptfmt.torch._distributed.views import save_view
 
-        save_view(checkpoint, path, self._group, fsync=fsync, max_shard_size=shard)
+        save_view(checkpoint, path, self, fsync=fsync, max_shard_size=shard)
 
 
 def lost_contact(error: Exception) -> CheckpointError:
     return CheckpointError(f"another rank has stopped, or can't be reached: {error}")
 
 
-def ranks_of(values: Iterable[Any], process_group: Any) -> Ranks:
-    """Those that hold these models and objects between them."""
+def ranks_of(values: Iterable[Any], optimizers: Any, process_group: Any) -> Ranks:
+    """Those that hold these models, objects and optimizers between them."""
     if not (dist.is_available() and dist.is_initialized()):
         return ALONE
     modules = [inner for module in _modules(values) for inner in module.modules()]
@@ -73,12 +75,14 @@ def ranks_of(values: Iterable[Any], process_group: Any) -> Ranks:
         raise UnsupportedError("FullyShardedDataParallel is not supported; use fully_shard")
     if process_group is not None:
         return Group(process_group)
-    if any(is_sharded(p) for module in modules for p in module._parameters.values()):
+    parameters = (own for module in modules for own in module._parameters.values())
+    if any(map(is_under_fsdp, modules)) or any(map(is_sharded, parameters)):
         return Group(dist.group.WORLD)
-    wrapper = next((own for own in modules if isinstance(own, DistributedDataParallel)), None)
-    if wrapper is None or dist.get_world_size(wrapper.process_group) == 1:
+    wrappers = [own for own in modules if isinstance(own, DistributedDataParallel)]
+    wrappers += filter(is_partitioned, named_optimizers(optimizers).values())
+    if not wrappers or dist.get_world_size(wrappers[0].process_group) == 1:
         return ALONE
-    return Group(wrapper.process_group)
+    return Group(wrappers[0].process_group)
 
 
 def place_of(ranks: Ranks) -> tuple[int, int]:

@@ -16,11 +16,12 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, UnsupportedError, some
 from ckptfmt._model.flat import entries
-from ckptfmt._model.pieces import Box, Grid
+from ckptfmt._model.pieces import Box, Grid, Part
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.folder_writer import Written
 from ckptfmt._native.packing import stand_in
+from ckptfmt._ops.reset.planning import tensor_digest
 
 
 class Reference(NamedTuple):
@@ -29,6 +30,7 @@ class Reference(NamedTuple):
     Attributes:
         digest: of this rank's values, unless it is sharded.
         content: the values themselves, for a small tensor that may differ between ranks.
+        piece: this rank's box and its digest, if other ranks may have another tensor of this name.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Reference(NamedTuple):
     digest: str | None
     content: bytes | None = None
     tags: tuple[str, ...] = ()
+    piece: tuple[Box, str] | None = None
 
 
 class Placed(NamedTuple):
@@ -52,7 +55,11 @@ class Placed(NamedTuple):
 def outline(value: Any, refer: Callable[[Tensor], Reference]) -> bytes:
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            return tuple(refer(value)._replace(tags=value._tags)) if type(value) is Tensor else None
+            return (
+                tuple(refer(value)._replace(tags=value._tags, piece=_piece_of(value)))
+                if type(value) is Tensor
+                else None
+            )
 
         def reducer_override(self, value: Any) -> Any:
             return (
@@ -61,6 +68,13 @@ def outline(value: Any, refer: Callable[[Tensor], Reference]) -> bytes:
 
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def _piece_of(tensor: Tensor) -> tuple[Box, str] | None:
+    blob = tensor._blob
+    if type(blob) is not Part or blob.is_unique or not blob.local.size:
+        return None
+    return blob.box, tensor_digest(Tensor._lazy(tensor.dtype, blob.box.shape, blob.local))
 
 
 def _read_only(mapping: dict[Any, Any]) -> Any:
@@ -75,6 +89,7 @@ class Assembly:
         for piece in placed:
             self._placed[piece.name].append(piece)
         self._tensors: dict[tuple[str, str | None], Tensor] = {}
+        self._pieces: dict[tuple[str, Box], str] = {}
         self._digests: dict[object, str | None] = {}
 
     def read(self, outline: bytes) -> Any:
@@ -100,7 +115,13 @@ class Assembly:
             raise UnsupportedError(f"{some(odd)} can't be stored as the ranks hold them")
 
     def _tensor(self, reference: Reference) -> Tensor:
-        name, dtype, shape, digest, content, tags = reference
+        name, dtype, shape, digest, content, tags, piece = reference
+        if piece is not None and self._pieces.setdefault((name, piece[0]), piece[1]) != piece[1]:
+            raise RefusedError(
+                f"{name!r} has other values on one device mesh than on another. Give different "
+                "layers different names, or save each model with its own process_group and path. "
+                "Nothing was saved."
+            )
         if (name, digest) not in self._tensors:
             pieces = self._placed.get(name, [])
             if pieces and pieces[0].digest == digest:

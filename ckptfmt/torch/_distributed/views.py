@@ -1,7 +1,6 @@
 """Saving each rank's view of a run as one checkpoint, planned by torch.distributed.checkpoint."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
@@ -15,7 +14,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import CheckpointError
+from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._model.flat import entries
 from ckptfmt._model.pieces import Box, Part
 from ckptfmt._model.tensor import Tensor
@@ -25,7 +24,7 @@ from ckptfmt._ops import per_rank
 from ckptfmt._ops.ranks import account_of, failure_on
 from ckptfmt._ops.reset.planning import tensor_digest
 from ckptfmt._storage.threads import for_each
-from ckptfmt.torch._distributed.group import lost_contact
+from ckptfmt.torch._distributed.group import Group, lost_contact
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline
 from ckptfmt.torch._distributed.writer import PieceWriter
 from ckptfmt.torch._tensors import torch_dtype
@@ -84,6 +83,17 @@ class _Offers(DefaultSavePlanner):
 
 
 class _ViewWriter(PieceWriter):
+    ranks: int
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        # Without a process group, torch lets each rank go on as if it were the only one.
+        if len(plans) != self.ranks:
+            raise UsageError(
+                "the process group was destroyed during a background save, which is lost; call "
+                "the Manager's wait() first"
+            )
+        return super().prepare_global_plan(plans)
+
     def _outline(self, planner: _Offers) -> bytes:
         def refer(tensor: Tensor) -> Reference:
             offer = planner.offers[tensor._identity]
@@ -100,12 +110,16 @@ class _ViewWriter(PieceWriter):
 
 
 def save_view(
-    view: Checkpoint, path: str, group: Any, *, fsync: bool, max_shard_size: int | None
+    view: Checkpoint, path: str, ranks: Group, *, fsync: bool, max_shard_size: int | None
 ) -> None:
     writer = _ViewWriter(path, fsync=fsync, max_shard_size=max_shard_size)
+    writer.ranks = ranks.size
     try:
-        save({}, storage_writer=writer, planner=_Offers(view), process_group=group)
+        save({}, storage_writer=writer, planner=_Offers(view), process_group=ranks.group)
     except CheckpointException as failed:
+        own, _ = failed.failures.get(ranks.rank, (None, None))
+        if not isinstance(own, Exception | None):  # An interrupt or an exit stays one.
+            raise own from None
         rank, (error, _) = min(failed.failures.items())
         if isinstance(error, CheckpointError) and rank == 0:  # The coordinator speaks for all.
             raise error from None

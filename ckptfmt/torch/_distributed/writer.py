@@ -79,7 +79,9 @@ class PieceWriter(storage.StorageWriter):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         if not plan.usable:
             raise UsageError("plan caching is not supported")
-        return replace(plan, storage_data=self._path)
+        return replace(
+            plan, storage_data=self._path if is_url(self._path) else os.path.normpath(self._path)
+        )
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if len(paths := dict.fromkeys(plan.storage_data for plan in plans)) > 1:
