@@ -47,7 +47,7 @@ def _in_default_layout(checkpoint: Checkpoint) -> Any:
     for name, own in checkpoint.optimizers.items():
         # torch would take a pending gradient for one of the optimizer's own slots.
         lasting, pending = (_with_slots(own, is_pending) for is_pending in (False, True))
-        optimizers[name] = to_state_dict(replace(own, slots=lasting), {})
+        optimizers[name] = to_state_dict(own, {}, slots=lasting)
         gradients |= {name: pending} if pending else {}
     parts: dict[Any, Any] = {"model": weights}
     if optimizers.keys() == {"main"}:

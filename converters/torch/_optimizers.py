@@ -121,8 +121,17 @@ def from_state_dict(
     return optimizer, layout
 
 
-def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> Any:
-    """`layout` may be empty, or have been made for the optimizer before it was edited."""
+def to_state_dict(
+    optimizer: Optimizer,
+    layout: Mapping[str, Any],
+    slots: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Any:
+    """`layout` may be empty, or have been made for the optimizer before it was edited.
+
+    `slots` picks some of the optimizer's. A changed copy of the optimizer won't do: its slots
+    are tensors of their own, which would be stored a second time.
+    """
+    slots = optimizer.slots if slots is None else slots
     parameters, spellings = optimizer.parameters, layout.get("spellings") or {}
     listed = layout.get("ids") or []
     if spellings and listed == list(spellings.values()):
@@ -146,7 +155,7 @@ def to_state_dict(optimizer: Optimizer, layout: Mapping[str, Any]) -> Any:
             items["param_names"] = [spellings.get(name, name) for name in group.parameters]
         groups.append(_in_order(shell, keys, items))
     shell = layout.get("slots", {})
-    state = {ids[name]: refilled(shell, slots.items()) for name, slots in optimizer.slots.items()}
+    state = {ids[name]: refilled(shell, own.items()) for name, own in slots.items()}
     shared = dict(optimizer.shared)
     unowned = shared.pop("state") if isinstance(shared.get("state"), dict) else {}
     state = _in_order(layout.get("state", {}), layout.get("state_keys", []), unowned | state)
