@@ -7,7 +7,6 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import dtype_named
 from ckptfmt._model.errors import RefusedError, UsageError, some
-from ckptfmt._model.flat import entries
 from ckptfmt._model.tree import path_text
 from ckptfmt._ops import io, registry
 from ckptfmt._ops.report import Progress, Report, counted, counting
@@ -17,6 +16,7 @@ from ckptfmt._ops.rules.moving import Change
 from ckptfmt._ops.rules.rules import Move
 from ckptfmt._ops.rules.steps import Cast
 from ckptfmt._storage.files import Location, is_remote, name_of, path_of
+from ckptfmt._storage.loss import Loss, tensor_count
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.source import accessing, blaming
@@ -30,6 +30,7 @@ class ConvertReport(Report):
     Attributes:
         weights: how many weights were written.
         slots: how many of the optimizers' tensors were written.
+        step: the step, if it was written.
         changes: what the rules made from what.
         dropped: what was left out on request, by a rule, `weights_only` or `allow_loss`.
         notes: what was assumed, and what the source holds besides a checkpoint.
@@ -112,18 +113,21 @@ def convert(
             max_shard_size=in_bytes(max_shard_size),
             progress=counting(progress, checkpoint),
         )
-        dropped += io.write(checkpoint, destination, target, options)
+        lost = io.write(checkpoint, destination, target, options)
+    losses = [item for item in lost if isinstance(item, Loss)]
+    slots = sum(map(tensor_count, checkpoint.optimizers.values()))
+    slots -= sum(loss.slots for loss in losses)
     left_out = [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
     return ConvertReport(
         source=name_of(source),
         source_format=file.format.name,
         destination=name_of(destination),
         destination_format=target.name,
-        weights=len(checkpoint.weights),
-        slots=sum(entry.part in ("slot", "optimizer") for entry in entries(checkpoint)),
-        step=checkpoint.step,
+        weights=len(checkpoint.weights) - sum(loss.weights for loss in losses),
+        slots=slots,
+        step=None if any(loss.step for loss in losses) else checkpoint.step,
         changes=outcome.changes,
-        dropped=dropped,
+        dropped=[*dropped, *map(str, lost)],
         notes=[*file.source.notes, *left_out],
     )
 

@@ -43,13 +43,15 @@ def formats() -> Iterator[Format]:
 def _plug_ins() -> list[Format]:
     from importlib.metadata import entry_points
 
+    from ckptfmt._ops.plug_ins import confined
+
     found = []
     for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
         try:
             format = entry.load()
             if not isinstance(format, Format):
                 raise TypeError(f"it is a {type(format).__name__}, not a Format")
-            found.append(format)
+            found.append(confined(format))
         except Exception as error:  # One broken plug-in must not take the others with it.
             warn(f"the format plug-in {entry.value} is skipped: {error}")
     return found

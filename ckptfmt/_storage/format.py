@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import UsageError, some
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 
@@ -19,14 +20,16 @@ class Format:
     Attributes:
         name: what `--from`, `--to` and `format=` call it.
         suffixes: the endings of output names that choose it.
-        summary: one line for `ckptfmt formats`.
+        summary: one line, which `ckptfmt formats --json` shows.
         detect: whether a source is of this format, judged by content. It must be quick.
-        read: opens a source lazily.
+        read: gives a source's checkpoint, whose tensors `Source.tensor` makes lazy.
         write: None if the format is only read.
-        holds: the parts of a checkpoint that its files can have, of `PARTS`.
+        holds: the parts of a checkpoint that its files can have, of "weights", "slots",
+            "hyperparameters", "step" and "state". A plug-in's `write` is given no others, and
+            they count as lost.
         publish: what `weights_only` leaves of a checkpoint for a folder of this format, whose
             weights are of no use without some of the state, such as a config.
-        shards: whether `write` honours a maximum shard size.
+        shards: whether `write` honours `Output.max_shard_size`.
     """
 
     name: str
@@ -38,6 +41,10 @@ class Format:
     holds: tuple[str, ...] = PARTS
     publish: Callable[[Checkpoint], Checkpoint] | None = None
     shards: bool = False
+
+    def __post_init__(self) -> None:
+        if unknown := [part for part in self.holds if part not in PARTS]:
+            raise UsageError(f"a format holds some of {some(PARTS)}, not {some(unknown)}")
 
 
 def deferred(module: str, function: str) -> Callable[..., Any]:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from ckptfmt._model.blob import Bytes
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError, storage_error
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage import destinations
 from ckptfmt._storage.files import Location, check_stream, is_url, name_of, path_of
 from ckptfmt._storage.folders import Staged, StagedFolder, StagedUpload
+from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import store_for
 from ckptfmt._storage.temporary import Progress, TemporaryFile
@@ -34,7 +37,11 @@ class WriteOptions:
 class Output:
     """An output in the making: one main file, and perhaps side files that it refers to.
 
+    Only `name`, `max_shard_size`, `write`, `lose`, `as_folder` and `member` are public. The rest
+    serves the built-in formats, and may change.
+
     Attributes:
+        name: what to call it in messages.
         path: where the main file will be, a path or a URL; None for a stream.
         lost: what the format could not hold.
     """
@@ -47,6 +54,7 @@ class Output:
         if self.path is not None and _is_device(self.path):
             self.path = None
         self._main: TemporaryFile | None = None
+        self._appended = 0
         self._staged: Staged | None = None
         self._is_in_folder = False
         self._side_files: set[str] = set()
@@ -55,15 +63,48 @@ class Output:
         self._added: list[str] = []
         self._resources = ExitStack()
 
-    def lose(self, items: list[str], remedy: str = "") -> None:
-        """Declare what the format cannot hold, which is refused unless loss is allowed."""
-        if items and not self.options.allow_loss:
-            listed = "".join(f"\n  {item}" for item in items)
-            raise RefusedError(
-                f"the output would lose:{listed}\n"
-                f"Nothing was written. {remedy}Pass --allow-loss to write the rest."
-            )
-        self.lost += items
+    @property
+    def max_shard_size(self) -> int | None:
+        """The most bytes of tensors that the user wants in one file."""
+        return self.options.max_shard_size
+
+    @property
+    def is_empty(self) -> bool:
+        return self._main is None and self._staged is None
+
+    def write(self, parts: Iterable[Bytes | Tensor]) -> None:
+        """Append bytes, and tensors as their little-endian, C-order bytes, a chunk at a time."""
+        self.lose([])
+        file = self._main or self.main_file()
+        for part in parts:
+            if not isinstance(part, Bytes | Tensor):
+                raise UsageError(f"a part must be bytes or a Tensor, not {type(part).__name__}")
+            chunks: Iterable[Bytes] = part.chunks() if isinstance(part, Tensor) else [bytes(part)]
+            for chunk in chunks:
+                file.write_at(self._appended, chunk)
+                self._appended += len(chunk)
+                if file.progress is not None:
+                    file.progress(len(chunk))
+
+    def lose(
+        self, items: Iterable[str], remedy: str = "", *, weights: int = 0, slots: int = 0
+    ) -> None:
+        """Declare what the format cannot hold, which is refused unless loss is allowed.
+
+        Args:
+            remedy: a sentence on how to avoid the loss.
+            weights, slots: how many weights, and how many of the optimizers' tensors, the items
+                stand for, so that they are not reported as written.
+        """
+        declared = list(items)
+        if weights or slots:
+            first = declared[0] if declared else f"{weights + slots} of the tensors"
+            declared[:1] = [Loss(first, weights=weights, slots=slots)]
+        self.lost += declared
+        if self.lost and not self.options.allow_loss:
+            listed = "".join(f"\n  {item}" for item in self.lost)
+            advice = f"{remedy} Pass --allow-loss to write the rest.".lstrip()
+            raise RefusedError(f"the output would lose:{listed}\nNothing was written. {advice}")
 
     def enter(self, member: str) -> None:
         """Take the destination as a folder, and this file in it as the main one."""
@@ -85,7 +126,8 @@ class Output:
     @contextmanager
     def member(self, relative: str) -> Iterator["Output"]:
         """One file of the folder, for any format's writer."""
-        assert self._staged is not None
+        if self._staged is None:
+            raise UsageError("an output has members only after as_folder")
         options = replace(self.options, template=None, max_shard_size=None)
         with writing(self._staged.locate(relative), options, f"{self.name}/{relative}") as member:
             yield member
@@ -153,6 +195,7 @@ class Output:
         return file
 
     def _commit(self) -> None:
+        self.lose([])  # A writer can't get past a refusal by catching it.
         if self.options.dry_run:
             if self._staged is not None:
                 self._staged.check()

@@ -3,13 +3,16 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, BinaryIO, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeVar, cast
+
+import numpy as np
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob, InMemory
+from ckptfmt._model.dtypes import BY_NAME
 from ckptfmt._model.errors import (
     CheckpointError,
     InvalidFileError,
@@ -17,16 +20,23 @@ from ckptfmt._model.errors import (
     UsageError,
     storage_error,
 )
-from ckptfmt._model.graph import Graph
+from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location, OpenFile, is_url, name_of, open_stream, path_of
 from ckptfmt._storage.stores import Facts, store_for
+
+if TYPE_CHECKING:  # Only a reset needs it.
+    from ckptfmt._model.graph import Graph
 
 T = TypeVar("T")
 
 
 class Source:
     """An open input: a file, a file object or a folder.
+
+    Only `name`, `path`, `size`, `head`, `read`, `tensor`, `is_folder`, `listing`, `member`,
+    `verify`, `assumed.get`, `note` and `on_close` are public. The rest serves the built-in
+    formats, and may change.
 
     Attributes:
         name: what to call it in messages.
@@ -79,6 +89,34 @@ class Source:
     def head(self) -> bytes:
         """The first bytes, by which a format knows its files."""
         return bytes(self.blob.read(0, min(self.blob.size, 4096)))
+
+    @property
+    def size(self) -> int:
+        """The number of bytes; 0 for a folder."""
+        return self.blob.size
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly these bytes. A range past the end is an `InvalidFileError`, not an allocation."""
+        return bytes(self._window(offset, size).read())
+
+    def tensor(self, dtype: str, shape: Iterable[int], offset: int) -> Tensor:
+        """A tensor whose little-endian, C-order bytes start here, and are read on demand.
+
+        `dtype` is a `DType` or its full name, since "i8" means one thing in NumPy and another
+        elsewhere.
+        """
+        found = BY_NAME.get(str(dtype))
+        if found is None:
+            raise UnsupportedError(f"there is no dtype {dtype!r}; there are {', '.join(BY_NAME)}")
+        lengths = (int(n) if isinstance(n, np.integer) else n for n in shape)
+        dims = checked_shape(lengths, f"at byte {offset}")
+        return Tensor._lazy(found, dims, self._window(offset, found.nbytes(dims)))
+
+    def _window(self, offset: int, size: int) -> Blob:
+        """The numbers may come straight from a damaged header."""
+        if not all(type(n) is int or isinstance(n, np.integer) for n in (offset, size)):
+            raise InvalidFileError(f"an offset of {offset!r} and a size of {size!r} are no range")
+        return self.blob.window(int(offset), int(size))
 
     def listing(self) -> list[str]:
         """The names in a folder; none for a file."""

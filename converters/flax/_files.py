@@ -35,5 +35,5 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     tree, lost = to_tree(checkpoint, layout, is_reset=output.options.template is not None)
     size = layout.get("chunk_bytes")
     encoder = Encoder(tree, size if type(size) is int and 0 < size < CHUNK_BYTES else CHUNK_BYTES)
-    output.lose([*lost, *encoder.lost], "--weights-only leaves out all but the weights. ")
+    output.lose([*lost, *encoder.lost], "--weights-only leaves out all but the weights.")
     pump(output.main_file(), end_to_end(0, encoder.parts))

@@ -10,6 +10,7 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import ELEMENTWISE, PENDING, role_of
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._storage.loss import of_optimizer
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _members
 from ckptfmt.converters.torch._optimizers import from_state_dict, is_optimizer
@@ -58,7 +59,11 @@ def lay_out(
     """File name → contents. What has no place is added to `lost`."""
     files = {}
     fits = [n for n, own in optimizers.items() if n in layouts or _is_torch(own)]
-    lost += [f"optimizer {n!r}, which is not a torch one" for n in optimizers if n not in fits]
+    lost += [
+        of_optimizer(f"optimizer {name!r}, which is not a torch one", own)
+        for name, own in optimizers.items()
+        if name not in fits
+    ]
     taken = {layouts[name]["file"].partition(".")[0] for name in fits if name in layouts}
     stems = ["optimizer", *(f"optimizer_{number}" for number in range(1, len(fits)))]
     free = iter(stem for stem in stems if stem not in taken)
@@ -70,8 +75,11 @@ def lay_out(
             parameter: {s: v for s, v in own.items() if role_of(optimizer, s) not in PENDING}
             for parameter, own in optimizer.slots.items()
         }
-        if any(len(slots[parameter]) < len(own) for parameter, own in optimizer.slots.items()):
-            lost.append(f"the pending gradients of optimizer {name!r}")
+        pending = [
+            v for p, own in optimizer.slots.items() for s, v in own.items() if s not in slots[p]
+        ]
+        if pending:
+            lost.append(of_optimizer(f"the pending gradients of optimizer {name!r}", pending))
             optimizer = replace(optimizer, slots={p: own for p, own in slots.items() if own})
         root = {**place.get("layout", {}), "part": "optimizer", "name": "main"}
         files[place["file"]] = Checkpoint(

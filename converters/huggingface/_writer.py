@@ -7,6 +7,7 @@ from ckptfmt._model.errors import some
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import path_text
 from ckptfmt._native import container
+from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import parsing
 from ckptfmt.converters.huggingface import (
@@ -43,7 +44,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     _vet_training_args(state, output)
     pickles = [n for n in state if type(n) is str and _names.is_pickle(n) and n not in files]
     lost += [f"state {path_text((key,))!r}" for key in state if key not in pickles]
-    output.lose(lost, "--weights-only writes a folder for from_pretrained. ")
+    output.lose(lost, "--weights-only writes a folder for from_pretrained.")
     output.as_folder(_names.is_replaceable)
     for name, contents in files.items():
         if isinstance(contents, Tensor):
@@ -70,10 +71,12 @@ def _models_of(
     for name, tensor in checkpoint.weights.items():
         own = _models.owner(name, layouts)
         if own is None:
-            lost.append(f"weight {name!r}, which has the prefix of none of the folder's models")
+            why = "which has the prefix of none of the folder's models"
+            lost.append(Loss(f"weight {name!r}, {why}", weights=1))
         elif not container.holds(tensor) and not any(n.endswith(".bin") for n in own["files"]):
             # Its bits would be stored as integers, which from_pretrained would take for values.
-            lost.append(f"weight {name!r}, since safetensors has no {tensor.dtype} of its shape")
+            why = f"since safetensors has no {tensor.dtype} of its shape"
+            lost.append(Loss(f"weight {name!r}, {why}", weights=1))
         else:
             model, key = models[own["prefix"]], name.removeprefix(own["prefix"])
             model.weights[key] = tensor
@@ -88,6 +91,6 @@ def _vet_training_args(state: dict[Any, Any], output: Output) -> None:
     if foreign and not output.options.trust_records:
         output.lose(
             [f"the file {_names.TRAINING_ARGS!r}, which pickles {some(foreign)}"],
-            "Trainer resumes without it; if you trust the source, --trust-records writes it back. ",
+            "Trainer resumes without it; if you trust the source, --trust-records writes it back.",
         )
         del state[_names.TRAINING_ARGS]

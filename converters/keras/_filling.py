@@ -14,6 +14,7 @@ from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Optimizer, position_name
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, describe, filled
+from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt.converters.keras import _algorithms
 from ckptfmt.converters.keras._algorithms import ACCUMULATION, GRADIENT, PRODUCT
 from ckptfmt.converters.keras._layout import VARIABLES, Place, compiled_optimizer, part_of
@@ -52,7 +53,15 @@ class Filling:
         if misfits:
             others = f" ({len(misfits) - 1} more don't fit)" if misfits[1:] else ""
             raise RefusedError(f"the Keras model needs {misfits[0]}{others}. {WAY_OUT}")
-        self.homeless += [" ".join(place) for place in self._places() if place not in self._used]
+        self.homeless += [self._loss(place) for place in self._places() if place not in self._used]
+
+    def _loss(self, place: Place) -> str:
+        (kind, name, *keys), text = place, " ".join(place)
+        if kind == "optimizer":
+            return of_optimizer(text, self._checkpoint.optimizers[name])
+        if kind == "shared":
+            return of_optimizer(text, self._checkpoint.optimizers[name].shared.get(keys[0]))
+        return Loss(text, weights=int(kind == "weight"))
 
     def _configured(self, text: str) -> str:
         config, optimizer = json.loads(text), self._checkpoint.optimizers.get("main")
@@ -129,9 +138,9 @@ class Filling:
             places += [("shared", name, str(key)) for key in optimizer.shared]
             places += [("step", name)] * (optimizer.step is not None)
             self.homeless += [
-                f"slot {slot_name(name, parameter, slot)!r}"
+                of_optimizer(f"slot {slot_name(name, parameter, slot)!r}", value)
                 for parameter, own in optimizer.slots.items()
-                for slot in own
+                for slot, value in own.items()
                 if ("slot", name, parameter, slot) not in self._used
             ]
             self.homeless += self._homeless_settings(name, optimizer)
@@ -142,7 +151,7 @@ class Filling:
         # Without a config these were assumed, and the file never had them.
         assumed = () if held else _algorithms.switches_of(optimizer.algorithm)
         return [
-            f"hyperparameter {key!r} of optimizer {name!r}"
+            of_optimizer(f"hyperparameter {key!r} of optimizer {name!r}", value)
             for group in optimizer.groups
             for key, value in group.hyperparameters.items()
             if key not in assumed and not (key in held and same(held[key], value))

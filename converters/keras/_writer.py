@@ -11,6 +11,7 @@ from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import CheckpointError, RefusedError, UnsupportedError
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.files import open_path
+from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import pump
 from ckptfmt._storage.zip_writer import ZipWriter
@@ -72,7 +73,7 @@ def _homeless_state(checkpoint: Checkpoint, output: Output) -> list[str]:
         return lost
     implied = shared_counter(optimizer.step for optimizer in checkpoint.optimizers.values())
     if checkpoint.step not in (None, implied):
-        lost.append(f"step {checkpoint.step}")
+        lost.append(Loss(f"step {checkpoint.step}", step=True))
     return lost if checkpoint.epoch is None else [*lost, f"epoch {checkpoint.epoch}"]
 
 

@@ -14,6 +14,7 @@ from ckptfmt._model.stored import FILE_NAMES, FIXED_SLOTS, UNEXPLAINED
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import path_text
 from ckptfmt._native.packing import Carrier, Packing
+from ckptfmt._storage.loss import of_optimizer
 from ckptfmt.converters.popart import _names
 from ckptfmt.converters.popart._algorithms import ALGORITHMS, STORED_AS
 from ckptfmt.converters.popart._arithmetic import ADVANCING, Encoding, Encodings, is_read_from
@@ -31,10 +32,10 @@ def packed(checkpoint: Checkpoint, carrier: Carrier, lose: Callable[[list[str]],
     for name, optimizer in checkpoint.optimizers.items():
         obstacle = _obstacle(optimizer) if name == chosen else "a file holds one optimizer"
         if obstacle:
-            lost.append(f"optimizer {name!r}: {obstacle}")
+            lost.append(of_optimizer(f"optimizer {name!r}: {obstacle}", optimizer))
         else:
             optimizers[name] = _stored(name, optimizer, checkpoint.weights, lost)
-    state = _plain(checkpoint.state, "state", lost)
+    state = _plain(checkpoint.state, "state", lost, is_state=True)
     lose(lost)
     checkpoint = replace(checkpoint, optimizers=optimizers, state=state, origin=None)
     for name in optimizers:
@@ -132,7 +133,8 @@ def _stored(
                 kept[slot] = value
             elif value is not None:
                 reason = "is neither float32 nor float16" if stored else "has no place in PopART"
-                lost.append(f"{slot_name(name, parameter, slot)!r}, which {reason}")
+                flat = slot_name(name, parameter, slot)
+                lost.append(of_optimizer(f"{flat!r}, which {reason}", value))
         if parameter in nesterov and ADVANCED in kept:
             kept.setdefault(_names.NESTEROV, filled(kept[ADVANCED].dtype, kept[ADVANCED].shape, 0))
     roles = {s: r for s, r in STORED_ROLES.items() if any(s in own for own in slots.values())}
@@ -147,10 +149,15 @@ def _plain_group(group: Group, lost: list[str]) -> Group:
     return Group(group.parameters, _plain(settings, "the hyperparameter", lost))
 
 
-def _plain(tree: Mapping[Any, Any], what: str, lost: list[str]) -> dict[Any, Any]:
+def _plain(
+    tree: Mapping[Any, Any], what: str, lost: list[str], *, is_state: bool = False
+) -> dict[Any, Any]:
     """The entries that fit into the manifest."""
     plain = {key: value for key, value in tree.items() if not _has_tensors(value)}
-    lost += [f"{what} {path_text((k,))!r}, which has tensors" for k in tree if k not in plain]
+    for key, value in tree.items():
+        if key not in plain:
+            text = f"{what} {path_text((key,))!r}, which has tensors"
+            lost.append(text if is_state else of_optimizer(text, value))
     return plain
 
 

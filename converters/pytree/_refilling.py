@@ -15,6 +15,7 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import Path, path_text
+from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt.converters.pytree._paths import Reference
 from ckptfmt.converters.pytree._reading import implied_step
 from ckptfmt.converters.pytree._settings import ASSUMED
@@ -99,17 +100,17 @@ class Refilling:
         """What has no place in the tree, besides weights and counters."""
         for name, optimizer in self._checkpoint.optimizers.items():
             for parameter, slots in optimizer.slots.items():
-                for slot in slots:
+                for slot, value in slots.items():
                     if ("slot", name, parameter, slot) not in self._placed:
-                        yield slot_name(name, parameter, slot)
-            for key in optimizer.shared:
+                        yield of_optimizer(slot_name(name, parameter, slot), value)
+            for key, value in optimizer.shared.items():
                 if ("shared", name, key) not in self._placed:
-                    yield f"{key!r} of optimizer {name!r}"
+                    yield of_optimizer(f"{key!r} of optimizer {name!r}", value)
             for group in optimizer.groups:
                 for key, value in group.hyperparameters.items():
                     is_placed = ("setting", name, key, repr(value)) in self._placed
                     if not is_placed and not _is_assumed(optimizer, key):
-                        yield f"hyperparameter {key!r} of optimizer {name!r}"
+                        yield of_optimizer(f"hyperparameter {key!r} of optimizer {name!r}", value)
         yield from self._state_left(self._checkpoint.state, ("state",))
 
     def _state_left(self, node: Any, path: Path) -> Iterator[str]:
@@ -125,7 +126,7 @@ class Refilling:
         checkpoint, placed = self._checkpoint, self._placed
         counted = {n: own for n, own in checkpoint.optimizers.items() if ("count", n) in placed}
         if ("step",) not in placed and checkpoint.step not in (None, implied_step(counted)):
-            yield f"step {checkpoint.step}"
+            yield Loss(f"step {checkpoint.step}", step=True)
         if ("epoch",) not in placed and checkpoint.epoch is not None:
             yield f"epoch {checkpoint.epoch}"
         for name, optimizer in checkpoint.optimizers.items():

@@ -11,6 +11,7 @@ from ckptfmt._model.errors import RefusedError, some
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import path_text
+from ckptfmt._storage.loss import of_optimizer
 from ckptfmt.converters.pytree._paths import nested
 from ckptfmt.converters.pytree._reading import SKELETON
 from ckptfmt.converters.pytree._refilling import Refilling
@@ -56,9 +57,10 @@ def _new_tree(checkpoint: Checkpoint, lost: list[str]) -> dict[Any, Any]:
 def _new_state(name: str, optimizer: Optimizer, lost: list[str]) -> dict[Any, Any]:
     """Laid out as one of optax's states, with the source's own names for the slots."""
     if optimizer.algorithm is not None:
-        lost.append(f"that optimizer {name!r} is {optimizer.algorithm}")
+        lost.append(f"the algorithm of optimizer {name!r}: {optimizer.algorithm}")
     if settings := {key: None for group in optimizer.groups for key in group.hyperparameters}:
-        lost.append(f"the hyperparameters of optimizer {name!r}: {some(settings)}")
+        text = f"the hyperparameters of optimizer {name!r}: {some(settings)}"
+        lost.append(of_optimizer(text, [group.hyperparameters for group in optimizer.groups]))
     by_slot: dict[str, dict[str, Any]] = {}
     for parameter, slots in optimizer.slots.items():
         for slot, value in slots.items():
@@ -66,7 +68,9 @@ def _new_state(name: str, optimizer: Optimizer, lost: list[str]) -> dict[Any, An
     state: dict[Any, Any] = {slot: _by_name(values) for slot, values in by_slot.items()}
     if optimizer.step is not None:
         count = np.array(optimizer.step, "int32" if optimizer.step < 2**31 else "int64")
-        _add(state, {"count": Tensor(count)}, f"optimizers/{name}", lost)
+        if "count" in state:
+            lost.append(f"the step of optimizer {name!r}, since a slot is named 'count'")
+        state.setdefault("count", Tensor(count))
     _add(state, optimizer.shared, f"optimizers/{name}", lost)
     return state
 
@@ -74,7 +78,8 @@ def _new_state(name: str, optimizer: Optimizer, lost: list[str]) -> dict[Any, An
 def _add(tree: dict[Any, Any], values: Mapping[Any, Any], where: str, lost: list[str]) -> None:
     for key, value in values.items():
         if key in tree:
-            lost.append(f"{path_text((where, key))}, whose name is taken")
+            text = f"{path_text((where, key))}, whose name is taken"
+            lost.append(text if where == "state" else of_optimizer(text, value))
         else:
             tree[key] = value
 

@@ -15,6 +15,7 @@ from ckptfmt._model.errors import RefusedError, some
 from ckptfmt._model.flat import slot_name, tree_name
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._storage.files import FileBlob
+from ckptfmt._storage.loss import of_optimizer
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt.converters.snnlab import _vocabulary as words
@@ -51,7 +52,11 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
 def _slots(checkpoint: Checkpoint, lost: list[str]) -> Mapping[str, Mapping[str, Any]]:
     """snnlab has one optimizer, of which it keeps only the slots."""
     kept = "main" if "main" in checkpoint.optimizers else next(iter(checkpoint.optimizers), None)
-    lost += [f"optimizer {name!r}" for name in checkpoint.optimizers if name != kept]
+    lost += [
+        of_optimizer(f"optimizer {n!r}", own)
+        for n, own in checkpoint.optimizers.items()
+        if n != kept
+    ]
     if kept is None:
         return {}
     optimizer = checkpoint.optimizers[kept]
@@ -60,11 +65,11 @@ def _slots(checkpoint: Checkpoint, lost: list[str]) -> Mapping[str, Mapping[str,
             f"snnlab keeps slots under their weight's name, and there is no weight named "
             f"{some(strangers)}; name the optimizer's parameters with Checkpoint.bind"
         )
-    if any(group.hyperparameters for group in optimizer.groups):
-        lost.append(f"the hyperparameters of optimizer {kept!r}")
+    if any(settings := [group.hyperparameters for group in optimizer.groups]):
+        lost.append(of_optimizer(f"the hyperparameters of optimizer {kept!r}", settings))
     if optimizer.step not in (None, words.step_of(optimizer.slots)):
         lost.append(f"the step of optimizer {kept!r}")
-    lost += [f"{key!r} of optimizer {kept!r}" for key in optimizer.shared]
+    lost += [of_optimizer(f"{k!r} of optimizer {kept!r}", v) for k, v in optimizer.shared.items()]
     return optimizer.slots
 
 
@@ -100,7 +105,9 @@ class _Folder:
                 elif _is_json(value):
                     self._manifest["optimizer_scalars"][name][slot] = value
                 else:
-                    lost.append(prefix + slot_name("main", name, slot))
+                    # A nested folder's slots are state, and so not counted.
+                    flat = slot_name("main", name, slot)
+                    lost.append(prefix + flat if prefix else of_optimizer(flat, value))
         for name in sorted(rng, key=lambda device: (device != "cpu", device)):
             self._add(rng[name], group="rng", name=name)
 

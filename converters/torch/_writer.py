@@ -52,7 +52,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     output.lose(
         [f"the pickled {name!r} ({times} in all)" for name, times in withheld.items()],
         "torch.load would import and run these; if you trust the source, --trust-records writes "
-        "them back. ",
+        "them back.",
     )
     first = [
         packing.include(name, Tensor(np.frombuffer(data, np.uint8)))

@@ -258,7 +258,9 @@ def test_another_checkpoint_gets_a_nested_tree(tmp_path):
         state={"args": Namespace(), "size": (2, 3)},
     )
     ckptfmt.save(checkpoint, tmp_path / "run")
-    with pytest.raises(RefusedError, match="(?s)is sgd.*'lr'.*args, a Namespace"):
+    with pytest.raises(
+        RefusedError, match="(?s)algorithm of optimizer 'main': sgd.*'lr'.*args, a Namespace"
+    ):
         ckptfmt.convert(tmp_path / "run", tmp_path / "out.msgpack")
     ckptfmt.convert(tmp_path / "run", tmp_path / "out.msgpack", allow_loss=True)
     expected = {

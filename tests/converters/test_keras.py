@@ -446,6 +446,15 @@ def test_what_has_no_keras_3_layout_is_refused_with_the_way_out(files, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+def test_what_keras_drops_is_not_counted_as_written(files, tmp_path):
+    whole = ckptfmt.load(files[".keras"])
+    optimizers = {**whole.optimizers, "other": whole.optimizers["main"]}
+    more = replace(whole, weights={**whole.weights, "w": X}, optimizers=optimizers, step=1000)
+    plain = ckptfmt.convert(files[".keras"], tmp_path / "plain.keras")
+    report = ckptfmt.convert(save(more, tmp_path / "more"), tmp_path / "a.keras", allow_loss=True)
+    assert (report.weights, report.slots, report.step) == (plain.weights, plain.slots, None)
+
+
 def test_what_keras_cannot_hold_is_listed(files, tmp_path):
     whole = ckptfmt.load(files[".keras"])
     more = replace(whole, weights={**whole.weights, "w": X}, epoch=3, state={"seed": 1})

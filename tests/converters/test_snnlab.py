@@ -173,7 +173,9 @@ def test_what_it_cannot_hold_is_listed(half, tmp_path):
     with pytest.raises(RefusedError, match="(?s)'other'.*hyperparameters.*pair.*array"):
         save(more, tmp_path / "out", "snnlab")
     assert not (tmp_path / "out").exists()
-    convert(save(more, tmp_path / "more"), tmp_path / "out", "snnlab", allow_loss=True)
+    save(more, tmp_path / "more")
+    report = ckptfmt.convert(tmp_path / "more", tmp_path / "out", format="snnlab", allow_loss=True)
+    assert report.slots == ckptfmt.convert(half, tmp_path / "plain").slots
     assert_same_checkpoint(ckptfmt.load(tmp_path / "out"), checkpoint)
 
 

@@ -8,12 +8,11 @@ import pytest
 import ckptfmt
 
 PLUG_IN = """
-import numpy as np
 import ckptfmt
 from ckptfmt.converters import Format
 
 def read(source):
-    return ckptfmt.Checkpoint(weights={"w": np.frombuffer(source.blob.read(4), np.uint8)})
+    return ckptfmt.Checkpoint(weights={"w": source.tensor("uint8", [source.size - 4], 4)})
 
 TOY = Format(name="toy", suffixes=(".toy",), summary="a toy",
              detect=lambda source: source.head.startswith(b"TOY!"), read=read)
