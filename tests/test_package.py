@@ -126,6 +126,21 @@ def test_inspecting_a_torch_file_imports_nothing_heavy(tmp_path):
     assert not imported & {f"ckptfmt._ops.{name}" for name in ("match", "reset", "rules", "schema")}
 
 
+def test_a_plain_conversion_imports_only_what_it_uses(tmp_path):
+    torch.save({"fc.weight": torch.ones(2)}, tmp_path / "run.pt")
+    script = "import ckptfmt, sys; ckptfmt.convert(*sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", script, tmp_path / "run.pt", tmp_path / "run.safetensors"]
+    imported = set(subprocess.check_output(command, text=True).split())
+    assert "ckptfmt._ops.convert" in imported
+    assert not imported & {"argparse", "tomllib"}
+    assert not imported & {"ckptfmt._ops.rules.engine", "ckptfmt._model.graph"}
+
+
+def test_handovers_know_nothing_of_resets():
+    for path in (ROOT / "ckptfmt/_ops/handover").glob("*.py"):
+        assert "_ops.reset" not in path.read_text()
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built by way of the sdist, from a copy of the tree."""

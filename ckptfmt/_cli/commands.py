@@ -92,7 +92,7 @@ def reset(
 @click.argument("source")
 @click.option("-o", "--output", required=True, metavar="RULES", help="Where to write the rules.")
 @options.reading
-@options.flag("--force", "Replace the output if it exists.")
+@options.force
 @options.reporting
 def match(
     target: str, source: str, output: str, force: bool, as_json: bool, **settings: Any
@@ -105,7 +105,7 @@ def match(
     options.check_free(output, force)
     report = ckptfmt.match(target, source, output, **settings)
     _show(report, views.matching(report, output), as_json)
-    sys.exit(options.FAILED if report.unbound else 0)
+    sys.exit(options.FAILED if report.unmatched else 0)
 
 
 @cli.command()
@@ -183,7 +183,7 @@ def validate(
 @click.option("-o", "--output", metavar="FILE", help="Where to write it; by default, to stdout.")
 @options.source_format
 @options.reading
-@options.flag("--force", "Replace the output if it exists.")
+@options.force
 @options.reporting
 def schema(
     path: str,

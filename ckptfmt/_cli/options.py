@@ -61,10 +61,12 @@ reading = together(
     ),
 )
 
+force = flag("--force", "Replace the output if it exists.")
+
 writing = together(
     flag("--trust-records", "Write pickled objects back into a torch file; loading it runs them."),
     flag("--no-fsync", "Don't wait until the output is on the disk."),
-    flag("--force", "Replace the output if it exists."),
+    force,
 )
 
 rules = click.option("--rules", metavar="FILE", help="Apply these rules to the source first.")

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptfmt._cli.fitting import table
-from ckptfmt._ops.report import counted
+from ckptfmt._ops.report import Change, counted
 from ckptfmt._storage.format import PARTS
 
 if TYPE_CHECKING:  # One command is not to import the operations of all.
     from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
     from ckptfmt._ops.diff import Changed
     from ckptfmt._ops.reset.account import Item
-    from ckptfmt._ops.rules.moving import Change
 
 Facts = Mapping[str, Any]
 
@@ -68,16 +67,19 @@ def _changes(changes: list[Change]) -> Iterator[str]:
 
 
 def matching(report: MatchReport, output: str) -> Iterator[str]:
-    total, proven = len(report.bound) + len(report.unbound), sum(b.proven for b in report.bound)
-    yield f"wrote {output}: {len(report.bound)} of {total} weights bound, {proven} proven"
-    kinds = Counter((own.evidence, "proven" if own.proven else "unproven") for own in report.bound)
+    total = len(report.matched) + len(report.unmatched)
+    proven = sum(own.proven for own in report.matched)
+    yield f"wrote {output}: {len(report.matched)} of {total} weights matched, {proven} proven"
+    kinds = Counter(
+        (own.evidence, "proven" if own.proven else "unproven") for own in report.matched
+    )
     yield from table(
         [(f"{count:4}", state, why) for (why, state), count in kinds.most_common()], "", fit=False
     )
     if report.constants:
         yield f"  {counted(len(report.constants), 'constant')} left alone"
     for title, reasons in (
-        ("unbound in the target", report.unbound),
+        ("unmatched in the target", report.unmatched),
         ("unused in the source", report.unused),
     ):
         yield from [f"{title}:", *table(list(reasons.items()), fit=False)] if reasons else []

@@ -4,15 +4,13 @@ Building one calls a constructor chosen here, on arguments checked here. A recor
 doesn't look as expected stays a record.
 """
 
-import argparse
 import collections
 import datetime
-import decimal
 import pathlib
 import re
 import sys
-import types
 from collections.abc import Callable
+from importlib import import_module
 from math import prod
 from typing import Any
 
@@ -32,16 +30,12 @@ _RECONSTRUCT = Global("numpy._core.multiarray", "_reconstruct")
 _SCALAR = Global("numpy._core.multiarray", "scalar")
 _DTYPE = Global("numpy", "dtype")
 
-_VALUES: dict[type, str] = {
-    complex: "builtins",
-    range: "builtins",
-    slice: "builtins",
-    datetime.date: "datetime",
-    datetime.datetime: "datetime",
-    datetime.time: "datetime",
-    datetime.timedelta: "datetime",
-    datetime.timezone: "datetime",
-    decimal.Decimal: "decimal",
+# These go by name, so that their modules are imported only when they are met.
+_NAMESPACES = {Global("argparse", "Namespace"), Global("types", "SimpleNamespace")}
+_VALUES = {
+    *(Global("builtins", name) for name in ("complex", "range", "slice")),
+    *(Global("datetime", name) for name in ("date", "datetime", "time", "timedelta", "timezone")),
+    Global("decimal", "Decimal"),
 }
 _PATHS = (type(pathlib.Path()), pathlib.PurePosixPath, pathlib.PureWindowsPath)
 
@@ -71,13 +65,13 @@ def to_record(value: Any) -> Record | None:
         return Record(name, (sorted(value, key=label),))
     if cls is bytearray:
         return Record(name, (bytes(value),))
-    if cls in (argparse.Namespace, types.SimpleNamespace):
+    if _is_among(cls, _NAMESPACES):
         return Record(name, state=dict(vars(value)))
     if cls in _PATHS:
         return Record(Global("pathlib", cls.__name__), (str(value),))
-    if cls in _VALUES:
+    if _is_among(cls, _VALUES):
         args = (value.real, value.imag) if cls is complex else value.__reduce_ex__(4)[1]
-        return Record(Global(_VALUES[cls], cls.__name__), args)
+        return Record(name, args)
     return _numpy_record(value)
 
 
@@ -99,6 +93,17 @@ def is_plain_class(name: Global) -> bool:
     return name in _BUILDERS
 
 
+def _class_named(name: Global) -> type:
+    """Only for the names in this module's own tables."""
+    cls: type = getattr(import_module(name.module), name.name)
+    return cls
+
+
+def _is_among(cls: type, names: set[Global]) -> bool:
+    name = Global(cls.__module__, cls.__name__)
+    return name in names and cls is _class_named(name)
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError
@@ -112,8 +117,8 @@ def _with_contents(value: Any, rest: Record) -> Any:
     if isinstance(value, collections.deque):
         value.extend(rest.items)
         rest.items = []
-    has_attributes = (collections.OrderedDict, argparse.Namespace, types.SimpleNamespace)
-    if type(value) in has_attributes and type(rest.state) is dict:
+    has_attributes = type(value) is collections.OrderedDict or _is_among(type(value), _NAMESPACES)
+    if has_attributes and type(rest.state) is dict:
         # An attribute named like a method would hide that method from us.
         _require(all(type(key) is str and not hasattr(type(value), key) for key in rest.state))
         vars(value).update(rest.state)
@@ -121,10 +126,11 @@ def _with_contents(value: Any, rest: Record) -> Any:
     return value
 
 
-def _constructor(cls: type, *accepted: type) -> Callable[..., Any]:
+def _constructor(cls: type | Global, *accepted: type) -> Callable[..., Any]:
     def build(rest: Record, *args: Any) -> Any:
         _require(all(type(arg) in accepted for arg in args))
-        return _with_contents(cls(*args), rest)
+        made = (_class_named(cls) if isinstance(cls, Global) else cls)(*args)
+        return _with_contents(made, rest)
 
     return build
 
@@ -225,14 +231,13 @@ _BUILDERS: dict[Global, Callable[..., Any]] = {
     Global("builtins", "frozenset"): _constructor(frozenset, list),
     Global("builtins", "bytes"): _constructor(bytes),
     Global("builtins", "bytearray"): _constructor(bytearray, bytes, str),
-    Global("argparse", "Namespace"): _constructor(argparse.Namespace),
-    Global("types", "SimpleNamespace"): _constructor(types.SimpleNamespace),
+    **{name: _constructor(name) for name in _NAMESPACES},
     **{Global("pathlib", cls.__name__): _constructor(cls, str) for cls in _PATHS},
     **{
-        Global(module, cls.__name__): _constructor(
-            cls, int, float, str, bytes, _NONE, datetime.timedelta, datetime.timezone
+        name: _constructor(
+            name, int, float, str, bytes, _NONE, datetime.timedelta, datetime.timezone
         )
-        for cls, module in _VALUES.items()
+        for name in _VALUES
     },
     _DTYPE: _dtype,
     _RECONSTRUCT: _array,

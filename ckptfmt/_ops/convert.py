@@ -1,26 +1,29 @@
 """Converting between formats."""
 
+from __future__ import annotations
+
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import dtype_named
 from ckptfmt._model.errors import RefusedError, UsageError, some
 from ckptfmt._model.tree import path_text
 from ckptfmt._ops import io, registry
-from ckptfmt._ops.report import Progress, Report, counted, counting
-from ckptfmt._ops.rules import engine
-from ckptfmt._ops.rules.files import RulesLike, as_rules
-from ckptfmt._ops.rules.moving import Change
-from ckptfmt._ops.rules.rules import Move
-from ckptfmt._ops.rules.steps import Cast
+from ckptfmt._ops.report import Change, Progress, Report, counted, counting
+from ckptfmt._ops.rules.outcome import Outcome
 from ckptfmt._storage.files import Location, is_remote, name_of, path_of
 from ckptfmt._storage.loss import Loss, tensor_count
+from ckptfmt._storage.notes import relevant
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.source import accessing, blaming
 from ckptfmt._storage.stores import store_for
+
+if TYPE_CHECKING:
+    from ckptfmt._ops.rules.files import RulesLike
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,11 +83,7 @@ def convert(
 
     The other arguments are those of `load` and `save`.
     """
-    rules = as_rules(rules)
-    if dtype is not None:
-        if dtype_named(dtype).kind != "float":
-            raise UsageError(f"--dtype rounds to a floating-point type, and {dtype} is not one")
-        rules = replace(rules, rules=[*rules.rules, Move("*", steps=[Cast(dtype)])])
+    apply_rules = Outcome if rules is None and dtype is None else _applier(rules, dtype)
     target = registry.for_output(destination, format)
     file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
     with file.checkpoint as checkpoint, blaming(file.source.name):
@@ -92,7 +91,7 @@ def convert(
             raise RefusedError(f"converting it onto itself would lose {file.source.left_out[0]}")
         if weights_only and file.format.publish and _may_be_folder(destination):
             target = registry.for_output(destination, format, default=file.format)
-        outcome = engine.apply(checkpoint, rules)
+        outcome = apply_rules(checkpoint)
         checkpoint, dropped = outcome.checkpoint, [*outcome.dropped, *outcome.stranded]
         if outcome.stranded and not (weights_only or allow_loss):
             raise RefusedError(
@@ -117,6 +116,8 @@ def convert(
     losses = [item for item in lost if isinstance(item, Loss)]
     slots = sum(map(tensor_count, checkpoint.optimizers.values()))
     slots -= sum(loss.slots for loss in losses)
+    changed = (name for change in outcome.changes for name in change.sources)
+    notes = file.source.notes if slots else relevant(file.source.notes, changed)
     left_out = [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
     return ConvertReport(
         source=name_of(source),
@@ -128,8 +129,23 @@ def convert(
         step=None if any(loss.step for loss in losses) else checkpoint.step,
         changes=outcome.changes,
         dropped=[*dropped, *map(str, lost)],
-        notes=[*file.source.notes, *left_out],
+        notes=[*notes, *left_out],
     )
+
+
+def _applier(given: RulesLike, dtype: Any) -> Callable[[Checkpoint], Outcome]:
+    # Importing these takes as long as converting a small file.
+    from ckptfmt._ops.rules import engine
+    from ckptfmt._ops.rules.files import as_rules
+    from ckptfmt._ops.rules.rules import Move
+    from ckptfmt._ops.rules.steps import Cast
+
+    rules = as_rules(given)
+    if dtype is not None:
+        if dtype_named(dtype).kind != "float":
+            raise UsageError(f"--dtype rounds to a floating-point type, and {dtype} is not one")
+        rules = replace(rules, rules=[*rules.rules, Move("*", steps=[Cast(dtype)])])
+    return lambda checkpoint: engine.apply(checkpoint, rules)
 
 
 def _is_same_file(a: Location, b: Location) -> bool:

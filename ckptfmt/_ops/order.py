@@ -11,7 +11,6 @@ from ckptfmt._model.checkpoint import Checkpoint, rename_parameters
 from ckptfmt._model.errors import RefusedError, UsageError, some
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops import toml
 from ckptfmt._storage.assumptions import Assumptions
 
 HOW_TO_BIND = (
@@ -43,6 +42,8 @@ def with_order(checkpoint: Checkpoint, assumed: Assumptions) -> Checkpoint:
 
 def _names_in(path: str | os.PathLike[str]) -> list[str]:
     """One to a line, or as Python or JSON prints a list."""
+    from ckptfmt._ops import toml  # Every read comes through this module, and few come here.
+
     text = toml.read_text(path).strip()
     if text.startswith("[") and text.endswith("]"):
         return [name for _, name in re.findall(r"""(["'])(.*?)\1""", text)]

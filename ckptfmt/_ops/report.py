@@ -19,6 +19,15 @@ class Report:
         return asdict(self)
 
 
+@dataclass(frozen=True)
+class Change:
+    """What a rule made from what."""
+
+    targets: list[str]
+    sources: list[str]
+    steps: list[str]
+
+
 def counting(progress: Progress | None, checkpoint: Checkpoint) -> Callable[[int], None] | None:
     """Turn a checkpoint's chunks, as they are done, into running totals."""
     if progress is None:

@@ -24,7 +24,17 @@ class Assumptions:
         except (TypeError, ValueError):
             raise UsageError(f"--assume {key} must be a number, not {value!r}") from None
 
+    def flag(self, key: str) -> bool | None:
+        value = self.get(key)
+        text = str(value).lower()
+        if value is not None and text not in ("true", "false"):
+            raise UsageError(f"--assume {key} must be true or false, not {value!r}")
+        return None if value is None else text == "true"
+
     def check_all_used(self) -> None:
         if unused := [key for key in self._given if key not in self._asked]:
-            useful = f"; it has for {some(sorted(self._asked), 20)}" if self._asked else ""
-            raise UsageError(f"the input has no use for --assume {some(unused)}{useful}")
+            useful = f"only {some(sorted(self._asked), 20)}" if self._asked else "nothing"
+            raise UsageError(
+                f"--assume {some(unused)} doesn't apply to this input, for which {useful} can be "
+                "assumed"
+            )

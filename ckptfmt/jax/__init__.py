@@ -3,9 +3,7 @@
 try:
     import jax as _jax  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "ckptfmt.jax needs JAX: pip install 'ckptfmt[jax]'", name="jax"
-    ) from error
+    raise ModuleNotFoundError("ckptfmt.jax needs JAX: pip install jax", name="jax") from error
 
 from ckptfmt.jax._capture import capture, save
 from ckptfmt.jax._restore import Restored, restore

@@ -14,7 +14,7 @@ from ckptfmt._ops.live.arguments import optimizers_and_policy
 from ckptfmt._ops.live.generators import GLOBAL_RNG, Accessors
 from ckptfmt._ops.live.undoing import refusing, undone_on_error
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import require_success
+from ckptfmt._ops.reset.account import add_notes, require_success
 from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap
 from ckptfmt._ops.rules.files import RulesLike
@@ -84,7 +84,7 @@ def restore(
     with restoring.opened(source, verify=verify, assume=None) as (saved, notes):
         template = Template(run, saved, assume, carries=carries)
         result, report = plan(template.current, template.saved, policy)
-        report.notes.extend(notes)
+        add_notes(report, notes)
         filling = Filling(template, result, policy, report)
         require_success(report)
         new_model, new_optimizer, trees = run.rebuilt(filling.leaves())

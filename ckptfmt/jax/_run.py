@@ -21,8 +21,8 @@ from ckptfmt.jax._trees import Trees
 
 # The run's origin is that of its flax file, so it can be written as one.
 ORIGIN = "flax"
-# Besides the skeleton, the layout has these: a leaf's path → its tag, and a layer → its class.
-TAGS, LAYERS = "array_tags", "layers"
+# Besides the skeleton, the layout has this: a leaf's path → its tag.
+TAGS = "array_tags"
 
 
 @dataclass
@@ -97,7 +97,6 @@ class Run:
         layout = {
             SKELETON: skeleton | {key: ("state", key) for key in states},
             TAGS: self._tags(),
-            LAYERS: self._layers(paths),
         }
         return replace(
             checkpoint,
@@ -110,17 +109,6 @@ class Run:
         return {
             path_text(p): tag for p, leaf in self.leaves.items() if (tag := _arrays.tag_of(leaf))
         }
-
-    def _layers(self, paths: Mapping[str, Path]) -> dict[str, str]:
-        """Each nnx module with weights in it, under the prefix of their names."""
-        layers = {}
-        for name, path in paths.items():
-            path = path[:-1] if path[:-1] in self._trees.kinds else path
-            while name := name.rpartition(".")[0]:
-                path = path[:-1]
-                if path in self._trees.classes:
-                    layers[name] = self._trees.classes[path]
-        return layers
 
     def rebuilt(self, leaves: Mapping[Path, Any]) -> tuple[Any, Any, dict[str, Any]]:
         """The model, the optimizer and the keywords' trees, with these leaves."""

@@ -16,13 +16,11 @@ class Trees:
     Attributes:
         leaves: path → value. Functions, which equinox has for leaves, are left out.
         kinds: the path of each nnx variable → "parameter" or "buffer".
-        classes: the path of each nnx module → the name of its class.
     """
 
     def __init__(self) -> None:
         self.leaves: dict[Path, Any] = {}
         self.kinds: dict[Path, str] = {}
-        self.classes: dict[Path, str] = {}
         # If it isn't imported, no tree holds any of its objects.
         self._nnx: Any = sys.modules.get("flax.nnx")
         self._graphs: dict[Path, Any] = {}
@@ -39,9 +37,6 @@ class Trees:
         """Returns the nested dicts."""
         if self.is_graph(node):
             self._graphs[path] = node
-            for within, part in self._nnx.iter_graph(node):
-                if self._is_nnx(part, "Module"):
-                    self.classes[(*path, *map(str, within))] = type(part).__name__
             node = self._nnx.state(node)
         if self._is_nnx(node, "Variable"):
             self.kinds[path] = "parameter" if self._is_nnx(node, "Param") else "buffer"

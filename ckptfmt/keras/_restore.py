@@ -12,7 +12,7 @@ from ckptfmt._ops.live.arguments import optimizers_and_policy
 from ckptfmt._ops.live.restoring import HyperparameterPolicy, Restored, opened, restore_policy
 from ckptfmt._ops.live.undoing import Undo, undone_on_error
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import ResetReport, excuse, require_success
+from ckptfmt._ops.reset.account import ResetReport, add_notes, excuse, require_success
 from ckptfmt._ops.reset.carry import counterparts
 from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
@@ -122,7 +122,7 @@ class _Change:
         if policy.optimizer == "carry":
             saved = _bound(saved, current, live, by_position)
         result, self.report = plan(current, saved, policy)
-        self.report.notes.extend(notes)
+        add_notes(self.report, notes)
         _excuse_rates(self.report, current, saved)
         self._loadings = [
             _loading.Loading(own, result.optimizers[name], policy.keep_hyperparameters, self.report)

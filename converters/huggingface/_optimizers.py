@@ -11,6 +11,7 @@ from ckptfmt._model.roles import ELEMENTWISE, PENDING, role_of
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.loss import of_optimizer
+from ckptfmt._storage.notes import BY_SHAPE
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _members
 from ckptfmt.converters.torch._optimizers import from_state_dict, is_optimizer
@@ -30,7 +31,7 @@ def read(
     if optimizer.binding == "recorded":
         return from_state_dict(saved, models, [], source.note)
     if names := _by_unique_shapes(optimizer, models):
-        source.note("optimizer slots were bound by shape, since each fits only one weight")
+        source.note(BY_SHAPE)
         optimizer = replace(rename_parameters(optimizer, names), binding="inferred")
     return optimizer, layout
 

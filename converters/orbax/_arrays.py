@@ -32,7 +32,7 @@ class Arrays:
             import tensorstore
         except ImportError:
             raise UnsupportedError(
-                "reading Orbax needs tensorstore: pip install 'ckptfmt[orbax]'"
+                "reading Orbax needs tensorstore: pip install tensorstore"
             ) from None
         assert folder.path is not None
         self._folder, self._stores_every_chunk = folder, stores_every_chunk

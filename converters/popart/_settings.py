@@ -112,7 +112,7 @@ def _scale(optimizer: Optimizer, key: str, assumed: Assumptions) -> float | str:
     # Loss scaling is undone before it reaches the slots, except by an option of Adam's.
     assumed.get("loss_scaling")  # So it may always be given.
     given = assumed.get(key)
-    is_scaled = _flag("scaled_state", assumed) if key == "loss_scaling" else True
+    is_scaled = assumed.flag("scaled_state") if key == "loss_scaling" else True
     if known := saved_loss_scale(optimizer) or optimizer.variant.get(key):
         return float(known)
     if not is_scaled:
@@ -127,10 +127,3 @@ def _finite(key: str, text: Any) -> float:
     if value is None or not math.isfinite(value):
         raise UsageError(f"--assume {key} must be finite")
     return value
-
-
-def _flag(key: str, assumed: Assumptions) -> bool | None:
-    given = assumed.get(key)
-    if given is not None and str(given).lower() not in ("true", "false"):
-        raise UsageError(f"--assume {key} must be true or false, not {given!r}")
-    return None if given is None else str(given).lower() == "true"

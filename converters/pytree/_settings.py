@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ckptfmt._model.errors import UsageError
 from ckptfmt._storage.assumptions import Assumptions
 
 # A variant fact: the hyperparameters that were assumed, and so need no place in the tree.
@@ -25,12 +24,5 @@ _FLAGS = ("nesterov", "centered", "eps_in_sqrt", "bias_correction_nu", "rate_fir
 
 def assumed_settings(assumed: Assumptions) -> dict[str, Any]:
     settings = {key: assumed.number(key) for key in _NUMBERS}
-    settings |= {key: _flag(key, assumed.get(key)) for key in _FLAGS}
+    settings |= {key: assumed.flag(key) for key in _FLAGS}
     return {key: value for key, value in settings.items() if value is not None}
-
-
-def _flag(key: str, value: Any) -> bool | None:
-    text = str(value).lower()
-    if value is not None and text not in ("true", "false"):
-        raise UsageError(f"--assume {key} must be true or false, not {value!r}")
-    return None if value is None else text == "true"

@@ -9,6 +9,7 @@ from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.optimizer import Group, Optimizer, is_name, position_name
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._storage.notes import BY_ORDER
 from ckptfmt.converters.torch import _algorithms, _owners
 from ckptfmt.converters.torch._containers import emptied, refilled
 from ckptfmt.converters.torch._owners import Models
@@ -83,7 +84,7 @@ def from_state_dict(
         for position, id in enumerate(ids)
     }
     if bound and not is_recorded:
-        note("optimizer slots were bound by shape, assuming that groups follow module order")
+        note(BY_ORDER)
 
     listed = ("params", "param_names") if spellings and "param_names" in groups[0] else ("params",)
     settings = [{k: v for k, v in group.items() if k not in listed} for group in groups]

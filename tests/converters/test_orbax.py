@@ -145,7 +145,7 @@ def test_damage_raises_only_our_errors(tmp_path, layout):
 def test_without_tensorstore_the_error_says_how_to_get_it(tmp_path, monkeypatch):
     folder = saved({"w": W}, tmp_path / "run")
     monkeypatch.setitem(sys.modules, "tensorstore", None)
-    with pytest.raises(UnsupportedError, match=r"pip install 'ckptfmt\[orbax\]'"):
+    with pytest.raises(UnsupportedError, match="pip install tensorstore"):
         ckptfmt.load(folder)
 
 

@@ -259,7 +259,7 @@ def test_settings_by_pattern():
         ({"momentum": "nan"}, "must be finite"),
         ({"velocity_scaling": 0}, "above 0"),
         ({"weight_decay": "0,*.gamma:1"}, "matches none"),
-        ({"beta1": 0.9}, "no use for"),
+        ({"beta1": 0.9}, "doesn't apply to this input"),
     ],
 )
 def test_bad_assumptions(assume, message):

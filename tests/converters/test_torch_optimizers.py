@@ -100,7 +100,7 @@ def test_an_old_adam_may_be_an_adamw(tmp_path):
 def test_binding_by_shape_says_what_it_assumed(tmp_path):
     model = layers(3, 3, 3)
     assert_binds(tmp_path, model, stepped(optim.Adam(model.parameters())))
-    assert "module order" in notes_on(tmp_path / "source.pt")
+    assert "keep the model's order" in notes_on(tmp_path / "source.pt")
 
 
 @pytest.mark.parametrize("key", [lambda n: 140_000_000_000_000 - 72 * n, str], ids=["id", "text"])

@@ -77,13 +77,8 @@ def test_an_orbax_checkpoint_of_nnx_restores(tmp_path):
     assert bits((restored.model, restored.optimizer)) == bits((model, optimizer))
 
 
-def test_nnx_tells_classes_and_kinds():
+def test_nnx_tells_kinds():
     saved = capture(Model(0))
-    layers = saved.origin.layout["layers"]
-    assert {name: layers[name] for name in ("again", "layers.1")} == {
-        "again": "Linear",
-        "layers.1": "BatchNorm",
-    }
     assert (saved.kinds["layers.1.scale"], saved.kinds["layers.1.mean"]) == ("parameter", "buffer")
 
 

@@ -23,12 +23,12 @@ def files(tmp_path):
 
 
 def sources(report):
-    assert not report.unbound
-    return {own.target: own.sources[0] for own in report.bound}
+    assert not report.unmatched
+    return {own.target: own.sources[0] for own in report.matched}
 
 
 def questions(report):
-    return " ".join(report.unbound.values())
+    return " ".join(report.unmatched.values())
 
 
 def test_sorted_keys_give_no_order(files, run, tmp_path):
@@ -86,7 +86,7 @@ def test_an_embedding_and_a_head_of_one_shape(files):
         {"Dense_0.kernel": (4, 9), "Embed_0.embedding": (9, 4)},
         {"wte.weight": (9, 4), "head.weight": (9, 4)},
     )
-    assert len(ckptfmt.match(*paths).unbound) == 2
+    assert len(ckptfmt.match(*paths).unmatched) == 2
     rules = ckptfmt.match(*paths, assume={"pairs": "Embed_0:wte"}).rules.rules
     assert {own.source: own.steps[0].kind for own in rules} == {
         "wte.weight": "embedding",
@@ -113,12 +113,15 @@ def test_a_multiple_of_the_channels_that_is_no_square(files):
 def test_square_matrices_among_input_major_ones_are_not_taken_for_linear(files):
     target = {"fc.kernel": (2, 8), "fc.bias": (8,), "proj.kernel": (2, 2), "proj.bias": (2,)}
     source = {name.replace("kernel", "weight"): shape for name, shape in target.items()}
-    assert ckptfmt.match(*files(target, source)).unbound.keys() == target.keys()
+    assert ckptfmt.match(*files(target, source)).unmatched.keys() == target.keys()
 
 
-def test_a_bias_on_one_side_only_is_unbound(files):
+def test_a_bias_on_one_side_only_is_unmatched(files):
     report = ckptfmt.match(*files({"fc.kernel": (2, 3)}, {"fc.weight": (3, 2), "fc.bias": (3,)}))
-    assert (list(report.unbound), list(report.unused)) == (["fc.kernel"], ["fc.weight", "fc.bias"])
+    assert (list(report.unmatched), list(report.unused)) == (
+        ["fc.kernel"],
+        ["fc.weight", "fc.bias"],
+    )
 
 
 def test_merged_biases_are_summed_but_their_moments_are_not(tmp_path):

@@ -163,7 +163,9 @@ def test_outputs_agree_between_any_two(case, tmp_path):
     for old, new in pairwise(route):
         needs = next((own for key, own in dict(*assumed).items() if key in (old, new)), None)
         if needs:
-            assert f"--assume {next(iter(needs))}=" in str(ckptfmt.match(files[new], path).unbound)
+            assert f"--assume {next(iter(needs))}=" in str(
+                ckptfmt.match(files[new], path).unmatched
+            )
         path, _ = moved(files[new], path, tmp_path, needs)
         models[new].load(path)
         np.testing.assert_allclose(models[new].outputs(x), expected, atol=1e-5, err_msg=new)
@@ -174,8 +176,8 @@ def test_parallel_keras_layers_have_no_order(tmp_path):
     target = saved(Keras(keras.Model(x, kl.Dense(4)(x) * kl.Dense(4)(x))), tmp_path / "fresh")
     module = nn.ModuleDict({"up": nn.Linear(4, 4), "gate": nn.Linear(4, 4)})
     report = ckptfmt.match(target, saved(Torch(module), tmp_path / "run"))
-    assert len(report.unbound) == 4
-    assert all("--assume pairs=" in why for why in report.unbound.values())
+    assert len(report.unmatched) == 4
+    assert all("--assume pairs=" in why for why in report.unmatched.values())
 
 
 def test_keras_shows_a_flattened_map_of_any_shape_across_nested_models(tmp_path):

@@ -119,5 +119,5 @@ def moved(target, source, folder, to_match=None, **options):
     """The file that `match` and `reset` make of two, and the reset's report."""
     rules, result = folder / "rules.toml", folder / f"moved-{target.name}"
     report = ckptfmt.match(target, source, rules, assume=to_match)
-    assert not report.unbound
+    assert not report.unmatched
     return result, ckptfmt.reset(target, source, result, rules=rules, fsync=False, **options)

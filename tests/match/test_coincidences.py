@@ -86,7 +86,7 @@ def test_a_frozen_twin_doesnt_stand_in_for_a_layer_that_was_trained_on(export, e
     case = export(model, exporter, (2, 3, 8))
     case.change("a.weight")
     report = case.match()
-    assert (report.proven, report.unbound) == (False, {})
+    assert (report.proven, report.unmatched) == (False, {})
     assert case.error(rules=report.rules) < 1e-5
 
 
@@ -104,11 +104,11 @@ def test_a_changed_matrix_is_told_from_a_formula(export):
     case = export(nn.Sequential(linear(), linear()), shape=(2, 3, 8))
     case.change("1.weight")
     report = case.match()
-    assert (report.proven, report.unbound) == (False, {})
+    assert (report.proven, report.unmatched) == (False, {})
     assert case.error(rules=report.rules) < 1e-5
 
     head = Formula(lambda m, x: x @ (m.weight * m.weight * m.weight).T, weight=torch.randn(8, 8))
-    (reason,) = export(nn.Sequential(linear(), head), shape=(2, 3, 8)).match().unbound.values()
+    (reason,) = export(nn.Sequential(linear(), head), shape=(2, 3, 8)).match().unmatched.values()
     assert "should come from '1.weight'" in reason
 
 
@@ -137,10 +137,10 @@ def test_formulas_that_held_only_at_the_time_are_not_proven(export):
     parts = {"gain": torch.rand(8), "unit": functional.normalize(torch.randn(8, 8))}
     parts |= {"a": torch.tensor(0.7), "w": torch.randn(8, 8), "first": twin, "second": twin.clone()}
     report = export(Formula(formula, **parts), "dynamo").match()
-    assert "'gain' with 'clamp'" in report.unbound["clamp"]
-    assert "linalg_vector_norm" in report.unbound["div"]
-    assert "each of 'first'" in report.unbound["exp"]
-    assert [own.proven for own in report.bound if own.sources == ["w"]] == [False]
+    assert "'gain' with 'clamp'" in report.unmatched["clamp"]
+    assert "linalg_vector_norm" in report.unmatched["div"]
+    assert "each of 'first'" in report.unmatched["exp"]
+    assert [own.proven for own in report.matched if own.sources == ["w"]] == [False]
     assert "a" in report.rules.unchanged
 
 
@@ -167,8 +167,8 @@ def test_a_gate_at_zero_is_renewed_where_nothing_was_deleted(export):
 
 def test_a_mask_that_was_computed_from_a_weight(export):
     case = export(Formula(lambda m, x: torch.where(m.g > 0, x * m.g, x), g=torch.randn(8)))
-    assert len(case.match().unbound) == 1
-    case.refuses("onnx::Where.* were computed")
+    assert len(case.match().unmatched) == 1
+    case.refuses("were computed .*: 'onnx::Where")
 
 
 @pytest.mark.parametrize(
@@ -226,9 +226,9 @@ def test_onnxruntime_fuses_a_convolution_with_its_activation(export):
 @pytest.mark.parametrize(
     ("exporter", "formula", "words"),
     [
-        ("legacy", lambda m, x: x * m.a.exp() + m.b, "Exp_output_0' were computed"),
-        ("legacy", lambda m, x: (x * m.a).sin() * m.b, "'[ab]' may have been merged"),
-        ("dynamo unfolded", lambda m, x: x.sin() * m.a + (1 - m.a) * x, "'sub'.* onnxruntime"),
+        ("legacy", lambda m, x: x * m.a.exp() + m.b, "were computed .*Exp_output_0'"),
+        ("legacy", lambda m, x: (x * m.a).sin() * m.b, "may have been merged .*'[ab]'"),
+        ("dynamo unfolded", lambda m, x: x.sin() * m.a + (1 - m.a) * x, "onnxruntime .*'sub'"),
     ],
 )
 def test_options_excuse_nothing_that_onnxruntime_folded(export, exporter, formula, words):
@@ -240,7 +240,7 @@ def test_options_excuse_nothing_that_onnxruntime_folded(export, exporter, formul
 def test_a_constant_that_equals_a_weight_is_neither_kept_nor_bound(export):
     case = export(Formula(lambda m, x: x * m.w + x.sin() * m.w.data, w=torch.randn(8)))
     report = case.match()
-    assert "fixed copy of 'w'" in report.unbound["/Constant_output_0"]
+    assert "fixed copy of 'w'" in report.unmatched["/Constant_output_0"]
     case.change("w")
     for rules in (None, report.rules):
         case.refuses("constants that equal a weight", rules=rules)
@@ -250,7 +250,7 @@ def test_a_constant_that_equals_a_weight_is_neither_kept_nor_bound(export):
 def test_a_fill_that_became_a_constant(export):
     case = export(Formula(lambda m, x: m.fc(x) * m.g.data, fc=linear(), g=torch.ones(8)))
     case.change("g")
-    case.refuses("'g' may be in the graph as constants")
+    case.refuses("may be in the graph as constants: 'g'")
 
 
 def reset_without(folder, name, value):

@@ -57,7 +57,7 @@ def export(request, exports):
 @cases([*REWRITTEN, "computed", "weight norm"], DEFAULT)
 def test_proven_rules_refresh_the_graph(export):
     report = ckptfmt.match(export.graph, export.old, export.rules)
-    assert (report.proven, report.unbound, report.unused) == (True, {}, {})
+    assert (report.proven, report.unmatched, report.unused) == (True, {}, {})
     assert export.error(rules=export.rules) < 1e-5
 
 
@@ -83,7 +83,7 @@ def test_an_unfolded_export_needs_no_rules(export):
 @cases([name for name in REWRITTEN if name != "conv"], DEFAULT)
 def test_another_checkpoint_gives_unproven_rules(export):
     report = ckptfmt.match(export.graph, export.new, export.rules)
-    assert (report.proven, report.unbound) == (False, {})
+    assert (report.proven, report.unmatched) == (False, {})
     assert "UNPROVEN" in export.rules.read_text()
     assert export.error(rules=export.rules) < 1e-5
 
@@ -166,9 +166,9 @@ def test_quantized_weights_are_refused_by_name(export, tmp_path):
     from onnxruntime.quantization import quantize_dynamic
 
     quantize_dynamic(export.graph, tmp_path / "q.onnx")
-    with pytest.raises(ckptfmt.RefusedError, match=r"MatMul_\d+_quantized'.* are quantized"):
+    with pytest.raises(ckptfmt.RefusedError, match=r"are quantized .*MatMul_\d+_quantized'"):
         ckptfmt.reset(tmp_path / "q.onnx", export.new, None, extra="ignore", missing="keep")
-    assert "it is quantized" in ckptfmt.match(tmp_path / "q.onnx", export.old).unbound.values()
+    assert "it is quantized" in ckptfmt.match(tmp_path / "q.onnx", export.old).unmatched.values()
 
 
 class ThroughData(torch.nn.Linear):

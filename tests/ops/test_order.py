@@ -42,5 +42,5 @@ def test_an_order_that_doesnt_settle_it_is_refused(saved):
         ckptfmt.load(path, assume={"order": model})
     with pytest.raises(ckptfmt.RefusedError, match="cannot belong to '0.bias'"):
         ckptfmt.load(path, assume={"order": list(model.state_dict())})
-    with pytest.raises(ckptfmt.UsageError, match="no use for --assume 'ordre'"):
+    with pytest.raises(ckptfmt.UsageError, match="'ordre' doesn't apply.* only 'order' can be"):
         ckptfmt.load(path, assume={"ordre": []})

@@ -9,7 +9,7 @@ from ckptfmt._ops.rules.rules import Rules
 
 
 @dataclass(frozen=True)
-class Bound:
+class Matched:
     target: str
     sources: list[str]
     steps: list[str]
@@ -19,19 +19,19 @@ class Bound:
 
 @dataclass(frozen=True, kw_only=True)
 class MatchReport(Report):
-    """Every tensor of the target is in `bound`, `constants` or `unbound`.
+    """Every tensor of the target is in `matched`, `constants` or `unmatched`.
 
     Attributes:
         proven: whether the rules rebuilt every weight of the graph from this source.
-        unbound: the name of a target's tensor → why it has no rule.
+        unmatched: the name of a target's tensor → why it has no rule.
         unused: the name of a source's weight → what a reset will make of it.
     """
 
     rules: Rules
     proven: bool
-    bound: list[Bound]
+    matched: list[Matched]
     constants: list[str]
-    unbound: dict[str, str]
+    unmatched: dict[str, str]
     unused: dict[str, str]
     advice: list[str]
 

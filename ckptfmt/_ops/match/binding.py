@@ -29,7 +29,7 @@ class Binder:
     values alone single out, and last one that the structure alone suggests.
 
     Attributes:
-        unbound: the name of a place → why it has no recipe.
+        unmatched: the name of a place → why it has no recipe.
         held: the name of a place that keeps its value → the weights that must then keep theirs.
         is_original: whether the graph seems to have been exported from this very checkpoint.
     """
@@ -39,7 +39,7 @@ class Binder:
         self._structure = Structure(graph, weights, eps)
         self.values = Values(weights, self._structure.loose_norms)
         self.choices: dict[str, Choice] = {}
-        self.unbound: dict[str, str] = {}
+        self.unmatched: dict[str, str] = {}
         self.held: dict[str, list[str]] = {}
         # The name of a place → a weight that has its values, though the structure names another.
         self._rivals: dict[str, str] = {}
@@ -48,9 +48,9 @@ class Binder:
         # A fused bias goes with its weight, so that must be settled first.
         for name in sorted(places, key=lambda name: self._fused_with(places[name]) is not None):
             if places[name].kind == "quantized" and not suggested[name]:
-                self.unbound[name] = "it is quantized"
+                self.unmatched[name] = "it is quantized"
             elif name in graph.doubts:
-                self.unbound[name] = graph.doubts[name]
+                self.unmatched[name] = graph.doubts[name]
             else:
                 self._prove(name, places[name], suggested[name])
         # A weight that is proven elsewhere has not been trained on, so the structure misled.
@@ -66,7 +66,7 @@ class Binder:
             if p.kind == "weight" and (n,) in [r.sources for r in suggested[n]]
         ]
         has_evidence = any(not is_uniform(places[name].tensor) for name in self.choices)
-        failed = {n: suggested[n] for n in places if n not in self.choices | self.unbound}
+        failed = {n: suggested[n] for n in places if n not in self.choices | self.unmatched}
         self.is_original = (
             has_evidence
             and not self._rivals
@@ -105,7 +105,7 @@ class Binder:
             if operations or (sources and not self.is_original):
                 del self.choices[name]
                 how = f" with {some(operations)}" if operations else ""
-                self.unbound[name] = _computed(place) + how
+                self.unmatched[name] = _computed(place) + how
 
     def _search_constants(self, names: list[str]) -> None:
         """The legacy exporter makes a constant of a parameter that is read through `.data`."""
@@ -116,7 +116,7 @@ class Binder:
                 self._search(name, place)
             if name in self.choices and left_over.isdisjoint(self.choices[name].recipe.sources):
                 sources = some(self.choices.pop(name).recipe.sources)
-                self.unbound[name] = f"it may be a fixed copy of {sources}, or the weight itself"
+                self.unmatched[name] = f"it may be a fixed copy of {sources}, or the weight itself"
 
     def _fused_with(self, place: Place) -> str | None:
         return next((u.inputs[1] for u in place.uses if u.op in FUSING and u.index == 2), None)
@@ -163,7 +163,7 @@ class Binder:
             if len(agreeing or best) == 1 and (agreeing or place.tensor.size > 1):
                 self._accept(name, place, best[(agreeing or list(best))[0]])
             elif best and place.kind != "constant":
-                self.unbound[name] = (
+                self.unmatched[name] = (
                     f"it equals each of {some([sources[0] for sources in best], 3)}"
                 )
             if best:
@@ -188,9 +188,11 @@ class Binder:
         if recipe is None and (origins := self._origins_of_indices(place)):
             self.held[name] = origins
         elif recipe is None:
-            self.unbound[name] = _computed(place)
+            self.unmatched[name] = _computed(place)
         elif self.is_original and any(own.kind == "weight" for own in self._graph.places.values()):
-            self.unbound[name] = f"it should come from {some(recipe.sources)}, but has other values"
+            self.unmatched[name] = (
+                f"it should come from {some(recipe.sources)}, but has other values"
+            )
         else:
             rival = (
                 f", though {self._rivals[name]!r} has its values" if name in self._rivals else ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
-from ckptfmt._ops.match.account import Bound, MatchReport
+from ckptfmt._ops.match.account import Matched, MatchReport
 from ckptfmt._ops.match.flattening import Flattening, Link
 from ckptfmt._ops.match.layer_pairs import BY_ORDER, Pairs, named
 from ckptfmt._ops.match.layer_recipes import Reading, Transfer, Translator
@@ -144,13 +144,15 @@ class _Match:
         return MatchReport(
             rules=rules,
             proven=False,
-            bound=[
-                Bound(name, list(own.sources), [STEP_NAMES[type(s)] for s in own.steps], why, False)
+            matched=[
+                Matched(
+                    name, list(own.sources), [STEP_NAMES[type(s)] for s in own.steps], why, False
+                )
                 for own, why in transfers.items()
                 for name in own.targets
             ],
             constants=constants,
-            unbound={name: why for layer, why in self._asked.items() for name in layer.tensors},
+            unmatched={name: why for layer, why in self._asked.items() for name in layer.tensors},
             unused={
                 name: _NO_PLACE if tensor.dtype.inexact else _NOT_LEARNT
                 for name, tensor in source.weights.items()

@@ -6,7 +6,7 @@ from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.graph import BOOKKEEPING, Graph, Place
 from ckptfmt._ops import io
-from ckptfmt._ops.match.account import Bound, MatchReport
+from ckptfmt._ops.match.account import Matched, MatchReport
 from ckptfmt._ops.match.binding import Binder
 from ckptfmt._ops.match.frameworks import match_frameworks
 from ckptfmt._ops.match.prefixes import prefix_rules
@@ -86,7 +86,7 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
     binder = Binder(graph, weights, eps)
     choices = {name: binder.choices[name] for name in graph.places if name in binder.choices}
     unused = _unused(graph, weights, binder)
-    is_complete = not binder.unbound and _VANISHED not in unused.values()
+    is_complete = not binder.unmatched and _VANISHED not in unused.values()
     proven = is_complete and all(choice.proven for choice in choices.values())
     pinned = [name for name, fate in unused.items() if fate == _PINNED]
     # If one was merged with its equal, a new value for that would reach both.
@@ -103,7 +103,7 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
         proven=proven,
     )
     is_quantized = any(place.kind == "quantized" for place in graph.places.values())
-    is_lacking = bool(binder.unbound or rules.unchanged) and not is_quantized
+    is_lacking = bool(binder.unmatched or rules.unchanged) and not is_quantized
     advice = {
         _TO_PROVE: (not binder.is_original or _VANISHED in unused.values()) and not is_quantized,
         _EPS: eps is None and any(ASSUMED in own.recipe.evidence for own in choices.values()),
@@ -112,8 +112,8 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
     return MatchReport(
         rules=rules,
         proven=proven,
-        bound=[
-            Bound(
+        matched=[
+            Matched(
                 name,
                 list(own.recipe.sources),
                 [STEP_NAMES[type(step)] for step in own.recipe.steps],
@@ -122,8 +122,8 @@ def _match(graph: Graph, source: Checkpoint, eps: float | None) -> MatchReport:
             )
             for name, own in choices.items()
         ],
-        constants=[name for name in graph.places if name not in choices | binder.unbound],
-        unbound=binder.unbound,
+        constants=[name for name in graph.places if name not in choices | binder.unmatched],
+        unmatched=binder.unmatched,
         unused=unused,
         advice=[text for text, applies in advice.items() if applies],
     )
@@ -167,7 +167,7 @@ def _unused(graph: Graph, weights: Weights, binder: Binder) -> dict[str, str]:
             # An exporter deletes what has no effect, merges what is equal, and folds a scalar
             # without a trace. Anything else would have left a tensor that nothing explains.
             may_hide = is_uniform(tensor) or binder.values.twins(name) or name in mentioned
-            fates[name] = _PINNED if may_hide or binder.unbound else _NOT_USED
+            fates[name] = _PINNED if may_hide or binder.unmatched else _NOT_USED
     # A layer whose weight is surely not there was never run, so its bias isn't there either.
     for name in fates:
         if name.endswith(".bias") and fates.get(f"{module_of(name)}weight") == _NOT_USED:

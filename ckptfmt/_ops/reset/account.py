@@ -1,12 +1,16 @@
 """The account of a reset: what becomes of every tensor on both sides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ckptfmt._model.errors import RefusedError, printable
 from ckptfmt._ops.handover.verdict import Handover
-from ckptfmt._ops.report import Report, counted
-from ckptfmt._ops.rules.moving import Change
+from ckptfmt._ops.report import Change, Report, counted
+from ckptfmt._storage.notes import relevant
+
+# The ways out of what an export did to a graph, which no policy excuses.
+TO_MATCH = "`ckptfmt match TARGET SOURCE -o rules.toml` works out the rules for --rules."
+TO_REQUANTIZE = "Reset the graph that it was quantized from, and quantize that again."
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,19 @@ def excuse(
         refused[:] = [item for item in refused if not is_excused(item.name)]
 
 
+def add_notes(report: ResetReport, notes: Iterable[str]) -> None:
+    """Add those of the readers' notes that bear on what was taken."""
+    changed = [name for change in report.changes for name in change.sources]
+    report.notes.extend(relevant(notes, [*changed, *(own.source for own in report.assigned)]))
+
+
 def require_success(report: ResetReport) -> None:
     lines = []
+    options_help = TO_MATCH not in report.conflicts and TO_REQUANTIZE not in report.conflicts
     if report.extra:
         lines += [f"The target has no place for {counted(len(report.extra), 'extra tensor')}:"]
         lines += _listed(report.extra)
+    if report.extra and options_help:
         optimizer = "--optimizer ignore or " if _has_optimizer_state(report.extra) else ""
         lines += [
             f"Leave them out with {optimizer}--extra ignore, or place one with --map OLD=NEW."
@@ -76,6 +88,7 @@ def require_success(report: ResetReport) -> None:
     if report.missing:
         lines += [f"The source has no value for {counted(len(report.missing), 'missing tensor')}:"]
         lines += _listed(report.missing)
+    if report.missing and options_help:
         options = "--optimizer ignore, --optimizer fresh or "
         optimizer = options if _has_optimizer_state(report.missing) else ""
         lines += [

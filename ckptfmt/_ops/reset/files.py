@@ -7,7 +7,7 @@ from ckptfmt._model.errors import RefusedError
 from ckptfmt._ops import io, registry
 from ckptfmt._ops.reading import read_through
 from ckptfmt._ops.report import Progress, counting
-from ckptfmt._ops.reset.account import ResetReport, require_success
+from ckptfmt._ops.reset.account import ResetReport, add_notes, require_success
 from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
 from ckptfmt._ops.rules.files import RulesLike, as_rules
@@ -58,7 +58,7 @@ def reset(
     ):
         assumed.check_all_used()
         result, report = plan(file.checkpoint, values, policy, file.source.graph())
-        report.notes.extend(dict.fromkeys([*notes, *file.source.notes]))
+        add_notes(report, dict.fromkeys([*notes, *file.source.notes]))
         report.notes.extend(
             f"the target's file {n!r} is not copied" for n in file.source.unread_files
         )

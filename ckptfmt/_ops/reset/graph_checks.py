@@ -6,12 +6,11 @@ from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.errors import some
 from ckptfmt._model.graph import BOOKKEEPING, Graph
 from ckptfmt._model.tensor import Tensor, same_bits
-from ckptfmt._ops.reset.account import ResetReport
-from ckptfmt._ops.rules.engine import Outcome
+from ckptfmt._ops.reset.account import TO_MATCH, TO_REQUANTIZE, ResetReport
+from ckptfmt._ops.rules.outcome import Outcome
 
 # The operators into which an exporter may fold a BatchNorm.
 FUSING = ("Conv", "ConvTranspose", "Gemm")
-_TO_MATCH = "`ckptfmt match TARGET SOURCE -o rules.toml` works out the rules for --rules."
 
 
 def check_against_graph(
@@ -49,10 +48,7 @@ def check_against_graph(
     if stale := [
         n for n in quantized if n in unset or (n in fed and _is_cast(n, fed[n], graph, weights))
     ]:
-        report.conflicts.append(
-            f"The graph's {some(stale, 100)} are quantized. Reset the graph that it was quantized "
-            "from, and quantize that again."
-        )
+        report.conflicts.extend([_listing("are quantized in the graph", stale), TO_REQUANTIZE])
     unset_weights = [name for name in unset if places[name].kind == "weight"]
     optimized_away = [*unset_weights, *unused] if graph.is_optimized else []
     reasons = {
@@ -79,10 +75,14 @@ def check_against_graph(
     ]
     if named := [name for name in left if places[name].is_named]:
         report.warnings.append(f"the source has no {some(named)}, taken to be constant")
-    found = [f"{some(names, 100)} {reason}." for reason, names in reasons.items() if names]
+    found = [_listing(reason, names) for reason, names in reasons.items() if names]
     report.conflicts.extend([*doubts, *found])
     if found and not stale:
-        report.conflicts.append(_TO_MATCH)
+        report.conflicts.append(TO_MATCH)
+
+
+def _listing(reason: str, names: list[str]) -> str:
+    return f"Tensors that {reason}: {some(names, 100)}."
 
 
 def _is_cast(name: str, source: str, graph: Graph, weights: Mapping[str, Tensor]) -> bool:

@@ -11,7 +11,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.graph import Live
 from ckptfmt._ops import io
-from ckptfmt._ops.reset.account import ResetReport, require_success
+from ckptfmt._ops.reset.account import ResetReport, add_notes, require_success
 from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
 from ckptfmt._ops.rules.files import RulesLike, as_rules
@@ -50,7 +50,7 @@ def reset_weights(
             return cast(ResetReport, adapter.reset_model(target, values, notes, policy))
         live: Live = adapter.open_model(target) if adapter else _open_arrays(target)
         result, report = plan(live.checkpoint, values, policy, live.graph)
-        report.notes.extend(notes)
+        add_notes(report, notes)
         require_success(report)
         live.put_back(result)
     return report

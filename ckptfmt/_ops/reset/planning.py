@@ -9,12 +9,12 @@ from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.stored import FIXED_SLOTS
 from ckptfmt._model.tensor import Tensor, describe
-from ckptfmt._ops.handover.translating import translate
 from ckptfmt._ops.patterns import Patterns, literal
 from ckptfmt._ops.reset.account import Item, ResetReport, excuse
 from ckptfmt._ops.reset.graph_checks import check_against_graph
 from ckptfmt._ops.reset.pairing import pair
 from ckptfmt._ops.reset.policy import Policy
+from ckptfmt._ops.reset.translating import translate
 from ckptfmt._ops.rules import engine
 from ckptfmt._ops.rules.rules import Rules, listed
 from ckptfmt._storage.checksums import digest

@@ -1,35 +1,15 @@
 """Applying rules to a checkpoint, and accounting for what they did."""
 
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, RefusedError
 from ckptfmt._ops.patterns import Captures, Pattern, Patterns
 from ckptfmt._ops.rules.draft import Draft
-from ckptfmt._ops.rules.moving import Change, Mover
+from ckptfmt._ops.rules.moving import Mover
+from ckptfmt._ops.rules.outcome import Outcome
 from ckptfmt._ops.rules.rules import AddPrefix, Drop, Move, Rule, Rules, Select, StripPrefix, listed
 from ckptfmt._ops.rules.steps import Cast
-
-
-@dataclass
-class Outcome:
-    """The checkpoint that rules made.
-
-    Attributes:
-        changes: what was made from what, in order.
-        dropped: the flat names that a rule asked to drop.
-        stranded: the flat name of each slot that could not follow its weight → why not.
-        chosen: the names that a rule spells out or gives steps, so the user vouches for them.
-        spent: the identities of the tensors that others were made from.
-    """
-
-    checkpoint: Checkpoint
-    changes: list[Change] = field(default_factory=list)
-    dropped: list[str] = field(default_factory=list)
-    stranded: dict[str, str] = field(default_factory=dict)
-    chosen: set[str] = field(default_factory=set)
-    spent: set[object] = field(default_factory=set)
 
 
 def apply(checkpoint: Checkpoint, rules: Rules) -> Outcome:

@@ -6,19 +6,13 @@ from typing import Any
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._ops.report import Change
 from ckptfmt._ops.rules.draft import Draft, DraftOptimizer, Member, Rank
 from ckptfmt._ops.rules.following import CannotFollow, follow
 from ckptfmt._ops.rules.rules import Move
 from ckptfmt._ops.rules.steps import STEP_NAMES, Cast, run
 
 Job = tuple[list[str], list[str]]
-
-
-@dataclass(frozen=True)
-class Change:
-    targets: list[str]
-    sources: list[str]
-    steps: list[str]
 
 
 @dataclass

@@ -200,7 +200,10 @@ class Concatenate(Step):
 
 @dataclass(frozen=True)
 class Pad(Step):
-    """Grow an axis to `length`, with a number or the "mean" along it. Accumulators get zeros."""
+    """Grow an axis to `length`, with a number or the "mean" along it.
+
+    A slot's new rows are as in a new optimizer; an average's or a master copy's, as the weight's.
+    """
 
     length: int
     axis: int = 0
