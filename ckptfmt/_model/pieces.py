@@ -18,6 +18,8 @@ from ckptfmt._model.strides import Shape, c_strides, element_type, strided
 # A piece's number along each axis.
 Cell = tuple[int, ...]
 
+_MOST_CHUNKS = 8
+
 
 class Box(NamedTuple):
     """The elements of a tensor from one corner on."""
@@ -142,10 +144,13 @@ class Tiled(Blob):
             piece = self._piece(cell)
             return piece if piece.size == self.size else Generated(piece.size, piece.chunks)
 
-        for offset in range(0, self.size, CHUNK):
-            buffer = allocate(min(CHUNK, self.size - offset))
-            self._fill(buffer, offset, cursor)
-            yield buffer
+        # Each piece side by side would hold a chunk. Too many are read again for each block.
+        is_wide = not self.grid.has_runs and prod(self.grid.counts[1:]) > _MOST_CHUNKS
+        step = CHUNK * (_MOST_CHUNKS if is_wide else 1)
+        for offset in range(0, self.size, step):
+            block = allocate(min(step, self.size - offset))
+            self._fill(block, offset, self._piece if is_wide else cursor)
+            yield from (block[at : at + CHUNK] for at in range(0, len(block), CHUNK))
 
     def boundary_after(self, offset: int) -> int:
         if not self.grid.has_runs or not self.is_random_access:

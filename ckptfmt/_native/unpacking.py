@@ -40,7 +40,8 @@ def unpack(
 
 
 def parse(text: bytes, container: str) -> schema.Manifest:
-    manifest = _decode(text)
+    advice = "Fetch or restore it again." if container == schema.FOLDER else IF_EDITED
+    manifest = _decode(text, advice)
     has_pieces = (
         manifest.shards or manifest.grids or any(t.grid is not None for t in manifest.tensors)
     )
@@ -48,7 +49,7 @@ def parse(text: bytes, container: str) -> schema.Manifest:
     if kind != container:
         raise InvalidFileError(
             f"the manifest was written for a {kind!r} file, and this is a {container!r} one. "
-            f"{IF_EDITED}",
+            f"{advice}",
             rule="manifest-container",
         )
     return manifest
@@ -80,10 +81,10 @@ def build(source: Source, manifest: schema.Manifest, tensors: list[Tensor]) -> C
     return checkpoint
 
 
-def _decode(text: bytes) -> schema.Manifest:
+def _decode(text: bytes, advice: str) -> schema.Manifest:
     start = re.match(rb'\{"ckptfmt":[1-9]\d{0,8},"checksum":"', text)
     if not start or not is_sealed(text, start.end()):
-        raise InvalidFileError(f"the manifest is damaged. {IF_EDITED}", rule="manifest-checksum")
+        raise InvalidFileError(f"the manifest is damaged. {advice}", rule="manifest-checksum")
     if not text.startswith(MANIFEST_START):
         raise UnsupportedError(
             f"the file has format version {int(start[0][11:-13])}, and this release reads "

@@ -15,7 +15,7 @@ from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import path_text, rebuild
-from ckptfmt._ops.reset.planning import tensor_digest
+from ckptfmt._storage.checksums import tensor_digest
 from ckptfmt._storage.source import parsing
 
 KEY = "per_rank"

@@ -9,6 +9,7 @@ import xxhash
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes, allocate
 from ckptfmt._model.errors import CheckpointError
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.threads import for_each
 
 DIGEST_LENGTH = 16
@@ -19,6 +20,12 @@ _last_chunk = threading.local()
 
 def digest(data: Bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    """Of its dtype, shape and values. Files store this, so its text may never change."""
+    form = f"{tensor.dtype.value}[{', '.join(map(str, tensor.shape))}]"
+    return digest((form + "".join(map(digest, tensor.chunks()))).encode())
 
 
 def digest_at(digests: str, index: int) -> str:

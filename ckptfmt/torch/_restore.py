@@ -15,7 +15,7 @@ from ckptfmt._ops.live.restoring import (
     restore_policy,
 )
 from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import require_success
+from ckptfmt._ops.reset.account import add_notes, require_success
 from ckptfmt._ops.reset.planning import plan
 from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap
 from ckptfmt._ops.rules.files import RulesLike
@@ -89,7 +89,7 @@ def restore(
         if policy.optimizer == "carry":
             saved = _old_files.bound(saved, current, bind)
         result, report = plan(current, saved, policy)
-        report.notes.extend(notes)
+        add_notes(report, notes)
         resumes = policy.optimizer == "carry" and (run.optimizers or objects)
         (report.warnings if resumes else report.notes).extend(share.warnings)
         if policy.optimizer == "fresh":

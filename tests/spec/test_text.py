@@ -14,7 +14,7 @@ from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.roles import Role
 from ckptfmt._native import container, schema, shards
 from ckptfmt._native.packing import stand_in
-from ckptfmt._ops.reset.planning import tensor_digest
+from ckptfmt._storage.checksums import tensor_digest
 from spec import generate, minimal_reader
 
 SPEC = generate.FOLDER

@@ -15,12 +15,12 @@ from ckptfmt._ops.match.recipes import Weights
 from ckptfmt._ops.match.structure import ASSUMED, module_of
 from ckptfmt._ops.match.writing import as_moves
 from ckptfmt._ops.patterns import literal
-from ckptfmt._ops.reset.planning import tensor_digest
 from ckptfmt._ops.rules import engine
 from ckptfmt._ops.rules.files import dumps
 from ckptfmt._ops.rules.rules import Rules
 from ckptfmt._ops.rules.steps import STEP_NAMES
 from ckptfmt._storage.assumptions import Assumptions
+from ckptfmt._storage.checksums import tensor_digest
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.output import WriteOptions, writing
 

@@ -8,7 +8,6 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.stored import FIXED_SLOTS
-from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._ops.patterns import Patterns, literal
 from ckptfmt._ops.reset.account import Item, ResetReport, excuse
 from ckptfmt._ops.reset.graph_checks import check_against_graph
@@ -17,7 +16,7 @@ from ckptfmt._ops.reset.policy import Policy
 from ckptfmt._ops.reset.translating import translate
 from ckptfmt._ops.rules import engine
 from ckptfmt._ops.rules.rules import Rules, listed
-from ckptfmt._storage.checksums import digest
+from ckptfmt._storage.checksums import tensor_digest
 
 
 def plan(
@@ -60,10 +59,6 @@ def plan(
     if graph is not None:
         check_against_graph(graph, outcome, report, may_ignore, may_keep)
     return result, report
-
-
-def tensor_digest(tensor: Tensor) -> str:
-    return digest((describe(tensor) + "".join(map(digest, tensor.chunks()))).encode())
 
 
 def _training_all(source: Checkpoint) -> Checkpoint:

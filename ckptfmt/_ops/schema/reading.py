@@ -93,7 +93,7 @@ class _Reader:
             raise UnsupportedError(
                 f"this release reads schemas of version {VERSION}; upgrade ckptfmt"
             )
-        if not table.keys() & {"weights", "optimizers", "slots", "state", "step"}:
+        if not table.keys() & {"weights", "optimizers", "slots", "state", "step", "epoch"}:
             raise InvalidFileError("this schema requires nothing; `ckptfmt schema` writes one")
         weights: dict[str, Form] = {}
         ties: dict[str, str] = {}

@@ -21,7 +21,7 @@ from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.folder_writer import Written
 from ckptfmt._native.packing import stand_in
-from ckptfmt._ops.reset.planning import tensor_digest
+from ckptfmt._storage.checksums import tensor_digest
 
 
 class Reference(NamedTuple):

@@ -13,7 +13,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt._native.folder_writer import as_cut
 from ckptfmt._ops import per_rank
-from ckptfmt._ops.reset.planning import tensor_digest
+from ckptfmt._storage.checksums import tensor_digest
 from ckptfmt.converters.dcp._reader import checkpoint_of
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline

@@ -22,7 +22,7 @@ from ckptfmt._native.container import METADATA
 from ckptfmt._native.folder_writer import as_cut
 from ckptfmt._ops import per_rank
 from ckptfmt._ops.ranks import account_of, failure_on
-from ckptfmt._ops.reset.planning import tensor_digest
+from ckptfmt._storage.checksums import tensor_digest
 from ckptfmt._storage.threads import for_each
 from ckptfmt.torch._distributed.group import Group, lost_contact
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline
