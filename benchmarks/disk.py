@@ -4,6 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
+
+# More than any contestant takes, with its page cache.
+_TOUCHED_BYTES = 5 * 10**9
+
 
 def files(path: Path) -> list[Path]:
     return [own for own in path.rglob("*") if own.is_file()] if path.is_dir() else [path]
@@ -15,7 +20,13 @@ def clear(folder: Path) -> Path:
         shutil.rmtree(folder)
     folder.mkdir(parents=True)
     os.sync()
+    _touch_free_memory()
     return folder
+
+
+def _touch_free_memory() -> None:
+    """A virtual machine gives idle memory back to its host, and whoever needs it next waits."""
+    np.ones(_TOUCHED_BYTES, np.uint8)
 
 
 def sync(*paths: Path) -> None:
@@ -31,6 +42,7 @@ def evict(path: Path) -> None:
         with name.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    _touch_free_memory()
 
 
 def preload(path: Path) -> None:

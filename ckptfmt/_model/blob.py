@@ -41,6 +41,11 @@ class Blob(ABC):
         """Whether reads in any order, and so from several threads, are as cheap as in turn."""
         return False
 
+    @property
+    def has_seams(self) -> bool:
+        """Whether it matters where a read begins, as it does with a checksum for each chunk."""
+        return False
+
     def boundary_after(self, offset: int) -> int:
         """Where a read from here should stop, so that another thread's repeats none of its work."""
         return min(next_chunk(offset), self.size) if self.is_random_access else self.size
@@ -54,6 +59,15 @@ class Blob(ABC):
         buffer = allocate(self.size - offset if size is None else size)
         self.read_into(buffer, offset)
         return buffer
+
+    def check(self, offset: int, size: int) -> None:
+        """Raise whatever reading these bytes would raise."""
+        if size == self.size > CHUNK:
+            for _ in self.chunks():
+                pass
+            return
+        for start in range(offset, offset + size, CHUNK):
+            self.read(start, min(CHUNK, offset + size - start))
 
     def tobytes(self) -> bytes:
         return bytes(self.read())
@@ -86,10 +100,19 @@ class _Window(Blob):
         return self._whole.is_random_access
 
     def boundary_after(self, offset: int) -> int:
+        if not self._whole.has_seams:
+            return super().boundary_after(offset)
         return min(self._whole.boundary_after(self._offset + offset) - self._offset, self.size)
+
+    @property
+    def has_seams(self) -> bool:
+        return self._whole.has_seams
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._whole.read_into(buffer, self._offset + offset)
+
+    def check(self, offset: int, size: int) -> None:
+        self._whole.check(self._offset + offset, size)
 
     def read(self, offset: int = 0, size: int | None = None) -> memoryview:
         return self._whole.read(self._offset + offset, self.size - offset if size is None else size)

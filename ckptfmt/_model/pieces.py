@@ -122,6 +122,7 @@ class Tiled(Blob):
     """A tensor's bytes, put together from pieces that are fetched only when they are needed."""
 
     __slots__ = ("_is_random_access", "_piece", "grid", "itemsize")
+    has_seams = True
 
     def __init__(
         self, grid: Grid, itemsize: int, piece: Callable[[Cell], Blob], *, is_random_access: bool

@@ -1,29 +1,55 @@
 """Reading many tensors at once, on all the cores."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ckptfmt._model.blob import Blob
+from ckptfmt._model.blob import CHUNK, Blob
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._storage.threads import for_each
+from ckptfmt._storage.threads import for_each, worker_count
+
+# A thread reads this much in a row, or the system would not see that it is to read ahead.
+_STRETCH = 16 * CHUNK
+
+# A blob's number, and where a part of it starts and ends.
+_Span = tuple[int, int, int]
 
 
 def read_through(tensors: Iterable[Tensor]) -> None:
     """Raise now whatever reading these tensors would raise later."""
-
-    def read(blob: Blob) -> None:
-        for _ in blob.chunks():
-            pass
-
-    for_each(read, dict.fromkeys(tensor._blob for tensor in tensors))
+    blobs = list(dict.fromkeys(tensor._blob for tensor in tensors))
+    _for_spans(blobs, lambda number, start, end: blobs[number].check(start, end - start))
 
 
 def read_all(jobs: Iterable[tuple[Tensor, memoryview]]) -> None:
     """Fill each buffer with its tensor's bytes."""
-    pieces: list[tuple[Blob, memoryview, int]] = []
-    for tensor, buffer in jobs:
+    listed = [(tensor._blob, buffer) for tensor, buffer in jobs]
+
+    def read(number: int, start: int, end: int) -> None:
+        blob, buffer = listed[number]
+        blob.read_into(buffer[start:end], start)
+
+    _for_spans([blob for blob, _ in listed], read)
+
+
+def _for_spans(blobs: Sequence[Blob], work: Callable[[int, int, int], None]) -> None:
+    def run(stretch: list[_Span]) -> None:
+        for span in stretch:
+            work(*span)
+
+    for_each(run, _stretches(blobs))
+
+
+def _stretches(blobs: Sequence[Blob]) -> Iterator[list[_Span]]:
+    """They shorten towards the end, so that all the threads finish together."""
+    left, shares = sum(blob.size for blob in blobs), 2 * worker_count()
+    stretch: list[_Span] = []
+    size = 0
+    for number, blob in enumerate(blobs):
         start = 0
-        while start < len(buffer):
-            end = tensor._blob.boundary_after(start)
-            pieces.append((tensor._blob, buffer[start:end], start))
-            start = end
-    for_each(lambda piece: piece[0].read_into(*piece[1:]), pieces)
+        while start < blob.size:
+            end = blob.boundary_after(start)
+            stretch.append((number, start, end))
+            size, start = size + end - start, end
+            if size >= min(_STRETCH, left // shares):
+                yield stretch
+                stretch, left, size = [], left - size, 0
+    yield stretch

@@ -55,6 +55,7 @@ class Verified(Blob):
     """
 
     __slots__ = ("__weakref__", "_copies", "_damaged", "_digests", "_name", "_stored")
+    has_seams = True
 
     def __init__(
         self,

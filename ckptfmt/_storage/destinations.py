@@ -89,6 +89,7 @@ class Disk(Destination):
 
     def draft(self, path: str, progress: Progress | None) -> TemporaryFile:
         file = TemporaryFile(*os.path.split(os.path.abspath(path)), 0o666, progress)
+        file.is_to_be_synced = self._fsync
         # Some file systems have no permissions to keep.
         with suppress(OSError):
             os.fchmod(file.descriptor, stat.S_IMODE(os.stat(path).st_mode))

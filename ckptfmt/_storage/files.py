@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from ckptfmt._model.blob import CHUNK, Blob, InMemory
 from ckptfmt._model.errors import InvalidFileError, UsageError, storage_error
+from ckptfmt._storage import kernel
 
 Location = str | os.PathLike[str] | BinaryIO
 
@@ -70,6 +71,12 @@ class FileBlob(OpenFile):
         self.close = self._finalizer = weakref.finalize(self, os.close, descriptor)
         self._finalizer.atexit = False  # Background work may still be reading at exit.
         self.size = os.fstat(descriptor).st_size
+        kernel.expect_long_reads(descriptor)
+
+    def check(self, offset: int, size: int) -> None:
+        is_large = size > 2**16 and self._finalizer.alive
+        if not (is_large and kernel.page_in(self._descriptor, offset, size)):
+            super().check(offset, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if not self._finalizer.alive:

@@ -28,6 +28,8 @@ class _Batch(Struct):
     owners: list[Sums]
     parts: list[Bytes]
     is_postponed: bool = False
+    # A chunk that is left for its worker to read, in place of `parts`.
+    unread: Blob | None = None
     sizes: list[int] = []
     digests: list[str] = []
     crcs: list[int] = []
@@ -36,7 +38,10 @@ class _Batch(Struct):
 def pump(
     file: TemporaryFile, placed: Sequence[tuple[int, Blob]], *, crc32: bool = False
 ) -> list[Sums]:
-    """Write each blob at its offset. One thread reads on while the others hash and write."""
+    """Write each blob at its offset. Threads take turns with what must be read in order."""
+    if placed:
+        start = min(offset for offset, _ in placed)
+        file.expect(start, max(offset + blob.size for offset, blob in placed) - start)
     all_sums = [Sums() for _ in placed]
     done: list[_Batch] = []
 
@@ -46,7 +51,8 @@ def pump(
             yield batch
 
     def write(batch: _Batch) -> None:
-        parts, batch.parts = batch.parts, []
+        parts = batch.parts if batch.unread is None else [batch.unread.read()]
+        batch.parts, batch.unread = [], None
         batch.digests = list(map(digest, parts))
         if crc32:
             batch.crcs, batch.sizes = list(map(zlib_ng.crc32, parts)), list(map(len, parts))
@@ -73,7 +79,11 @@ def _batches(
 ) -> Iterator[_Batch]:
     gathered, end = _Batch(0, [], []), 0
     for (offset, blob), sums in zip(placed, all_sums, strict=True):
-        if blob.size >= _SMALL:
+        if blob.size >= _SMALL and _has_independent_chunks(blob):
+            for at in range(0, blob.size, CHUNK):
+                unread = blob.window(at, min(CHUNK, blob.size - at))
+                yield _Batch(offset + at, [sums], [], postpones, unread)
+        elif blob.size >= _SMALL:
             for chunk in blob.chunks():
                 yield _Batch(offset, [sums], [chunk], postpones)
                 offset += len(chunk)
@@ -87,6 +97,12 @@ def _batches(
             end = offset + blob.size
     if gathered.parts:
         yield gathered
+
+
+def _has_independent_chunks(blob: Blob) -> bool:
+    return blob.is_random_access and all(
+        blob.boundary_after(at) == min(at + CHUNK, blob.size) for at in range(0, blob.size, CHUNK)
+    )
 
 
 def end_to_end(start: int, blobs: Sequence[Blob]) -> list[tuple[int, Blob]]:

@@ -124,7 +124,11 @@ class Source:
 
     def facts(self, name: str) -> Facts | None:
         """Of a file or folder in this folder, or beside this file."""
-        return self._neighbours.get(name)
+        if self._neighbours or not is_url(self.path or ""):
+            return self._neighbours.get(name)
+        path = self._locate(name)  # A web server lists nothing.
+        with accessing(self.name):
+            return store_for(path).facts(path)
 
     @cached_property
     def _neighbours(self) -> dict[str, Facts]:

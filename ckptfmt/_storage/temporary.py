@@ -9,12 +9,15 @@ from contextlib import suppress
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
 from ckptfmt._model.errors import RefusedError
+from ckptfmt._storage import kernel
 from ckptfmt._storage.checksums import digest, digest_at
 
 # Told the number of bytes each time that some are written.
 Progress = Callable[[int], None]
 
 _NAME = re.compile(r"\.(?P<target>.*)\.[0-9a-f]{12}\.ckptfmt-tmp", re.DOTALL)
+
+_WORTH_A_HINT = 2**19
 
 
 class TemporaryFile:
@@ -25,10 +28,12 @@ class TemporaryFile:
     Attributes:
         discards: whether data is dropped, as in a dry run.
         postpones: whether large blobs are only noted, to be read again by `chunks`.
+        is_to_be_synced: whether an fsync will follow.
     """
 
     def __init__(self, folder: str, target: str, mode: int, progress: Progress | None) -> None:
         self.progress, self.discards, self.postpones = progress, False, False
+        self.is_to_be_synced = False
         self._postponed: dict[int, tuple[Blob, str]] = {}
         stem = os.fsencode(target)[:200].decode(errors="ignore")
         while True:
@@ -44,7 +49,14 @@ class TemporaryFile:
         view = memoryview(data)
         while view and not self.discards:
             count = os.pwrite(self.descriptor, view, offset)
+            if self.is_to_be_synced and count >= _WORTH_A_HINT:
+                kernel.start_writing_back(self.descriptor, offset, count)
             view, offset = view[count:], offset + count
+
+    def expect(self, offset: int, size: int) -> None:
+        """These bytes are about to be written."""
+        if size >= _WORTH_A_HINT and not self.discards and not self.postpones:
+            kernel.reserve(self.descriptor, offset, size)
 
     def postpone(self, offset: int, blob: Blob, digests: str) -> None:
         self._postponed[offset] = blob, digests

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import ckptfmt
 from ckptfmt._model.errors import StorageError, UnsupportedError
 from ckptfmt._storage.remote import Remote
 
@@ -114,3 +115,9 @@ def test_absent_is_told_from_forbidden(web):
 def test_writing_is_refused(web):
     with pytest.raises(UnsupportedError, match="only read"):
         Remote(web.url).upload(f"{web.url}/a", 1, [b"a"])
+
+
+def test_a_folder_of_shards_is_read_by_its_manifest(web, tmp_path):
+    ckptfmt.save(ckptfmt.Checkpoint(weights={"w": list(range(9))}), tmp_path, max_shard_size=40)
+    web.files = {f"/run/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    assert ckptfmt.diff(f"{web.url}/run/ckptfmt.json", tmp_path).equal
