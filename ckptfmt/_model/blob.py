@@ -26,6 +26,11 @@ def bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def copy(source: memoryview, target: memoryview) -> None:
+    # NumPy lets other threads run while it copies; memoryview does not.
+    np.copyto(np.asarray(target), np.asarray(source))
+
+
 def next_chunk(offset: int) -> int:
     return offset - offset % CHUNK + CHUNK
 
@@ -132,8 +137,7 @@ class InMemory(Blob):
         return self._data.tobytes() if isinstance(self._data, np.ndarray) else bytes(self._data)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        # NumPy lets other threads run while it copies; memoryview does not.
-        np.copyto(np.asarray(buffer), np.asarray(self.read(offset, len(buffer))))
+        copy(self.read(offset, len(buffer)), buffer)
 
     def read(self, offset: int = 0, size: int | None = None) -> memoryview:
         data = self._data

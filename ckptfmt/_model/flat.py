@@ -59,7 +59,7 @@ def entries(checkpoint: Checkpoint) -> list[Entry]:
                     found.append(Entry(flat, value, "slot", name, parameter, slot))
     seen = {entry.tensor._identity for entry in found}
     for root, tree in trees(checkpoint):
-        for path, value in walk(tree, root):
+        for path, value in walk(tree, root, atoms=False):
             if isinstance(value, Tensor) and value._identity not in seen:
                 seen.add(value._identity)
                 flat = namer.claim(tree_name(path))

@@ -28,6 +28,11 @@ def path_text(path: Path) -> str:
     return "/".join(key if type(key) is str else label(key) for key in path)
 
 
+def _has_only_atoms(value: Any) -> bool:
+    """As the long list of a random state has."""
+    return type(value) in (list, tuple) and ATOMS.issuperset(map(type, value))
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
@@ -38,11 +43,12 @@ def rebuild(
     change: Callable[[Any], Any] = _unchanged,
     *,
     is_final: Callable[[Any], bool] = is_leaf,
+    atoms: bool = True,
 ) -> Any:
     """Copy a tree's containers, refusing any value that a tree cannot hold.
 
     `change` sees every value first, and returns it or a replacement. What `is_final` accepts
-    is taken as it is.
+    is taken as it is. Without `atoms`, so are sequences of nothing else.
     """
     records: dict[int, tuple[Record, Record]] = {}
 
@@ -57,7 +63,7 @@ def rebuild(
             )
         cls = type(value)
         if cls is list or cls is tuple:
-            if change is _unchanged and ATOMS.issuperset(map(type, value)):  # A random state, say.
+            if (change is _unchanged or not atoms) and _has_only_atoms(value):
                 return cls(value)
             return cls([visit(item, (*path, index)) for index, item in enumerate(value)])
         if cls is dict or cls is MappingProxyType:
@@ -95,14 +101,19 @@ def fill_record(copy: Record, record: Record, convert: Callable[..., Any]) -> Re
     return copy
 
 
-def walk(tree: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """Every leaf and every record, with where it is. A record is entered only once."""
+def walk(tree: Any, path: Path, *, atoms: bool = True) -> Iterator[tuple[Path, Any]]:
+    """Every leaf and every record, with where it is. A record is entered only once.
+
+    Without `atoms`, sequences of nothing else are passed over.
+    """
     seen: set[int] = set()
     pending = [(path, tree)]
     while pending:
         path, value = pending.pop()
         if is_leaf(value):
             yield path, value
+            continue
+        if not atoms and _has_only_atoms(value):
             continue
         if type(value) is Record:
             if id(value) in seen:

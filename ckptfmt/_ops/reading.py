@@ -19,9 +19,9 @@ def read_through(tensors: Iterable[Tensor]) -> None:
     _for_spans(blobs, lambda number, start, end: blobs[number].check(start, end - start))
 
 
-def read_all(jobs: Iterable[tuple[Tensor, memoryview]]) -> None:
-    """Fill each buffer with its tensor's bytes."""
-    listed = [(tensor._blob, buffer) for tensor, buffer in jobs]
+def read_all(jobs: Iterable[tuple[Blob, memoryview]]) -> None:
+    """Fill each buffer with its blob's bytes."""
+    listed = list(jobs)
 
     def read(number: int, start: int, end: int) -> None:
         blob, buffer = listed[number]

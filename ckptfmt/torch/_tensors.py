@@ -1,22 +1,20 @@
 """torch's tensors and values, to and from the model's."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory
 from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, UnsupportedError
 from ckptfmt._model.pieces import Part
 from ckptfmt._model.records import Global, Record
-from ckptfmt._model.strides import blocks
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.tree import Path, is_leaf, path_text, rebuild
+from ckptfmt._model.tree import ATOMS, Path, is_leaf, path_text, rebuild
 from ckptfmt._ops.reading import read_all, read_through
 from ckptfmt.converters.torch._vocabulary import DTYPE_NAMES
 from ckptfmt.torch import _sharding
+from ckptfmt.torch._memory import blob_of, is_plain, memory_of
 
 ON_ACCELERATOR = "accelerator"
 # The tag of a slot that is an ordinary tensor, though its parameter is sharded.
@@ -41,26 +39,19 @@ def is_dense(value: Any) -> bool:
 
 def lazy(live: torch.Tensor, name: str) -> Tensor:
     """A view of a live tensor, which is copied from its device only as it is read."""
-    if torch.nn.parameter.is_lazy(live) or live.is_meta:
+    is_ordinary = type(live) is torch.Tensor or type(live) is torch.nn.Parameter
+    if live.is_meta or (not is_ordinary and torch.nn.parameter.is_lazy(live)):
         raise UnsupportedError(f"{name!r} has no storage yet; materialise the model first")
-    if _sharding.is_sharded(live):
+    if not is_ordinary and _sharding.is_sharded(live):
         return _part(live, name)
-    if live.dtype not in _DTYPES or type(live.detach()) is not torch.Tensor:
+    dtype, shape = _DTYPES.get(live.dtype), tuple(live.shape)
+    if dtype is None or not (is_ordinary or type(live.detach()) is torch.Tensor):
         raise UnsupportedError(
             f"{name!r} is a {type(live).__name__} of {live.dtype}, which can't be stored"
         )
-    live, dtype, shape = live.detach(), _DTYPES[live.dtype], tuple(live.shape)
     if dtype.bits == 4:
         shape = (*shape[:-1], 2 * shape[-1])
-
-    def generate() -> Iterator[memoryview]:
-        for index in blocks(tuple(live.shape), live.element_size(), 4 * CHUNK):
-            yield _memory(live[index].resolve_conj().resolve_neg().contiguous().cpu())
-
-    blob: Blob = (
-        InMemory(_memory(live)) if _is_plain(live) else Generated(dtype.nbytes(shape), generate)
-    )
-    return Tensor._lazy(dtype, shape, blob)
+    return Tensor._unchecked(dtype, shape, blob_of(live))
 
 
 def _part(live: torch.Tensor, name: str) -> Tensor:
@@ -83,15 +74,6 @@ def place_in_memory(live: torch.Tensor) -> object:
     return live.device, live.data_ptr(), live.dtype, live.shape, live.stride()
 
 
-def _is_plain(live: torch.Tensor) -> bool:
-    return live.is_cpu and live.is_contiguous() and not live.is_conj() and not live.is_neg()
-
-
-def _memory(plain: torch.Tensor) -> memoryview:
-    # An axis of length one may have any stride, which view() would object to.
-    return plain.detach().as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
-
-
 def can_hold(live: Any, tensor: Tensor) -> bool:
     if not is_dense(live) or _is_expanded(live):
         return False
@@ -99,8 +81,9 @@ def can_hold(live: Any, tensor: Tensor) -> bool:
 
 
 def _is_expanded(live: torch.Tensor) -> bool:
-    return any(
-        not stride and size > 1 for stride, size in zip(live.stride(), live.shape, strict=True)
+    strides = live.stride()
+    return 0 in strides and any(
+        not stride and size > 1 for stride, size in zip(strides, live.shape, strict=True)
     )
 
 
@@ -169,18 +152,18 @@ def write(writes: Writes) -> None:
     """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
     direct = []
     for tensor, live in _local(writes):
-        if _is_plain(live):
+        if is_plain(live):
             direct.append((tensor, live))
         else:
             assign(live, read(tensor))
-    read_all((tensor, _memory(live)) for tensor, live in direct)
+    read_all((tensor._blob, memory_of(live)) for tensor, live in direct)
     for _, live in direct:  # So that autograd refuses a graph made with the old values.
         torch.autograd.graph.increment_version(live)
 
 
 def read(tensor: Tensor) -> torch.Tensor:
     live = allocate(tensor)
-    tensor._blob.read_into(_memory(live), 0)
+    tensor._blob.read_into(memory_of(live), 0)
     return live
 
 
@@ -213,9 +196,14 @@ def sharded_like(live: Any, state: Any) -> Any:
 
 
 def to_tree(value: Any, path: Path) -> Any:
+    name = path_text(path)
+
     def stored(value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
         if is_dense(value):
-            return lazy(value, path_text(path))._tagged([ON_ACCELERATOR] * (not value.is_cpu))
+            tensor = lazy(value, name)
+            return tensor if value.is_cpu else tensor._tagged([ON_ACCELERATOR])
         if isinstance(value, torch.Tensor) and value.is_sparse:
             parts = (value._indices(), value._values(), value.shape, value.is_coalesced())
             return Record(_SPARSE, (Record(_LAYOUT, (_COO,)), parts))
@@ -227,7 +215,7 @@ def to_tree(value: Any, path: Path) -> Any:
             return Global("torch", str(value).removeprefix("torch."))
         return value
 
-    return rebuild(value, path, stored)
+    return rebuild(value, path, stored, atoms=False)
 
 
 def from_tree(tree: Any, path: Path, device: torch.device, *, keep_records: bool = False) -> Any:
@@ -248,7 +236,7 @@ def from_tree(tree: Any, path: Path, device: torch.device, *, keep_records: bool
     def is_final(value: Any) -> bool:
         return is_leaf(value) or type(value) is Record or type(value).__module__ == "torch"
 
-    return rebuild(tree, path, live, is_final=is_final)
+    return rebuild(tree, path, live, is_final=is_final, atoms=False)
 
 
 def _torch_value(value: Global | Record, convert: Any) -> Any:

@@ -89,7 +89,7 @@ def test_any_grid_reads_like_the_array(data):
     forward = st.builds(slice, *[st.none() | st.integers(-9, 9)] * 2, st.integers(1, 3))
     index = tuple(data.draw(forward | st.integers(-n, n - 1)) for n in grid.shape)
     assert np.array_equal(tensor[index], array[index])
-    read_all([(tensor, memoryview(filled := bytearray(array.nbytes)))])
+    read_all([(blob, memoryview(filled := bytearray(array.nbytes)))])
     assert filled == array.tobytes()
 
 
@@ -111,7 +111,7 @@ def test_no_chunk_is_read_twice(tmp_path, monkeypatch, how):
     tensor, sizes, read = ckptfmt.load(tmp_path).weights["w"], [], FileBlob.read_into
     monkeypatch.setattr(FileBlob, "read_into", lambda *a: (sizes.append(len(a[1])), read(*a)))
     if how == "read_all":
-        read_all([(tensor, weight.reshape(-1).data)])
+        read_all([(tensor._blob, weight.reshape(-1).data)])
     else:
         list(tensor.chunks()) if how == "chunks" else tensor[:, 5]
     assert weight.nbytes < sum(sizes) < 1.01 * weight.nbytes

@@ -216,3 +216,10 @@ def test_an_expanded_buffer_takes_values_that_repeat_and_refuses_others():
     original[0].positions = torch.arange(3.0).expand(2, 3)
     restore(saved(*original), *live)
     equal(live[0].state_dict(), original[0].state_dict())
+
+
+def test_live_tensors_can_still_be_resized():
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("seen", torch.zeros(2))
+    restore(saved(model), model)
+    assert model.seen.resize_(1000).shape == (1000,)

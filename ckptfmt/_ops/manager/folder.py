@@ -1,7 +1,7 @@
 """The Manager."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -114,13 +114,12 @@ class Manager:
             step = checkpoint.step
             if ranks.rank == 0:
                 self._warn_of_surprises(step, self._retention.score(checkpoint))
-            if self._snapshots is not None:
-                checkpoint = self._snapshots.take(checkpoint)
-        if self._snapshots is None:
-            self._write(checkpoint, step, ranks)
+            copy = None if self._snapshots is None else self._snapshots.copy_values(checkpoint)
+        if copy is None:
+            self._write(lambda: checkpoint, step, ranks)
         else:
             aside = ranks.aside(self)
-            self._background.start(lambda: self._write(checkpoint, step, aside))
+            self._background.start(lambda: self._write(copy, step, aside))
         return self.path(step)
 
     def _load(self, ranks: Ranks) -> Checkpoint:
@@ -139,10 +138,11 @@ class Manager:
         if self._retention.lacks_metric(scores) and self._retention.surplus(scores, step):
             warn(f"no save in {folder} has a number as state[{metric!r}], so none is pruned")
 
-    def _write(self, checkpoint: Checkpoint, step: int, ranks: Ranks) -> None:
+    def _write(self, made: Callable[[], Checkpoint], step: int, ranks: Ranks) -> None:
         with ranks.together():
             if ranks.rank == 0:
                 self._saves.prepare()
+            checkpoint = made()
         ranks.write(checkpoint, self._saves.path(step), fsync=True, shard=self._shard_size)
         with ranks.together():
             if ranks.rank == 0 and not self._retention.lacks_metric(scores := self._usable()):
