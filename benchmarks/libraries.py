@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
+import xxhash
 
 import ckptfmt.torch
 from benchmarks import disk
 from benchmarks.workload import Workload
+from ckptfmt._model.blob import CHUNK
+from ckptfmt._storage.threads import for_each
 
 # Returns once a background save is complete, with the path that it wrote.
 Wait = Callable[[], Path]
@@ -71,6 +75,24 @@ class Raw(Library):
         with path.open("rb") as file:
             for array in self.arrays().values():
                 file.readinto(array)
+
+
+class CheckThenCopy(Raw):
+    """The least that a restore costs if it must verify all before it changes anything.
+
+    It maps the file, and has no header to parse and no names to pair.
+    """
+
+    def restore(self, path: Path) -> None:
+        file, pairs, start = np.memmap(path, mode="r").view(np.ndarray), [], 0
+        for array in self.arrays().values():
+            live = array.reshape(-1).view("u1")
+            stored, start = file[start : start + live.size], start + live.size
+            pairs += [
+                (live[n : n + CHUNK], stored[n : n + CHUNK]) for n in range(0, live.size, CHUNK)
+            ]
+        for_each(lambda pair: xxhash.xxh3_64_intdigest(pair[1]), pairs)
+        for_each(lambda pair: np.copyto(*pair), pairs)
 
 
 @dataclass

@@ -8,7 +8,17 @@ import numpy as np
 import torch
 
 from benchmarks import disk
-from benchmarks.libraries import Dcp, Library, Orbax, Ours, Raw, Safetensors, Torch, Ztensor
+from benchmarks.libraries import (
+    CheckThenCopy,
+    Dcp,
+    Library,
+    Orbax,
+    Ours,
+    Raw,
+    Safetensors,
+    Torch,
+    Ztensor,
+)
 from benchmarks.results import OURS, Result
 from benchmarks.setting import Setting
 from benchmarks.timing import Attempt, Sample, race, timed
@@ -20,6 +30,7 @@ _WRITERS = {"torch.save": Torch, "DCP": Dcp}
 _ALWAYS_DURABLE = {"Orbax": Orbax, "ztensor": Ztensor}
 _READERS = {
     "raw read": Raw,
+    "bare check and copy": CheckThenCopy,
     "safetensors by pread": partial(Safetensors, backend="pread"),
     "torch.load": Torch,
     "DCP": Dcp,

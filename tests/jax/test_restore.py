@@ -175,7 +175,7 @@ def test_a_donated_array_is_a_template_but_cannot_be_saved(tmp_path):
         ({"params": 1}, "already has"),
         ({"step": 1.5}, "integer"),
         ({"step": 4}, "own is 3"),
-        ({"assume": {"algorithm": "adam"}}, "no use"),
+        ({"assume": {"algorithm": "adam"}}, "doesn't apply"),
     ],
 )
 def test_wrong_usage(arguments, message):

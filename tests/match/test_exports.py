@@ -179,6 +179,6 @@ class ThroughData(torch.nn.Linear):
 def test_a_parameter_that_became_a_constant(tmp_path, monkeypatch):
     monkeypatch.setitem(models.MODELS, "data", lambda: (ThroughData(4, 4), (torch.randn(2, 4),)))
     export = Export(tmp_path, "data", "legacy", True)
-    with pytest.raises(ckptfmt.RefusedError, match="'weight' may be in the graph"):
+    with pytest.raises(ckptfmt.RefusedError, match="may be in the graph as constants: 'weight'"):
         export.error(extra="ignore")
     assert export.error(rules=ckptfmt.match(export.graph, export.old).rules) < 1e-5

@@ -4,7 +4,6 @@ import errno
 import json
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 from contextlib import suppress
@@ -194,12 +193,8 @@ def test_two_processes_leave_one_whole_folder(tmp_path):
 def test_more_shards_than_open_files(tmp_path):
     ckptfmt.save(Checkpoint(weights={"w": np.arange(300)}), tmp_path / "a")
     for arguments in ("a b --max-shard-size 8 --no-fsync", "b c"):
-        subprocess.run(
-            [sys.executable, "-m", "ckptfmt", "convert", *arguments.split()],
-            cwd=tmp_path,
-            check=True,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100)),
-        )
+        command = ["sh", "-c", f'ulimit -n 100 && "$0" -m ckptfmt convert {arguments}']
+        subprocess.run([*command, sys.executable], cwd=tmp_path, check=True)
     assert (tmp_path / "c").read_bytes() == (tmp_path / "a").read_bytes()
 
 
