@@ -19,6 +19,8 @@ from benchmarks.timing import Sample, race
 _TENSOR_BYTES, _SHARD_BYTES = 25_000_000, 500_000_000
 _LAYERS = (20, 200)
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+# What the machine itself makes of ten times the bytes.
+_CONTROL = "cp and sync"
 _MOST_MEGABYTES, _LEAST_RATIO = 250, 0.8
 
 
@@ -37,6 +39,8 @@ def make(folder: Path, layers: int, scale: float) -> None:
 def attempt(command: str, source: Path, scale: float, checking: bool) -> Sample:
     out = disk.clear(source.parent / "out") / "converted"
     disk.evict(source)
+    if command == _CONTROL:
+        return processes.run("sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source, out)
     arguments = {
         "convert": (out, "--to", "safetensors", "--max-shard-size", round(_SHARD_BYTES * scale)),
         "validate": (),
@@ -54,7 +58,7 @@ def main(folder: Path, scale: float, rounds: int) -> None:
     sizes = [sum(file.stat().st_size for file in disk.files(own)) / 1e9 for own in sources]
     print("| Command |", *(f"{size:.3g} GB |" for size in sizes), "Ratio of speeds | Met |")
     print("|---|---|---|---|---|")
-    for command in ("convert", "validate"):
+    for command in ("convert", "validate", _CONTROL):
         attempts = {source: partial(attempt, command, source, scale) for source in sources}
         samples = race(attempts, rounds).values()
         seconds = [median(sample.seconds for sample in own) for own in samples]
@@ -63,7 +67,8 @@ def main(folder: Path, scale: float, rounds: int) -> None:
         cells = [f"{s:.2f} GB/s in {peak:.0f} MB |" for s, peak in zip(speeds, peaks, strict=True)]
         ratio = speeds[1] / speeds[0]
         is_met = ratio >= _LEAST_RATIO and max(peaks) <= _MOST_MEGABYTES
-        print(f"| {command} |", *cells, f"{ratio:.2f} | {'yes' if is_met else 'no'} |", flush=True)
+        verdict = "" if command == _CONTROL else "yes" if is_met else "no"
+        print(f"| {command} |", *cells, f"{ratio:.2f} | {verdict} |", flush=True)
 
 
 if __name__ == "__main__":

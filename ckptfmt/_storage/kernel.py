@@ -17,8 +17,8 @@ def reserve(descriptor: int, offset: int, size: int) -> None:
         allocate(descriptor, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
-def start_writing_back(descriptor: int, offset: int, size: int) -> None:
-    """Have the disk work while we do, so that an fsync finds little left."""
+def let_go(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    """Start writing these bytes to the disk, and drop from the cache those that are on it."""
     if _IS_LINUX:
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)

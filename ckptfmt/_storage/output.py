@@ -155,6 +155,7 @@ class Output:
         if not self.options.dry_run and store_for(path).facts(path) is None:
             self._added.append(path)
         self._destination.put(side_file, path)
+        side_file.leave_cache()
         side_file.discard()
         self._side_files.add(name)
 

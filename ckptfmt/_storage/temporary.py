@@ -18,6 +18,8 @@ Progress = Callable[[int], None]
 _NAME = re.compile(r"\.(?P<target>.*)\.[0-9a-f]{12}\.ckptfmt-tmp", re.DOTALL)
 
 _WORTH_A_HINT = 2**19
+# Reusing pages is quicker than taking new ones, and spares the cache of the training data.
+_MOST_CACHED = 2**31
 
 
 class TemporaryFile:
@@ -50,8 +52,16 @@ class TemporaryFile:
         while view and not self.discards:
             count = os.pwrite(self.descriptor, view, offset)
             if self.is_to_be_synced and count >= _WORTH_A_HINT:
-                kernel.start_writing_back(self.descriptor, offset, count)
+                # The disk works while we do, so that the fsync finds little left.
+                kernel.let_go(self.descriptor, offset, count)
+                if offset >= _MOST_CACHED:
+                    kernel.let_go(self.descriptor, offset - _MOST_CACHED, 2 * count)
             view, offset = view[count:], offset + count
+
+    def leave_cache(self) -> None:
+        """Once it is synced, for a file that is one of many."""
+        if self.is_to_be_synced:
+            kernel.let_go(self.descriptor)
 
     def expect(self, offset: int, size: int) -> None:
         """These bytes are about to be written."""
