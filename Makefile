@@ -24,7 +24,7 @@ spec: $(INSTALLED)
 	$(BIN)/python -m spec.generate
 	$(BIN)/python -m spec.tables
 
-# About ten minutes, on a quiet Linux machine with 16 GB of memory and as much of free disk.
+# About half an hour, on a quiet Linux machine with 16 GB of memory and as much of free disk.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --chart docs/figures.svg
 

@@ -51,10 +51,17 @@ class Result:
         return fits and (self.target is None or self.ratio() <= self.target)
 
 
-def table(results: Iterable[Result]) -> str:
+def heading() -> str:
     head = ("Job", "ckptfmt", "Baseline", "Ratio (range)", "Target", "Met", "Others' ratios")
-    rows = [head, ("---",) * len(head), *map(_cells, results)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"{_line(head)}\n{_line(('---',) * len(head))}"
+
+
+def row(result: Result) -> str:
+    return _line(_cells(result))
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _cells(result: Result) -> tuple[str, ...]:

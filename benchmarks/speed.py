@@ -1,9 +1,7 @@
 """Time ckptfmt, its peers and the machine's limit, interleaved, and print a table of ratios."""
 
 import argparse
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks import chart, command_rows, disk, live_rows, results, small_rows
@@ -39,12 +37,12 @@ def main(options: argparse.Namespace) -> None:
         setting = Setting(
             Path(folder).absolute() / "row", options.scale, options.rounds, not options.no_peers
         )
+        print(results.heading(), flush=True)
         for row in options.rows:
-            start = time.monotonic()
             disk.clear(setting.folder)
-            found += ROWS[row](setting)
-            print(f"{row}: measured in {time.monotonic() - start:.0f} s", file=sys.stderr)
-    print(results.table(found))
+            for result in ROWS[row](setting):
+                print(results.row(result), flush=True)
+                found.append(result)
     if options.chart:
         options.chart.write_text(chart.svg(found))
 
