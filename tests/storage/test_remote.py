@@ -235,6 +235,9 @@ UPLOADER = """
 import os, signal, sys
 from ckptfmt._storage.remote import Remote
 
+# A shell starts its background jobs with this signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 def chunks():
     yield from [bytes(2**23)] * 3
     os.kill(os.getpid(), int(sys.argv[2]))
