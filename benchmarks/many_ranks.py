@@ -15,13 +15,12 @@ import numpy as np
 
 import ckptfmt
 from ckptfmt import Checkpoint, DType, Group, Optimizer, Tensor
+from ckptfmt._live import generators, per_rank
 from ckptfmt._model.flat import entries, slot_name
 from ckptfmt._model.pieces import Box, Grid
 from ckptfmt._model.tensor import filled
 from ckptfmt._native import folder_writer, schema, shards
 from ckptfmt._native.folder_writer import Written
-from ckptfmt._ops import per_rank
-from ckptfmt._ops.live import generators
 from ckptfmt._storage.output import WriteOptions, writing
 
 RANKS = 1024

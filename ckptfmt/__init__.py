@@ -7,6 +7,15 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from ckptfmt._checks.diff import DiffReport, diff
+    from ckptfmt._checks.fingerprint import fingerprint
+    from ckptfmt._checks.schema.writer import schema
+    from ckptfmt._checks.validate import ValidationReport, validate
+    from ckptfmt._files.convert import ConvertReport, convert
+    from ckptfmt._files.io import load, save
+    from ckptfmt._live.manager.manager import Manager
+    from ckptfmt._match.match import match
+    from ckptfmt._match.report import MatchReport
     from ckptfmt._model.checkpoint import Checkpoint, Origin
     from ckptfmt._model.dtypes import DType
     from ckptfmt._model.errors import (
@@ -21,18 +30,9 @@ if _typing.TYPE_CHECKING:
     from ckptfmt._model.optimizer import Group, Optimizer
     from ckptfmt._model.records import Global, Record
     from ckptfmt._model.tensor import Tensor
-    from ckptfmt._ops.convert import ConvertReport, convert
-    from ckptfmt._ops.diff import DiffReport, diff
-    from ckptfmt._ops.fingerprint import fingerprint
-    from ckptfmt._ops.io import load, save
-    from ckptfmt._ops.manager.folder import Manager
-    from ckptfmt._ops.match.account import MatchReport
-    from ckptfmt._ops.match.matching import match
-    from ckptfmt._ops.reset.account import ResetReport
-    from ckptfmt._ops.reset.files import reset
-    from ckptfmt._ops.reset.live import reset_weights
-    from ckptfmt._ops.schema.writing import schema
-    from ckptfmt._ops.validation.validate import ValidationReport, validate
+    from ckptfmt._reset.files import reset
+    from ckptfmt._reset.in_memory import reset_weights
+    from ckptfmt._reset.report import ResetReport
 
 __version__ = "0.1.0"
 
@@ -86,18 +86,18 @@ _HOMES = {
     "_model.optimizer": ("Group", "Optimizer"),
     "_model.records": ("Global", "Record"),
     "_model.tensor": ("Tensor",),
-    "_ops.convert": ("ConvertReport", "convert"),
-    "_ops.diff": ("DiffReport", "diff"),
-    "_ops.fingerprint": ("fingerprint",),
-    "_ops.io": ("load", "save"),
-    "_ops.manager.folder": ("Manager",),
-    "_ops.match.account": ("MatchReport",),
-    "_ops.match.matching": ("match",),
-    "_ops.reset.account": ("ResetReport",),
-    "_ops.reset.files": ("reset",),
-    "_ops.reset.live": ("reset_weights",),
-    "_ops.schema.writing": ("schema",),
-    "_ops.validation.validate": ("ValidationReport", "validate"),
+    "_files.convert": ("ConvertReport", "convert"),
+    "_checks.diff": ("DiffReport", "diff"),
+    "_checks.fingerprint": ("fingerprint",),
+    "_files.io": ("load", "save"),
+    "_live.manager.manager": ("Manager",),
+    "_match.report": ("MatchReport",),
+    "_match.match": ("match",),
+    "_reset.report": ("ResetReport",),
+    "_reset.files": ("reset",),
+    "_reset.in_memory": ("reset_weights",),
+    "_checks.schema.writer": ("schema",),
+    "_checks.validate": ("ValidationReport", "validate"),
 }
 
 

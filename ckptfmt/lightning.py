@@ -20,13 +20,13 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ckptfmt
+from ckptfmt._frameworks.torch.assembly import assemble
+from ckptfmt._frameworks.torch.containers import emptied, refilled
+from ckptfmt._frameworks.torch.layout import split
 from ckptfmt._model.errors import UsageError, warn
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.files import is_remote, path_of
 from ckptfmt._storage.stores import store_for
-from ckptfmt.converters.torch._assembly import assemble
-from ckptfmt.converters.torch._containers import emptied, refilled
-from ckptfmt.converters.torch._layout import split
 from ckptfmt.torch import _pipeline, _rng, _tensors
 
 __all__ = ["CheckpointIO", "ExactResume"]

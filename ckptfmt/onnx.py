@@ -1,5 +1,5 @@
 """For exporters that build their own ONNX graph."""
 
-from ckptfmt.converters.onnx._memory import initializers
+from ckptfmt.converters.onnx.in_memory import initializers
 
 __all__ = ["initializers"]

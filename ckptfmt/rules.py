@@ -1,9 +1,9 @@
 """Rules that rename and rearrange a checkpoint's tensors, for `convert`, `reset` and `restore`."""
 
-from ckptfmt._ops.rules.files import dumps, read
-from ckptfmt._ops.rules.layouts import Layout
-from ckptfmt._ops.rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
-from ckptfmt._ops.rules.steps import (
+from ckptfmt._rules.files import dumps, read
+from ckptfmt._rules.layouts import Layout
+from ckptfmt._rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
+from ckptfmt._rules.steps import (
     Add,
     Broadcast,
     Cast,

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._checks.inspect import brief
+from ckptfmt._checks.validate import validate
+from ckptfmt._files import io
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import differences
 from ckptfmt._model.errors import UsageError, printable
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.transform import contents
 from ckptfmt._model.tree import path_text
-from ckptfmt._ops import io
-from ckptfmt._ops.inspect import brief
-from ckptfmt._ops.validation.validate import validate
 from ckptfmt._storage.files import Location
 
 __all__ = ["assert_exact_resume", "assert_same", "assert_valid"]

@@ -5,9 +5,9 @@ from itertools import permutations
 from pathlib import Path
 
 from ckptfmt import Optimizer
-from ckptfmt._ops.handover import update_rule
-from ckptfmt._ops.handover.adapting import adapt
-from ckptfmt._ops.handover.table import ALGORITHMS, FAMILIES, FRAMEWORKS
+from ckptfmt._optimizers import update_rule
+from ckptfmt._optimizers.adaptation import adapt
+from ckptfmt._optimizers.table import ALGORITHMS, FAMILIES, FRAMEWORKS
 
 ROOT = Path(__file__).parents[1]
 

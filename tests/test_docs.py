@@ -20,7 +20,7 @@ import torch
 from click.testing import CliRunner
 
 from ckptfmt._cli.commands import cli
-from ckptfmt._ops import registry
+from ckptfmt._files import registry
 
 ROOT = Path(__file__).parents[1]
 README, REFERENCE = ROOT / "README.md", ROOT / "docs/reference"

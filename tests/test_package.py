@@ -131,9 +131,9 @@ def test_a_plain_conversion_imports_only_what_it_uses(tmp_path):
     script = "import ckptfmt, sys; ckptfmt.convert(*sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", script, tmp_path / "run.pt", tmp_path / "run.safetensors"]
     imported = set(subprocess.check_output(command, text=True).split())
-    assert "ckptfmt._ops.convert" in imported
+    assert "ckptfmt._files.convert" in imported
     assert not imported & {"argparse", "tomllib"}
-    assert not imported & {"ckptfmt._ops.rules.engine", "ckptfmt._model.graph"}
+    assert not imported & {"ckptfmt._rules.engine", "ckptfmt._model.graph"}
 
 
 def test_handovers_know_nothing_of_resets():

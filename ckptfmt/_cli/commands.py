@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 import ckptfmt
+from ckptfmt._checks.inspect import all_statistics, summary
 from ckptfmt._cli import inspection, options, terminal, views
 from ckptfmt._cli.progress import progress_bar
-from ckptfmt._ops import io, registry
-from ckptfmt._ops.inspect import all_statistics, summary
-from ckptfmt._ops.report import Report
+from ckptfmt._files import io, registry
+from ckptfmt._model.report import Report
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -8,8 +8,8 @@ from typing import Any
 from ckptfmt._cli import terminal, tree
 from ckptfmt._cli.fitting import table, wrapped
 from ckptfmt._model.flat import slot_name
-from ckptfmt._ops.order import HOW_TO_BIND
-from ckptfmt._ops.report import counted
+from ckptfmt._model.report import counted
+from ckptfmt._optimizers.order import HOW_TO_BIND
 
 Facts = Mapping[str, Any]
 

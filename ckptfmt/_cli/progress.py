@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ckptfmt._ops.report import Progress
+from ckptfmt._model.report import Progress
 
 # Work that ends sooner shows no bar, and never pays for importing rich.
 _QUIET_SECONDS = 0.3

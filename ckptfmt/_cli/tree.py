@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from ckptfmt._ops.folding import fold
+from ckptfmt._checks.name_ranges import fold
 
 _MOST_CHILDREN = 30
 _DEEPEST = 16

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptfmt._cli.fitting import table
-from ckptfmt._ops.report import Change, counted
+from ckptfmt._model.report import Change, counted
 from ckptfmt._storage.format import PARTS
 
 if TYPE_CHECKING:  # One command is not to import the operations of all.
     from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
-    from ckptfmt._ops.diff import Changed
-    from ckptfmt._ops.reset.account import Item
+    from ckptfmt._checks.diff import Changed
+    from ckptfmt._reset.report import Item
 
 Facts = Mapping[str, Any]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from ckptfmt._model.collector import making
-from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.collector import gc_paused
+from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.optimizer import Group, Optimizer, assign, checked_counter, checked_name
 from ckptfmt._model.roles import ELEMENTWISE, role_of
 from ckptfmt._model.tensor import Tensor, describe
@@ -77,7 +77,7 @@ class Checkpoint:
                 raise UsageError(f"optimizer {name!r} must be a ckptfmt.Optimizer")
         if not all(kind in KINDS for kind in self.kinds.values()):
             raise UsageError(f"a weight's kind must be one of {KINDS}")
-        with making(len(self.weights)):
+        with gc_paused(len(self.weights)):
             weights = _tensors(self.weights)
         assign(
             self,
@@ -102,7 +102,9 @@ class Checkpoint:
     def bind(self, parameters: Iterable[str], optimizer: str = "main") -> "Checkpoint":
         """Name an optimizer's parameters, given in the optimizer's order, group after group."""
         if optimizer not in self.optimizers:
-            raise UsageError(f"no optimizer {optimizer!r}; there are: {some(self.optimizers)}")
+            raise UsageError(
+                f"no optimizer {optimizer!r}; there are: {quote_names(self.optimizers)}"
+            )
         old, aliases = self.optimizers[optimizer], self.aliases
         names = [aliases.get(name, name) for name in parameters]
         if not len(names) == len(set(names)) == len(old.parameters):

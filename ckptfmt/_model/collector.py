@@ -9,7 +9,7 @@ _MANY = 2_000
 
 
 @contextmanager
-def making(count: int) -> Iterator[None]:
+def gc_paused(count: int) -> Iterator[None]:
     """Around a short burst that makes objects for this many tensors, and no garbage.
 
     The collector would walk the whole heap several times meanwhile, which takes as long as the

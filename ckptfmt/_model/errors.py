@@ -91,7 +91,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def some(names: Iterable[str], most: int = 8) -> str:
+def quote_names(names: Iterable[str], most: int = 8) -> str:
     """Quote the first few names, for a message."""
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""

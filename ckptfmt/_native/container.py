@@ -12,7 +12,7 @@ import msgspec
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob
-from ckptfmt._model.collector import making
+from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.strides import Shape
@@ -101,7 +101,7 @@ def _parse(
     entries = strict_json.decode(
         msgspec.json.encode(members), dict[str, _Entry], "the header", "header-json"
     )
-    with making(len(entries)):
+    with gc_paused(len(entries)):
         _check_layout(entries, blob.size - len(header))
         return metadata or {}, _tensors(blob, len(header), entries), entries
 
@@ -176,7 +176,7 @@ def write_data(
     keys = sorted(tensors, key=lambda key: -tensors[key]._dtype.bits)
     entries: dict[str, _Entry | None] = dict.fromkeys(tensors)
     blobs, end = [], 0
-    with making(len(keys)):
+    with gc_paused(len(keys)):
         for key in keys:
             tensor = tensors[key]
             span = end, (end := end + tensor._blob.size)
@@ -197,7 +197,7 @@ def write_data(
             f"the header would take {start:,} bytes, over the limit of {limits.HEADER_BYTES:,}; "
             "keep bulky state as arrays, not as lists"
         )
-    with making(len(keys)):
+    with gc_paused(len(keys)):
         placed = end_to_end(start, blobs)
     sums = pump(file, placed)
     digests = {key: own.digests for key, own in zip(keys, sums, strict=True)}

@@ -6,7 +6,7 @@ from math import prod
 
 from ckptfmt._model import limits
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.errors import InvalidFileError, some
+from ckptfmt._model.errors import InvalidFileError, quote_names
 from ckptfmt._model.pieces import Cell, Grid
 from ckptfmt._model.strides import Shape
 from ckptfmt._native import schema, unpacking
@@ -44,7 +44,9 @@ class Layout:
             for shard, cell in zip(manifest.grids[grid].shards, cells, strict=True):
                 self._cells[shard].append((grid, cell))
         if idle := [s.name for s, own in zip(manifest.shards, self._cells, strict=True) if not own]:
-            raise InvalidFileError(f"no tensor has a piece in {some(idle)}", rule="shard-match")
+            raise InvalidFileError(
+                f"no tensor has a piece in {quote_names(idle)}", rule="shard-match"
+            )
 
     def shard_of(self, tensor: int, cell: Cell) -> int:
         return self._homes[tensor][self.grids[tensor].number(cell)]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import InvalidFileError, UsageError, some
+from ckptfmt._model.errors import InvalidFileError, UsageError, quote_names
 from ckptfmt._model.pieces import Cell, Tiled
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._native import schema, shards, unpacking
@@ -20,7 +20,7 @@ from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.packing import stand_in
 from ckptfmt._storage.checksums import DIGEST_LENGTH, Verified, chunk_count
 from ckptfmt._storage.files import OpenFile, is_url
-from ckptfmt._storage.source import Source, blaming
+from ckptfmt._storage.source import Source, errors_at
 
 # There may be more shards than a process may have open files.
 _OPEN_FILES = 64
@@ -126,7 +126,7 @@ class _Folder:
         return Verified(blob, digests, name, partial(_damaged, self._path(shard)))
 
     def _index(self, shard: int) -> _Index:
-        with self._locks[shard], blaming(self._path(shard)):
+        with self._locks[shard], errors_at(self._path(shard)):
             if shard not in self._indexes:
                 try:
                     self._indexes[shard] = self._read_index(shard)
@@ -152,7 +152,7 @@ class _Folder:
                 )
             pieces[tensor] = piece
         if found:
-            raise _mismatch(f"also holds {some(found)}")
+            raise _mismatch(f"also holds {quote_names(found)}")
         tensors = array("q", sorted(pieces))
         digests = [pieces[tensor].digests for tensor in tensors]
         return _Index(

@@ -7,7 +7,7 @@ from math import prod
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import StorageError, UnsupportedError, some
+from ckptfmt._model.errors import StorageError, UnsupportedError, quote_names
 from ckptfmt._model.pieces import Grid
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import schema, shards
@@ -119,7 +119,7 @@ def _check_shards(output: Output, listed: Sequence[schema.ShardEntry]) -> set[st
     found = {name: facts.size for name, facts in store_for(folder).listing(folder).items()}
     if absent := [shard.name for shard in listed if found.get(shard.name) != shard.size]:
         raise StorageError(
-            f"{some(absent)} can't be found where they were written; every process must see the "
+            f"{quote_names(absent)} can't be found where they were written; every process must see the "
             "same folder, and no other save may be going into it"
         )
     return set(filter(shards.NAME.fullmatch, found)) - {shard.name for shard in listed}

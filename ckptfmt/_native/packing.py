@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.collector import making
+from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.flat import Namer, entries, tree_name
 from ckptfmt._model.optimizer import Optimizer
@@ -78,7 +78,7 @@ class Packing:
         self._added: list[Tensor] = []
         self._indices: dict[object, int] = {}
         self.entries: list[schema.TensorEntry] = []
-        with making(len(checkpoint.weights)):
+        with gc_paused(len(checkpoint.weights)):
             self._lay_out(checkpoint)
 
     def _lay_out(self, checkpoint: Checkpoint) -> None:

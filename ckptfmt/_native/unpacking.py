@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint, Origin
-from ckptfmt._model.collector import making
+from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.dtypes import BY_NAME, DType
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError, some
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError, quote_names
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape, describe
@@ -35,7 +35,7 @@ def unpack(
 ) -> Checkpoint:
     """`found` is all that the container stores, by key: bare bytes where it keeps no types."""
     manifest = parse(text, container)
-    with making(len(found)):
+    with gc_paused(len(found)):
         return build(source, manifest, _tensors(source, manifest.tensors, found))
 
 
@@ -72,7 +72,7 @@ def build(source: Source, manifest: schema.Manifest, tensors: list[Tensor]) -> C
     except UsageError as error:  # The model's own check, which counts from the top.
         raise InvalidFileError(error.message, rule="tree-depth") from None
     if unused and manifest.container in (schema.NATIVE, schema.FOLDER):
-        keys = some(manifest.tensors[index].key for index in sorted(unused))
+        keys = quote_names(manifest.tensors[index].key for index in sorted(unused))
         raise InvalidFileError(f"nothing in the manifest uses {keys}", rule="tensor-use")
     # Nothing else would ever read the container's own tensors.
     for index in sorted(unused):
@@ -105,7 +105,7 @@ def _decode(text: bytes, advice: str) -> schema.Manifest:
 def _check_features(required: list[str]) -> None:
     if unknown := [name for name in required if name not in schema.FEATURES]:
         raise UnsupportedError(
-            f"the file requires {some(unknown)}, which this release lacks; upgrade ckptfmt",
+            f"the file requires {quote_names(unknown)}, which this release lacks; upgrade ckptfmt",
             rule="features",
         )
 
@@ -117,7 +117,9 @@ def _tensors(
     if len(keys) != len(found) or found.keys() != set(keys):
         named = unique(((key, None) for key in keys), "tensor key")
         lacks, adds = [k for k in named if k not in found], [k for k in found if k not in named]
-        raise _mismatch(f"lacks {some(lacks)}" if lacks else f"also holds {some(adds)}")
+        raise _mismatch(
+            f"lacks {quote_names(lacks)}" if lacks else f"also holds {quote_names(adds)}"
+        )
     on_damage = partial(_damaged, source.name)
     forms: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     tensors = []

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.errors import UsageError, quote_names
 
 
 class Assumptions:
@@ -33,8 +33,8 @@ class Assumptions:
 
     def check_all_used(self) -> None:
         if unused := [key for key in self._given if key not in self._asked]:
-            useful = f"only {some(sorted(self._asked), 20)}" if self._asked else "nothing"
+            useful = f"only {quote_names(sorted(self._asked), 20)}" if self._asked else "nothing"
             raise UsageError(
-                f"--assume {some(unused)} doesn't apply to this input, for which {useful} can be "
+                f"--assume {quote_names(unused)} doesn't apply to this input, for which {useful} can be "
                 "assumed"
             )

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from ckptfmt._model.errors import InvalidFileError, RefusedError, some
+from ckptfmt._model.errors import InvalidFileError, RefusedError, quote_names
 from ckptfmt._storage.files import open_path
 from ckptfmt._storage.stores import store_for
 from ckptfmt._storage.temporary import sync_folder
@@ -100,7 +100,7 @@ class StagedFolder(Staged):
     def check(self) -> None:
         """Refuse to delete a file that is not the old checkpoint's, and has no successor."""
         if others := [n for n in _files_in(self._target) - {*self._members} if not self._owns(n)]:
-            raise RefusedError(f"replacing this folder would delete {some(sorted(others))}")
+            raise RefusedError(f"replacing this folder would delete {quote_names(sorted(others))}")
 
     def commit(self, *, fsync: bool) -> None:
         self.check()

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 
@@ -44,7 +44,9 @@ class Format:
 
     def __post_init__(self) -> None:
         if unknown := [part for part in self.holds if part not in PARTS]:
-            raise UsageError(f"a format holds some of {some(PARTS)}, not {some(unknown)}")
+            raise UsageError(
+                f"a format holds some of {quote_names(PARTS)}, not {quote_names(unknown)}"
+            )
 
 
 def deferred(module: str, function: str) -> Callable[..., Any]:

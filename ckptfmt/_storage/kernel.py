@@ -17,7 +17,7 @@ def reserve(descriptor: int, offset: int, size: int) -> None:
         allocate(descriptor, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
-def let_go(descriptor: int, offset: int = 0, size: int = 0) -> None:
+def drop_page_cache(descriptor: int, offset: int = 0, size: int = 0) -> None:
     """Start writing these bytes to the disk, and drop from the cache those that are on it."""
     if _IS_LINUX:
         with suppress(OSError):

@@ -23,7 +23,7 @@ from ckptfmt._model.errors import (
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location, OpenFile, is_url, name_of, open_stream, path_of
-from ckptfmt._storage.stores import Facts, store_for
+from ckptfmt._storage.stores import FileInfo, store_for
 
 if TYPE_CHECKING:  # Only a reset needs it.
     from ckptfmt._model.graph import Graph
@@ -122,7 +122,7 @@ class Source:
         """The names in a folder; none for a file."""
         return sorted(self._neighbours) if self.is_folder else []
 
-    def facts(self, name: str) -> Facts | None:
+    def facts(self, name: str) -> FileInfo | None:
         """Of a file or folder in this folder, or beside this file."""
         if self._neighbours or not is_url(self.path or ""):
             return self._neighbours.get(name)
@@ -131,7 +131,7 @@ class Source:
             return store_for(path).facts(path)
 
     @cached_property
-    def _neighbours(self) -> dict[str, Facts]:
+    def _neighbours(self) -> dict[str, FileInfo]:
         if self.path is None:
             return {}
         with accessing(self.name, "list"):
@@ -261,7 +261,7 @@ def _is_cached(folder: str, path: str) -> bool:
 
 
 @contextmanager
-def blaming(path: str) -> Iterator[None]:
+def errors_at(path: str) -> Iterator[None]:
     """Name a file in any of our errors that doesn't name one yet."""
     try:
         yield
@@ -274,7 +274,7 @@ def blaming(path: str) -> Iterator[None]:
 def accessing(path: str, action: str = "read") -> Iterator[None]:
     """Turn the system's errors into ours."""
     try:
-        with blaming(path):
+        with errors_at(path):
             yield
     except CheckpointError:
         raise

@@ -11,7 +11,7 @@ from ckptfmt._storage.files import OpenFile, open_path
 from ckptfmt._storage.files import is_url as is_url
 
 
-class Facts(NamedTuple):
+class FileInfo(NamedTuple):
     """`stamp` changes when the file is replaced."""
 
     is_folder: bool
@@ -23,11 +23,11 @@ class Store(ABC):
     """Files by their whole path or URL. A failure is an OSError, and nothing is cached."""
 
     @abstractmethod
-    def facts(self, path: str) -> Facts | None:
+    def facts(self, path: str) -> FileInfo | None:
         """None if nothing is there."""
 
     @abstractmethod
-    def listing(self, folder: str) -> dict[str, Facts]:
+    def listing(self, folder: str) -> dict[str, FileInfo]:
         """What a folder holds, by name; nothing if there is no such folder."""
 
     @abstractmethod
@@ -44,16 +44,16 @@ class Store(ABC):
 
 
 class _Disk(Store):
-    def facts(self, path: str) -> Facts | None:
+    def facts(self, path: str) -> FileInfo | None:
         try:
             # A broken link is listed, so that reading it fails and it isn't passed over.
             found = os.stat(path, follow_symlinks=os.path.exists(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         stamp = (found.st_ino, found.st_size, found.st_mtime_ns)
-        return Facts(stat.S_ISDIR(found.st_mode), found.st_size, stamp)
+        return FileInfo(stat.S_ISDIR(found.st_mode), found.st_size, stamp)
 
-    def listing(self, folder: str) -> dict[str, Facts]:
+    def listing(self, folder: str) -> dict[str, FileInfo]:
         try:
             names = os.listdir(folder or os.curdir)
         except FileNotFoundError:

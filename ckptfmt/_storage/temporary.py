@@ -53,15 +53,15 @@ class TemporaryFile:
             count = os.pwrite(self.descriptor, view, offset)
             if self.is_to_be_synced and count >= _WORTH_A_HINT:
                 # The disk works while we do, so that the fsync finds little left.
-                kernel.let_go(self.descriptor, offset, count)
+                kernel.drop_page_cache(self.descriptor, offset, count)
                 if offset >= _MOST_CACHED:
-                    kernel.let_go(self.descriptor, offset - _MOST_CACHED, 2 * count)
+                    kernel.drop_page_cache(self.descriptor, offset - _MOST_CACHED, 2 * count)
             view, offset = view[count:], offset + count
 
     def leave_cache(self) -> None:
         """Once it is synced, for a file that is one of many."""
         if self.is_to_be_synced:
-            kernel.let_go(self.descriptor)
+            kernel.drop_page_cache(self.descriptor)
 
     def expect(self, offset: int, size: int) -> None:
         """These bytes are about to be written."""

@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 from ckptfmt._model.blob import CHUNK, Blob, Bytes, Generated
 from ckptfmt._model.errors import InvalidFileError, StorageError, UnsupportedError
 from ckptfmt._storage.files import as_file
-from ckptfmt._storage.source import Source, blaming, parsing
+from ckptfmt._storage.source import Source, errors_at, parsing
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
@@ -83,7 +83,7 @@ def _inflate(deflated: Blob, what: str, path: str) -> Iterator[Bytes]:
     for chunk in deflated.chunks():
         pending: Bytes = chunk
         while not inflater.eof:
-            with blaming(path), parsing(what):
+            with errors_at(path), parsing(what):
                 data = inflater.decompress(pending, CHUNK)
             yield data
             pending = inflater.unconsumed_tail

@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
+from ckptfmt._files import io
+from ckptfmt._frameworks.flax.paths import count_in
+from ckptfmt._live import generators
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.manager.snapshot import Snapshots
+from ckptfmt._live.save import save_to
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.tree import path_text
-from ckptfmt._ops import io
-from ckptfmt._ops.live import generators
-from ckptfmt._ops.live.saving import save_to
-from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
-from ckptfmt.converters.pytree._paths import count_in
 from ckptfmt.jax._arrays import is_abstract
 from ckptfmt.jax._run import Run
 
@@ -95,7 +95,9 @@ def _count(key: str, value: Any) -> int:
 
 def _check_readable(run: Run) -> None:
     if empty := [path_text(path) for path, leaf in run.leaves.items() if is_abstract(leaf)]:
-        raise UsageError(f"{some(empty)}: no values, being shapes only, donated, or inside jit")
+        raise UsageError(
+            f"{quote_names(empty)}: no values, being shapes only, donated, or inside jit"
+        )
     remote = [
         path_text(path)
         for path, leaf in run.leaves.items()
@@ -103,4 +105,4 @@ def _check_readable(run: Run) -> None:
         and not (leaf.is_fully_addressable or leaf.is_fully_replicated)
     ]
     if remote:
-        raise UsageError(f"{some(remote)}: partly on other hosts; gather them first")
+        raise UsageError(f"{quote_names(remote)}: partly on other hosts; gather them first")

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._checks.inspect import brief
+from ckptfmt._frameworks.flax.paths import node_at
+from ckptfmt._frameworks.flax.skeleton import Refilling, holds
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import some
+from ckptfmt._model.errors import quote_names
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._ops.inspect import brief
-from ckptfmt._ops.reset.account import Item, ResetReport
-from ckptfmt._ops.reset.policy import Policy
-from ckptfmt.converters.pytree._paths import node_at
-from ckptfmt.converters.pytree._refilling import Refilling, holds
+from ckptfmt._reset.policy import Policy
+from ckptfmt._reset.report import Item, ResetReport
 from ckptfmt.jax import _arrays
 from ckptfmt.jax._arrays import NUMPY, WEAK, is_key_tag
 from ckptfmt.jax._template import Template
@@ -38,10 +38,14 @@ class Filling:
             if key not in template.saved.state:
                 self._lack_state((key,))
         if self._unsaved:
-            report.notes.append(f"the source has no {some(self._unsaved)}; the template's stay")
+            report.notes.append(
+                f"the source has no {quote_names(self._unsaved)}; the template's stay"
+            )
         empty = sorted(map(path_text, template.valueless - self._values.keys()))
         if empty and self._was_clear:
-            report.warnings.append(f"{some(empty)}: not restored, and still shapes without values")
+            report.warnings.append(
+                f"{quote_names(empty)}: not restored, and still shapes without values"
+            )
 
     def _choose(self, path: Path) -> None:
         leaf, old, place = self._run.leaves[path], self._run.values[path], self._saved.find(path)

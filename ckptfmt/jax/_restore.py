@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ckptfmt._files import io
+from ckptfmt._live import generators
+from ckptfmt._live import restore as restoring
+from ckptfmt._live.arguments import optimizers_and_policy
+from ckptfmt._live.generators import GLOBAL_RNG, Accessors
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.undo import refusing, undone_on_error
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import some, warn
-from ckptfmt._ops import io
-from ckptfmt._ops.live import generators, restoring
-from ckptfmt._ops.live.arguments import optimizers_and_policy
-from ckptfmt._ops.live.generators import GLOBAL_RNG, Accessors
-from ckptfmt._ops.live.undoing import refusing, undone_on_error
-from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import add_notes, require_success
-from ckptfmt._ops.reset.planning import plan
-from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap
-from ckptfmt._ops.rules.files import RulesLike
+from ckptfmt._model.errors import quote_names, warn
+from ckptfmt._reset.plan import plan
+from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap
+from ckptfmt._reset.report import add_notes, require_success
+from ckptfmt._rules.files import RulesLike
 from ckptfmt._storage.files import Location
 from ckptfmt.jax._filling import Filling
 from ckptfmt.jax._run import Run
@@ -90,7 +91,7 @@ def restore(
         new_model, new_optimizer, trees = run.rebuilt(filling.leaves())
         state = run.plain | template.tree.rest()
     if unplaced := [key for key in trees if key in state]:
-        report.warnings.append(f"{some(unplaced)}: more was saved than the template has")
+        report.warnings.append(f"{quote_names(unplaced)}: more was saved than the template has")
     objects = dict(run.objects)
     if global_rng:
         objects[GLOBAL_RNG] = generators.global_state, generators.set_global_state

@@ -6,16 +6,16 @@ from typing import Any
 
 import jax
 
+from ckptfmt._files import io
+from ckptfmt._frameworks.flax.chains import find_chains
+from ckptfmt._frameworks.flax.from_tree import SKELETON, to_checkpoint
+from ckptfmt._frameworks.flax.paths import Reference, children, is_branch, unboxed
+from ckptfmt._live import generators
+from ckptfmt._live.generators import GLOBAL_RNG, Accessors
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._ops import io
-from ckptfmt._ops.live import generators
-from ckptfmt._ops.live.generators import GLOBAL_RNG, Accessors
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt.converters.pytree._chains import find_chains
-from ckptfmt.converters.pytree._paths import Reference, children, is_branch, unboxed
-from ckptfmt.converters.pytree._reading import SKELETON, to_checkpoint
 from ckptfmt.jax import _arrays
 from ckptfmt.jax._trees import Trees
 

@@ -3,12 +3,12 @@
 from functools import cached_property
 from typing import Any
 
+from ckptfmt._frameworks.flax.from_tree import SKELETON
+from ckptfmt._frameworks.flax.paths import Reference, children, is_branch, shared_length
+from ckptfmt._frameworks.flax.skeleton import Refilling
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text, rebuild
-from ckptfmt.converters.pytree._paths import Reference, children, is_branch, shared_length
-from ckptfmt.converters.pytree._reading import SKELETON
-from ckptfmt.converters.pytree._refilling import Refilling
 from ckptfmt.jax import _arrays
 from ckptfmt.jax._run import ORIGIN, TAGS, references, weight_paths
 

@@ -8,6 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._files import io
+from ckptfmt._frameworks.flax.from_tree import SKELETON
+from ckptfmt._frameworks.flax.optimizers import FRAMEWORK
+from ckptfmt._frameworks.flax.paths import Reference, count_in
+from ckptfmt._frameworks.flax.settings import assumed_settings
+from ckptfmt._frameworks.flax.skeleton import holds
 from ckptfmt._model.checkpoint import Checkpoint, layout_of, rename_parameters
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.errors import RefusedError
@@ -15,14 +21,8 @@ from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.stored import UNEXPLAINED
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._ops import io
-from ckptfmt._ops.reset.carry import counterparts
+from ckptfmt._optimizers.transfer import counterparts
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt.converters.pytree._optimizers import FRAMEWORK
-from ckptfmt.converters.pytree._paths import Reference, count_in
-from ckptfmt.converters.pytree._reading import SKELETON
-from ckptfmt.converters.pytree._refilling import holds
-from ckptfmt.converters.pytree._settings import assumed_settings
 from ckptfmt.jax._arrays import is_abstract
 from ckptfmt.jax._run import ORIGIN, Run, references
 from ckptfmt.jax._saved import SavedTree

@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
         "ckptfmt.keras needs Keras 3: pip install keras", name="keras"
     ) from error
 
-from ckptfmt._ops.live.restoring import Restored
+from ckptfmt._live.restore import Restored
 from ckptfmt.keras._capture import capture, save
 from ckptfmt.keras._restore import restore
 

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._frameworks.keras import layout
+from ckptfmt._frameworks.keras.algorithms import ACCUMULATION
+from ckptfmt._frameworks.keras.layer_classes import numbered
+from ckptfmt._frameworks.keras.optimizers import PENDING_BATCHES
 from ckptfmt._model.checkpoint import Checkpoint, layout_of, rename_parameters
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.keras import _layout
-from ckptfmt.converters.keras._algorithms import ACCUMULATION
-from ckptfmt.converters.keras._classes import numbered
-from ckptfmt.converters.keras._optimizers import PENDING_BATCHES
 from ckptfmt.keras._optimizers import LiveOptimizer
 
 
@@ -52,7 +52,7 @@ def renumbered(
 def _weight_names(checkpoint: Checkpoint) -> dict[str, str]:
     """The path of each weight in Keras's file → its name."""
     found = {}
-    for path, entry in _layout.part_of(layout_of(checkpoint, _layout.NAME), "places").items():
+    for path, entry in layout.part_of(layout_of(checkpoint, layout.NAME), "places").items():
         match entry:
             case (("weight", str(name)), *_) if name in checkpoint.weights:
                 found[path] = name

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._files import registry
+from ckptfmt._frameworks.keras.algorithms import ACCUMULATION
+from ckptfmt._frameworks.keras.layout import NAME, SUFFIXES, WEIGHTS
+from ckptfmt._live.generators import GLOBAL_RNG
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.manager.snapshot import Snapshots
+from ckptfmt._live.save import save_to
 from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
-from ckptfmt._model.errors import RefusedError, some, warn
-from ckptfmt._ops import registry
-from ckptfmt._ops.live.generators import GLOBAL_RNG
-from ckptfmt._ops.live.saving import save_to
-from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.manager.snapshot import Snapshots
+from ckptfmt._model.errors import RefusedError, quote_names, warn
 from ckptfmt._storage.files import Location, name_of
 from ckptfmt._storage.sizes import Size
-from ckptfmt.converters.keras._algorithms import ACCUMULATION
-from ckptfmt.converters.keras._layout import NAME, SUFFIXES, WEIGHTS
 from ckptfmt.keras import _objects, _rng, _state
 from ckptfmt.keras._run import Run
 
@@ -92,7 +92,9 @@ def _implicit_state(run: Run, global_rng: bool) -> dict[str, Any]:
 
 def _view(run: Run, step: int | None, epoch: int | None, state: dict[str, Any]) -> Checkpoint:
     if layers := [name for model in run.models.values() for name in model.with_assets]:
-        warn(f"{some(layers)}: assets such as vocabularies are not saved; build them as before")
+        warn(
+            f"{quote_names(layers)}: assets such as vocabularies are not saved; build them as before"
+        )
     checkpoint = run.checkpoint(run.open_optimizers())
     stateful = [key for key, value in run.objects.items() if _objects.holds_objects(value)]
     return replace(

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._frameworks.keras.algorithms import ACCUMULATION, PRODUCT, switches_of
+from ckptfmt._frameworks.keras.optimizers import PENDING_BATCHES, RATE
+from ckptfmt._live.undo import Undo
 from ckptfmt._model.compare import same
-from ckptfmt._model.errors import some
+from ckptfmt._model.errors import quote_names
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.tensor import Tensor, same_bits
-from ckptfmt._ops.live.undoing import Undo
-from ckptfmt._ops.reset.account import ResetReport
-from ckptfmt.converters.keras._algorithms import ACCUMULATION, PRODUCT, switches_of
-from ckptfmt.converters.keras._optimizers import PENDING_BATCHES, RATE
+from ckptfmt._reset.report import ResetReport
 from ckptfmt.keras._optimizers import LiveOptimizer, settings_of
 from ckptfmt.keras._variables import Writes, lazy
 
@@ -46,7 +46,9 @@ class Loading:
             if value.ndim and value.dtype != lazy(variable).dtype
         ]
         if casts:
-            self._warn(f"holds {some(casts, 3)} in another dtype than the source, so they are cast")
+            self._warn(
+                f"holds {quote_names(casts, 3)} in another dtype than the source, so they are cast"
+            )
 
     def set_attributes(self, undo: Undo) -> None:
         inner = self._optimizer.inner
@@ -55,7 +57,7 @@ class Loading:
             setattr(inner, key, value)
         now = settings_of(inner) if self.settings else {}
         if ignored := [key for key, value in self.settings.items() if now[key] != value]:
-            self._warn(f"keeps its own {some(ignored)}, which can't be set")
+            self._warn(f"keeps its own {quote_names(ignored)}, which can't be set")
 
     def _warn(self, text: str) -> None:
         self._report.warnings.append(f"optimizer {self._optimizer.name!r} {text}")
@@ -74,9 +76,11 @@ class Loading:
             else:
                 settings[key] = value
         if kept:
-            self._warn(f"keeps its own {some(kept)}; build it with the source's")
+            self._warn(f"keeps its own {quote_names(kept)}; build it with the source's")
         if unknown := [key for key, value in self._offered.items() if key not in old and value]:
-            self._report.notes.append(f"optimizer {self._optimizer.name!r} has no {some(unknown)}")
+            self._report.notes.append(
+                f"optimizer {self._optimizer.name!r} has no {quote_names(unknown)}"
+            )
         return settings
 
     def _rate(self) -> Tensor | None:

@@ -13,11 +13,11 @@ import keras
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
 
+from ckptfmt._frameworks.keras import layout as _layout
+from ckptfmt._frameworks.keras.layer_classes import snake_case
+from ckptfmt._frameworks.keras.model import Model, Node, tree_of
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.flat import Namer
-from ckptfmt.converters.keras import _layout
-from ckptfmt.converters.keras._classes import snake_case
-from ckptfmt.converters.keras._model import Model, Node, tree_of
 from ckptfmt.keras._variables import distinct, lazy, read
 
 

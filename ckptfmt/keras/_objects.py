@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from ckptfmt._live import generators
+from ckptfmt._live.generators import Accessors
+from ckptfmt._live.undo import Undo
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import rebuild
-from ckptfmt._ops.live import generators
-from ckptfmt._ops.live.generators import Accessors
-from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.keras._variables import read
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import keras
 
+from ckptfmt._frameworks.keras import algorithms
+from ckptfmt._frameworks.keras.algorithms import PRODUCT
+from ckptfmt._frameworks.keras.layout import Place
+from ckptfmt._frameworks.keras.optimizers import PENDING_BATCHES, RATE, SCALER
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.stored import FIXED_SLOTS
-from ckptfmt.converters.keras import _algorithms
-from ckptfmt.converters.keras._algorithms import PRODUCT
-from ckptfmt.converters.keras._layout import Place
-from ckptfmt.converters.keras._optimizers import PENDING_BATCHES, RATE, SCALER
 from ckptfmt.keras import _slots
 from ckptfmt.keras._variables import distinct, lazy, read
 
@@ -41,7 +41,7 @@ class LiveOptimizer:
         """`weight_names` is by the id() of each variable."""
         self.name, self.live, self.inner = name, live, unwrapped(live)
         cls = type(self.inner)
-        self.algorithm = _algorithms.algorithm_of(
+        self.algorithm = algorithms.algorithm_of(
             {"module": cls.__module__, "class_name": cls.__name__}
         )
         self.parameters = [weight_names[id(variable)] for variable in parameters_of(live)]
@@ -88,11 +88,11 @@ class LiveOptimizer:
             step, shared[PENDING_BATCHES] = divmod(step, batches)
         return Optimizer(
             algorithm=self.algorithm,
-            variant={**_algorithms.variant(self.algorithm), FIXED_SLOTS: True},
+            variant={**algorithms.variant(self.algorithm), FIXED_SLOTS: True},
             groups=[Group(self.parameters, settings_of(self.inner))],
             step=step,
             slots=slots,
-            roles=_algorithms.roles(self.algorithm, (s for own in slots.values() for s in own)),
+            roles=algorithms.roles(self.algorithm, (s for own in slots.values() for s in own)),
             shared=shared,
         )
 

@@ -5,20 +5,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from ckptfmt._files import io
+from ckptfmt._frameworks.keras.optimizers import RATE
+from ckptfmt._live.arguments import optimizers_and_policy
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.restore import HyperparameterPolicy, Restored, opened, restore_policy
+from ckptfmt._live.undo import Undo, undone_on_error
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError, warn
-from ckptfmt._ops import io
-from ckptfmt._ops.live.arguments import optimizers_and_policy
-from ckptfmt._ops.live.restoring import HyperparameterPolicy, Restored, opened, restore_policy
-from ckptfmt._ops.live.undoing import Undo, undone_on_error
-from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import ResetReport, add_notes, excuse, require_success
-from ckptfmt._ops.reset.carry import counterparts
-from ckptfmt._ops.reset.planning import plan
-from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
-from ckptfmt._ops.rules.files import RulesLike
+from ckptfmt._optimizers.transfer import counterparts
+from ckptfmt._reset.plan import plan
+from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
+from ckptfmt._reset.report import ResetReport, add_notes, excuse, require_success
+from ckptfmt._rules.files import RulesLike
 from ckptfmt._storage.files import Location
-from ckptfmt.converters.keras._optimizers import RATE
 from ckptfmt.keras import _aligning, _building, _loading, _rng
 from ckptfmt.keras._optimizers import LiveOptimizer
 from ckptfmt.keras._run import Run

@@ -8,9 +8,9 @@ import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import global_seed_generator
 
+from ckptfmt._live import generators
+from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._model.tree import is_leaf, rebuild
-from ckptfmt._ops.live import generators
-from ckptfmt._ops.live.generators import GLOBAL_RNG
 from ckptfmt.keras._objects import state_of, variable_accessors
 from ckptfmt.keras._variables import read
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 
+from ckptfmt._frameworks.keras import layout
+from ckptfmt._live.arguments import named_optimizers
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops.live.arguments import named_optimizers
-from ckptfmt.converters.keras import _layout
 from ckptfmt.keras._model import LiveModel
 from ckptfmt.keras._optimizers import LiveOptimizer, parameters_of
 from ckptfmt.keras._variables import distinct, lazy
@@ -95,7 +95,7 @@ class Run:
             kinds=kinds | dict.fromkeys(trained, "parameter"),
             optimizers={name: own.view for name, own in optimizers.items()},
             step=shared_counter(own.view.step for own in in_use or optimizers.values()),
-            origin=Origin(_layout.NAME, self._layout(optimizers)),
+            origin=Origin(layout.NAME, self._layout(optimizers)),
         )
 
     def _layout(self, optimizers: Mapping[str, LiveOptimizer]) -> dict[str, Any]:

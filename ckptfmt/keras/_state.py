@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from ckptfmt._frameworks.keras import layout
+from ckptfmt._frameworks.keras.layer_classes import numbered
+from ckptfmt._live.generators import GLOBAL_RNG
+from ckptfmt._live.restore import NO_RANDOM_STATE
+from ckptfmt._live.undo import Undo, refusing
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
-from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.flat import Namer
-from ckptfmt._ops.live.generators import GLOBAL_RNG
-from ckptfmt._ops.live.restoring import NO_RANDOM_STATE
-from ckptfmt._ops.live.undoing import Undo, refusing
-from ckptfmt._ops.reset.account import Item, ResetReport
-from ckptfmt._ops.reset.policy import Policy
-from ckptfmt.converters.keras import _layout
-from ckptfmt.converters.keras._classes import numbered
+from ckptfmt._reset.policy import Policy
+from ckptfmt._reset.report import Item, ResetReport
 from ckptfmt.keras import _objects, _rng
 from ckptfmt.keras._run import Run
 from ckptfmt.keras._variables import distinct, read
@@ -77,9 +77,9 @@ class SavedState:
             return
         self._take_seeds(seeds)
         self._take_running(running)
-        objects = layout_of(saved, _layout.NAME).get(OBJECTS, ())
+        objects = layout_of(saved, layout.NAME).get(OBJECTS, ())
         if run.optimizers and (forgotten := [key for key in self.rest if key in objects]):
-            report.warnings.append(f"{some(forgotten)}: saved, but not passed to restore")
+            report.warnings.append(f"{quote_names(forgotten)}: saved, but not passed to restore")
 
     def _by_keyword(self, policy: Policy) -> dict[str, Any]:
         for key, value in self._run.objects.items():
@@ -109,7 +109,7 @@ class SavedState:
         self._variables += [(live[name], saved[name]) for name in fitting]
         if left := [name for name in saved if name not in fitting]:
             self._report.notes.append(
-                f"the variables {some(left)} have no place; Keras makes those of "
+                f"the variables {quote_names(left)} have no place; Keras makes those of "
                 "compiled metrics at the first batch"
             )
 

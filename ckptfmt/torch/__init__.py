@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
         "ckptfmt.torch needs PyTorch: pip install torch", name="torch"
     ) from error
 
-from ckptfmt._ops.live.restoring import Restored
+from ckptfmt._live.restore import Restored
 from ckptfmt.torch._capture import capture, save
 from ckptfmt.torch._loader import ResumableLoader
 from ckptfmt.torch._restore import restore

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from ckptfmt._live.undo import refusing, undone_on_error
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import some, warn
+from ckptfmt._model.errors import quote_names, warn
 from ckptfmt._model.graph import Live
 from ckptfmt._model.roles import Role
-from ckptfmt._ops.live.undoing import refusing, undone_on_error
 from ckptfmt.torch import _gradients, _objects, _rng, _tensors
 from ckptfmt.torch._filling import Filler
 from ckptfmt.torch._run import MODEL, Run
@@ -25,7 +25,7 @@ def open_model(model: torch.nn.Module) -> Live:
     def put_back(result: Checkpoint) -> None:
         if others := run.modules[MODEL][0].others:
             warn(
-                f"{some(list(others))}: not dense tensors, so a reset leaves them as they are; "
+                f"{quote_names(list(others))}: not dense tensors, so a reset leaves them as they are; "
                 "ckptfmt.torch.restore sets them too"
             )
         apply(run, current, result, {}, {}, None)

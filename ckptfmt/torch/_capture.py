@@ -5,16 +5,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ckptfmt._live import per_rank
+from ckptfmt._live.generators import GLOBAL_RNG
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.manager.snapshot import Snapshots
+from ckptfmt._live.save import save_to
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UnsupportedError, UsageError, warn
 from ckptfmt._model.flat import entries
 from ckptfmt._model.pieces import Part
-from ckptfmt._ops import per_rank
-from ckptfmt._ops.live.generators import GLOBAL_RNG
-from ckptfmt._ops.live.saving import save_to
-from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.manager.snapshot import Snapshots
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
 from ckptfmt.torch import _gradients, _objects, _rng, _sharding, _wrappers

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptfmt._live.undo import Undo
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.torch import _objects, _tensors, _wrappers
 from ckptfmt.torch._loader import ResumableLoader
 

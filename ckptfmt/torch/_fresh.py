@@ -8,7 +8,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.tensor import Tensor, same_bits
-from ckptfmt._ops.reset.account import ResetReport
+from ckptfmt._reset.report import ResetReport
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._run import Run
 

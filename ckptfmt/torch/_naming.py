@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from ckptfmt._model.errors import RefusedError, some
+from ckptfmt._model.errors import RefusedError, quote_names
 
 
 def find_masters(
@@ -48,7 +48,7 @@ def settle_ties(
     order = [name for name in order if name in narrow]
     if len(order) != len(guessed) or not all(map(list.__contains__, candidates, order)):
         raise RefusedError(
-            f"neither values nor order tell the master copies of {some(tied)} apart; pass a dict "
+            f"neither values nor order tell the master copies of {quote_names(tied)} apart; pass a dict "
             "from weight names to masters, under any keyword. Nothing was changed."
         )
     return dict(zip(order, guessed.values(), strict=True))

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ckptfmt._live.generators import Accessors
+from ckptfmt._live.undo import Undo
 from ckptfmt._model.tree import ATOMS
-from ckptfmt._ops.live.generators import Accessors
-from ckptfmt._ops.live.undoing import Undo
 from ckptfmt.torch import _rng
 from ckptfmt.torch._pipeline import generator_states, set_generator_states
 from ckptfmt.torch._tensors import sharded_like

@@ -9,7 +9,7 @@ from ckptfmt._model.checkpoint import Checkpoint, fits, rename_parameters
 from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops.reset.carry import counterparts
+from ckptfmt._optimizers.transfer import counterparts
 
 Bind = Literal["position", "inferred"]
 

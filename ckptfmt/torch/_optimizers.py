@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from ckptfmt._frameworks.torch import algorithms
+from ckptfmt._live.undo import Undo
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops.live.undoing import Undo
-from ckptfmt.converters.torch import _algorithms
 from ckptfmt.torch import _gradients, _tensors, _wrappers
 from ckptfmt.torch._sharding import is_sharded
 from ckptfmt.torch._tensors import Writes
@@ -51,8 +51,8 @@ class LiveOptimizer:
         slots = {p.name: dict(state[id]) for id, p in by_id.items() if id in state}
         taken = {slot for own in slots.values() for slot in own}
         settings = [{k: v for k, v in g.items() if k not in _LISTS} for g in saved["param_groups"]]
-        algorithm = _algorithms.identify(settings, taken) or self._algorithm_by_class()
-        roles = {s: r for s, r in _algorithms.ROLES.get(algorithm or "", {}).items() if s in taken}
+        algorithm = algorithms.identify(settings, taken) or self._algorithm_by_class()
+        roles = {s: r for s, r in algorithms.ROLES.get(algorithm or "", {}).items() if s in taken}
         namer = Namer(taken)
         added_names = {role: namer.claim(slot) for role, slot in _ADDED.items()}
         for parameter in by_id.values():
@@ -76,7 +76,7 @@ class LiveOptimizer:
             slots[name][slot] = slots[name][slot]._tagged([_tensors.UNSHARDED])
         return Optimizer(
             algorithm=algorithm,
-            variant=_algorithms.variant(algorithm, settings),
+            variant=algorithms.variant(algorithm, settings),
             groups=[
                 Group([p.name for p in g], s) for g, s in zip(self.groups, settings, strict=True)
             ],

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ckptfmt._live.generators import Accessors
 from ckptfmt._model.errors import RefusedError
-from ckptfmt._ops.live.generators import Accessors
 from ckptfmt.torch import _rng
 
 _GENERATORS = "generators"

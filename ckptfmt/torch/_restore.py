@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import warn
-from ckptfmt._ops import io
-from ckptfmt._ops.live.arguments import named_optimizers, optimizers_and_policy
-from ckptfmt._ops.live.generators import GLOBAL_RNG
-from ckptfmt._ops.live.restoring import (
+from ckptfmt._files import io
+from ckptfmt._live.arguments import named_optimizers, optimizers_and_policy
+from ckptfmt._live.generators import GLOBAL_RNG
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.restore import (
     NO_RANDOM_STATE,
     HyperparameterPolicy,
     Restored,
     opened,
     restore_policy,
 )
-from ckptfmt._ops.manager.folder import Manager
-from ckptfmt._ops.reset.account import add_notes, require_success
-from ckptfmt._ops.reset.planning import plan
-from ckptfmt._ops.reset.policy import ExtraPolicy, MissingPolicy, NameMap
-from ckptfmt._ops.rules.files import RulesLike
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import warn
+from ckptfmt._reset.plan import plan
+from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap
+from ckptfmt._reset.report import add_notes, require_success
+from ckptfmt._rules.files import RulesLike
 from ckptfmt._storage.files import Location
 from ckptfmt.torch import _old_files, _sharding
 from ckptfmt.torch._apply import apply

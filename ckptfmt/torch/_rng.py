@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ckptfmt._live import generators
+from ckptfmt._live.generators import Accessors
 from ckptfmt._model.errors import warn
-from ckptfmt._ops.live import generators
-from ckptfmt._ops.live.generators import Accessors
 
 
 def accessors(value: Any) -> Accessors | None:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptfmt._live.arguments import named_optimizers
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role, is_average_name, role_of
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._ops.live.arguments import named_optimizers
 from ckptfmt.torch import _sharding, _tensors, _wrappers
 from ckptfmt.torch._modules import LiveModule
 from ckptfmt.torch._naming import find_masters, settle_ties

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
-from ckptfmt._model.errors import UsageError, some
-from ckptfmt._ops.reset.account import Item, ResetReport
-from ckptfmt._ops.reset.carry import counterparts
-from ckptfmt._ops.reset.policy import Policy
-from ckptfmt._ops.rules import engine
+from ckptfmt._model.errors import UsageError, quote_names
+from ckptfmt._optimizers.transfer import counterparts
+from ckptfmt._reset.policy import Policy
+from ckptfmt._reset.report import Item, ResetReport
+from ckptfmt._rules import engine
 from ckptfmt.torch import _gradients, _objects, _old_files, _schedulers, _tensors, _wrappers
 from ckptfmt.torch._capture import ORIGIN
 from ckptfmt.torch._filling import can_fill
@@ -75,7 +75,9 @@ class SavedState:
             return {}
         sources = {n: self._source_of[n] for n in self._run.weights if n in self._source_of}
         if unplaced := sorted(saved.keys() - sources.values()):
-            self._report.warnings.append(f"the saved gradients of {some(unplaced)} have no place")
+            self._report.warnings.append(
+                f"the saved gradients of {quote_names(unplaced)} have no place"
+            )
         cleared = {name: None for name in self._run.loose_parameters() if name in sources}
         return cleared | {name: saved[old] for name, old in sources.items() if old in saved}
 
@@ -86,7 +88,9 @@ class SavedState:
             map(_wrappers.is_optimizer, self._run.objects.values())
         )
         if forgotten and trains and self._policy.optimizer == "carry":
-            self._report.warnings.append(f"{some(forgotten)}: saved, but not passed to restore")
+            self._report.warnings.append(
+                f"{quote_names(forgotten)}: saved, but not passed to restore"
+            )
         rest: dict[Any, Any] = _tensors.from_tree(
             self._left, ("state",), self._device, keep_records=True
         )
@@ -150,7 +154,7 @@ class SavedState:
         state = _schedulers.reordered(state, scheduler.state_dict(), order, len(groups), doubts)
         if doubts:
             self._report.warnings.append(
-                f"the optimizer's groups have changed places, but {some(doubts)} of {keyword} "
+                f"the optimizer's groups have changed places, but {quote_names(doubts)} of {keyword} "
                 "may still go by the old order"
             )
         return state

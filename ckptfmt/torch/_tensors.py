@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ckptfmt._frameworks.torch.vocabulary import DTYPE_NAMES
 from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, UnsupportedError
@@ -11,8 +12,7 @@ from ckptfmt._model.pieces import Part
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import ATOMS, Path, is_leaf, path_text, rebuild
-from ckptfmt._ops.reading import read_all, read_through
-from ckptfmt.converters.torch._vocabulary import DTYPE_NAMES
+from ckptfmt._storage.parallel_reads import read_all, read_through
 from ckptfmt.torch import _sharding
 from ckptfmt.torch._memory import blob_of, is_plain, memory_of
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ckptfmt._model.errors import some, warn
-from ckptfmt._ops.live.undoing import Undo
+from ckptfmt._live.undo import Undo
+from ckptfmt._model.errors import quote_names, warn
 
 
 def is_optimizer(value: Any) -> bool:
@@ -48,7 +48,7 @@ def warn_of_unsaved(passed: Sequence[Any]) -> None:
             lost, name = sorted(map(str, slots - saved)), type(layer).__name__
             if lost and layer is outer:
                 warn(
-                    f"the state dict of {name} leaves out {some(lost)}, so a resume won't be exact"
+                    f"the state dict of {name} leaves out {quote_names(lost)}, so a resume won't be exact"
                 )
             elif lost and not any(layer is other for other in passed):
                 warn(

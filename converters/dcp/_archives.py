@@ -3,19 +3,19 @@
 import io
 from typing import Any
 
+from ckptfmt._frameworks.torch import vocabulary as words
 from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._storage import zip_reader
-from ckptfmt._storage.source import Source, blaming
+from ckptfmt._storage.source import Source, errors_at
 from ckptfmt.converters.dcp._metadata import Archive
-from ckptfmt.converters.torch import _archive
-from ckptfmt.converters.torch import _vocabulary as words
+from ckptfmt.converters.torch import archive as _archive
 
 
 def object_in(archive: Archive, key: str, *, verify: bool) -> Any:
     source = Source(io.BytesIO(), verify=verify)
     source.name, source.blob = archive.file, archive.blob
 
-    with blaming(archive.file):
+    with errors_at(archive.file):
         members = {n.partition("/")[2]: info for n, info in zip_reader.directory(source).items()}
         if words.PICKLE not in members:
             raise InvalidFileError(f"the data of {key!r} is not a whole torch.save archive")

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from ckptfmt._frameworks.torch.vocabulary import tensor_in
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
@@ -14,7 +15,6 @@ from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt.converters.dcp._archives import object_in
 from ckptfmt.converters.dcp._metadata import Chunk, Sharded
-from ckptfmt.converters.torch._vocabulary import tensor_in
 
 # The chunks' edges cut a tensor into cells: one for each chunk, if the sharding is regular.
 _CELLS_PER_CHUNK = 1024

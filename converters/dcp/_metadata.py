@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from ckptfmt._frameworks.torch.vocabulary import DTYPES
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError, some
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError, quote_names
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import checked_shape
 from ckptfmt._model.tree import Path
-from ckptfmt._storage.source import Source, blaming, parsing
-from ckptfmt.converters.torch import _pickle_machine
-from ckptfmt.converters.torch._pickle_tree import Resolver
-from ckptfmt.converters.torch._vocabulary import DTYPES
+from ckptfmt._storage.source import Source, errors_at, parsing
+from ckptfmt.converters.torch import pickle_machine
+from ckptfmt.converters.torch.pickle_tree import Resolver
 
 METADATA = ".metadata"
 _FIELDS = {"state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"}
@@ -58,14 +58,16 @@ def read_items(source: Source) -> list[Item]:
     """In the order of the saved dict. Classes don't count, since trainers subclass them."""
     blob = _pickle_of(source)
     with parsing(METADATA):
-        raw, _ = _pickle_machine.run(io.BytesIO(blob.read()))
+        raw, _ = pickle_machine.run(io.BytesIO(blob.read()))
         fields = Resolver(blob.size).resolve(raw).state
         if others := [name for name in fields if name not in _FIELDS and fields[name] is not None]:
-            source.left_out.append(f"the fields {some(others)} of {METADATA}")
+            source.left_out.append(f"the fields {quote_names(others)} of {METADATA}")
         described, archives = fields["state_dict_metadata"], _archives(source, fields)
         paths = _paths(fields.get("planner_data"), source)
         if lacking := [key for key in paths if key not in described]:
-            raise InvalidFileError(f"{METADATA} names {some(lacking)}, but has no data for that")
+            raise InvalidFileError(
+                f"{METADATA} names {quote_names(lacking)}, but has no data for that"
+            )
         items = []
         for key in paths | described:
             if type(key) is not str:
@@ -112,13 +114,13 @@ def _archives(source: Source, fields: dict[str, Any]) -> dict[Any, dict[Shape, A
         key, offsets = index.state["fqn"], index.state.get("offset")
         if transforms := place.state.get("transform_descriptors"):
             raise UnsupportedError(
-                f"{key!r} was saved through the extension {some(transforms)}; save it without"
+                f"{key!r} was saved through the extension {quote_names(transforms)}; save it without"
             )
         name, start, length = (place.state[f] for f in ("relative_path", "offset", "length"))
         if not type(start) is type(length) is int:
             raise TypeError("an offset or a length is not an integer")
         data, file = source.sibling(name), f"{source.name}/{name}"
-        with blaming(file):
+        with errors_at(file):
             archive = Archive(file, data.window(start, length))
         archives[key][() if offsets is None else _size(offsets, key)] = archive
         extents.append((name, start, start + length))

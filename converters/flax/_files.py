@@ -1,16 +1,16 @@
 """Reading and writing a flax file."""
 
+from ckptfmt._frameworks.flax.from_tree import to_checkpoint
+from ckptfmt._frameworks.flax.paths import leaves
+from ckptfmt._frameworks.flax.to_tree import to_tree
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.tree import path_text
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import end_to_end, pump
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.flax._decoding import Decoder
-from ckptfmt.converters.flax._encoding import CHUNK_BYTES, Encoder
-from ckptfmt.converters.pytree._paths import leaves
-from ckptfmt.converters.pytree._reading import to_checkpoint
-from ckptfmt.converters.pytree._writing import to_tree
+from ckptfmt.converters.flax._encoder import CHUNK_BYTES, Encoder
+from ckptfmt.converters.flax.decoder import Decoder
 
 # What stands in a tree for an array that is stored outside the file → the way out.
 _ELSEWHERE = {

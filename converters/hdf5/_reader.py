@@ -4,11 +4,11 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
 from ckptfmt._model.compare import same
-from ckptfmt._model.errors import InvalidFileError, some
+from ckptfmt._model.errors import InvalidFileError, quote_names
 from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.hdf5._contents import contents_of
 from ckptfmt.converters.hdf5._writer import ATTRIBUTES, CARRIER, DATASETS, MANIFEST
+from ckptfmt.converters.hdf5.contents import contents_of
 
 
 def read(source: Source) -> Checkpoint:
@@ -35,7 +35,7 @@ def _check_unedited(found: dict[str, dict[str, Any]], checkpoint: Checkpoint) ->
         own = own if isinstance(own, dict) else {}
         if edited := [path for path, value in by_path.items() if not same(value, own.get(path))]:
             raise InvalidFileError(
-                f"the file doesn't match its manifest: it has other {kind} at {some(edited)}. "
+                f"the file doesn't match its manifest: it has other {kind} at {quote_names(edited)}. "
                 f"{IF_EDITED}",
                 rule="manifest-match",
             )

@@ -9,7 +9,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import pump
-from ckptfmt.converters.hdf5._structure import DTYPE_TAG, allocate, creating, restore_structure
+from ckptfmt.converters.hdf5.structure import DTYPE_TAG, allocate, creating, restore_structure
 
 # A dataset, since an attribute is limited to 64 KB.
 MANIFEST = "__ckptfmt__"

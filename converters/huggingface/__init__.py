@@ -5,12 +5,12 @@ import re
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _names
-from ckptfmt.converters.safetensors import _shards
+from ckptfmt.converters.safetensors import shards
 
 
 def _detect(source: Source) -> bool:
     if not source.is_folder:
-        return _shards.detect(source) and re.search(rb':\s*"[^"]+\.bin"', source.head) is not None
+        return shards.detect(source) and re.search(rb':\s*"[^"]+\.bin"', source.head) is not None
     files = _names.files_in(source)
     models = list(_names.models_among(files).values())
     indexes = [name for name in models if name.endswith(_names.INDEX)]

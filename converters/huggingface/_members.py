@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._frameworks.torch.assembly import assemble
+from ckptfmt._frameworks.torch.layout import BARE_VALUE
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._storage.output import Output
-from ckptfmt._storage.source import Source, blaming
+from ckptfmt._storage.source import Source, errors_at
 from ckptfmt.converters import safetensors, torch
-from ckptfmt.converters.safetensors import _single
-from ckptfmt.converters.torch._assembly import assemble
-from ckptfmt.converters.torch._layout import BARE_VALUE
+from ckptfmt.converters.safetensors import single_file
 
 
 def read(source: Source, name: str) -> tuple[Checkpoint, bool]:
@@ -17,11 +17,11 @@ def read(source: Source, name: str) -> tuple[Checkpoint, bool]:
     member = source.member(name)
     member.notes, member.left_out = [], []  # Its notes take it for a whole checkpoint.
 
-    with blaming(member.name):
-        is_torch = not _single.detect(member) and (
+    with errors_at(member.name):
+        is_torch = not single_file.detect(member) and (
             torch.FORMAT.detect(member) or not _is_safe(name)
         )
-        checkpoint = torch.FORMAT.read(member) if is_torch else _single.read(member)
+        checkpoint = torch.FORMAT.read(member) if is_torch else single_file.read(member)
     source.left_out += [f"{item} in {name!r}" for item in member.left_out]
     if checkpoint.weights:
         source.checksums = source.checksums or member.checksums

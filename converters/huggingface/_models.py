@@ -17,9 +17,10 @@ from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.errors import UnsupportedError, UsageError
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.shards import grouped
-from ckptfmt._storage.source import Source, blaming
+from ckptfmt._storage.source import Source, errors_at
 from ckptfmt.converters.huggingface import _documents, _members, _names
-from ckptfmt.converters.safetensors import _shards, _single
+from ckptfmt.converters.safetensors import shards as _shards
+from ckptfmt.converters.safetensors import single_file
 
 Layout = dict[str, Any]
 
@@ -57,9 +58,9 @@ def read(source: Source, stem: str, name: str, *, is_index: bool) -> Model:
         model.weights = read_file(name)
         return model
     member = source.member(name)
-    with blaming(member.name):
+    with errors_at(member.name):
         index = _shards.parse_index(member)
-        if source.use_manifest and _single.find_manifest(index.metadata or {}):
+        if source.use_manifest and single_file.find_manifest(index.metadata or {}):
             raise _holds_more(name)
         folder = os.path.dirname(name)
         found = _shards.gather(index, lambda file: read_file(os.path.join(folder, file)))

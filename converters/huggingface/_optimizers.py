@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._frameworks.torch.optimizers import from_state_dict, is_optimizer
+from ckptfmt._frameworks.torch.owners import Models
 from ckptfmt._model.checkpoint import Checkpoint, layout_of, rename_parameters
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import ELEMENTWISE, PENDING, role_of
@@ -14,8 +16,6 @@ from ckptfmt._storage.loss import of_optimizer
 from ckptfmt._storage.notes import BY_SHAPE
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _members
-from ckptfmt.converters.torch._optimizers import from_state_dict, is_optimizer
-from ckptfmt.converters.torch._owners import Models
 
 
 def read(

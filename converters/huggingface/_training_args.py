@@ -6,9 +6,9 @@ fills the attributes of objects whose constructors are not called and that have 
 
 from typing import Any
 
+from ckptfmt._frameworks.torch.harmless_records import is_harmless
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tree import walk
-from ckptfmt.converters.torch._trust import is_harmless
 
 HOLDERS = {
     Global("transformers.training_args", "TrainingArguments"),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
-from ckptfmt._model.errors import some
+from ckptfmt._model.errors import quote_names
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import path_text
 from ckptfmt._native import container
@@ -90,7 +90,7 @@ def _vet_training_args(state: dict[Any, Any], output: Output) -> None:
     foreign = _training_args.foreign_classes(state.get(_names.TRAINING_ARGS))
     if foreign and not output.options.trust_records:
         output.lose(
-            [f"the file {_names.TRAINING_ARGS!r}, which pickles {some(foreign)}"],
+            [f"the file {_names.TRAINING_ARGS!r}, which pickles {quote_names(foreign)}"],
             "Trainer resumes without it; if you trust the source, --trust-records writes it back.",
         )
         del state[_names.TRAINING_ARGS]

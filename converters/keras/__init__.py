@@ -1,10 +1,10 @@
 """Keras: the `.keras` archive, `.weights.h5`, and the legacy `.h5` of Keras 2."""
 
+from ckptfmt._frameworks.keras.layout import CONFIG, METADATA, NAME, SUFFIXES
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
 from ckptfmt.converters import hdf5
-from ckptfmt.converters.keras._layout import CONFIG, METADATA, NAME, SUFFIXES
 
 _is_keras_hdf5 = deferred(f"{__name__}._reader", "is_keras_hdf5")
 

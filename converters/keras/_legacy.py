@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._frameworks.keras import algorithms, layer_classes
+from ckptfmt._frameworks.keras.algorithms import ACCUMULATION, PRODUCT
+from ckptfmt._frameworks.keras.layout import LEGACY, NAME, TEXTS, VARIABLES, part_of, unwrapped
+from ckptfmt._frameworks.keras.optimizers import PENDING_BATCHES, RATE
+from ckptfmt._frameworks.keras.parameter_order import Unit, owners
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import InvalidFileError
@@ -16,12 +21,7 @@ from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Binding, Group, Optimizer, position_name
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.hdf5._contents import Contents
-from ckptfmt.converters.keras import _algorithms, _classes
-from ckptfmt.converters.keras._algorithms import ACCUMULATION, PRODUCT
-from ckptfmt.converters.keras._layout import LEGACY, NAME, TEXTS, VARIABLES, part_of, unwrapped
-from ckptfmt.converters.keras._optimizers import PENDING_BATCHES, RATE
-from ckptfmt.converters.keras._order import Unit, owners
+from ckptfmt.converters.hdf5.contents import Contents
 
 _MODEL, _OPTIMIZER, _TOP_LEVEL = "model_weights", "optimizer_weights", "top_level_model_weights"
 _COUNTER = re.compile(r"(^|/)iter(ations?)?(_\d+)?$")
@@ -111,11 +111,11 @@ class LegacyReader:
                 self._layers |= {path: own.get("class_name")} if path else {}
                 if layer in entries:
                     self._layers[layer] = entries[layer].get("class_name")
-                if variable in _classes.BUFFERS:
+                if variable in layer_classes.BUFFERS:
                     self._kinds[name] = "buffer"
                     continue
                 trainable = None
-                if any(variable == v.name for vs in _classes.VARIABLES.values() for v in vs):
+                if any(variable == v.name for vs in layer_classes.VARIABLES.values() for v in vs):
                     self._kinds[name] = "parameter"
                     trainable = part_of(own, "config").get("trainable")
                 if part_of(entries.get(layer), "config").get("trainable") is False:
@@ -126,7 +126,7 @@ class LegacyReader:
         variables = list(self._variables(_OPTIMIZER))
         if not variables:
             return None
-        algorithm = _algorithms.algorithm_of(entry)
+        algorithm = algorithms.algorithm_of(entry)
         settings = {key: value for key, value in part_of(entry, "config").items() if key != "name"}
         slots, rest = self._named_slots(variables)
         binding: Binding = "recorded"
@@ -155,11 +155,11 @@ class LegacyReader:
             slots = {parameter: {**own, PRODUCT: product} for parameter, own in slots.items()}
         return Optimizer(
             algorithm=algorithm,
-            variant=_algorithms.variant(algorithm),
+            variant=algorithms.variant(algorithm),
             groups=[Group(list(slots), settings)],
             step=step,
             slots=slots,
-            roles=_algorithms.roles(algorithm, (slot for own in slots.values() for slot in own)),
+            roles=algorithms.roles(algorithm, (slot for own in slots.values() for slot in own)),
             shared=shared,
             binding=binding,
         )
@@ -201,7 +201,7 @@ class LegacyReader:
         # Later optimizers, which have this setting, interleave their slots, and name them.
         is_in_blocks = "use_ema" not in settings and not settings.get("centered")
         shapes = [tensor.shape for _, tensor in variables]
-        found = _algorithms.arrange([(kind,) for kind in kinds], shapes) if is_in_blocks else None
+        found = algorithms.arrange([(kind,) for kind in kinds], shapes) if is_in_blocks else None
         names = found and self._owners(found.shapes)
         if not names:
             self._source.note(
@@ -246,7 +246,7 @@ def _weight_name(layer: str, spelled: str) -> str:
         scopes = scopes[scopes.index(layer) + 1 :]
     elif spelled.startswith(f"{layer}/"):
         return spelled
-    elif scopes and _classes.numbered(scopes[0])[0] == layer:
+    elif scopes and layer_classes.numbered(scopes[0])[0] == layer:
         scopes = scopes[1:]
     return "/".join((layer, *scopes, variable))
 

@@ -6,6 +6,10 @@ import tempfile
 import zipfile
 from typing import Any
 
+from ckptfmt._frameworks.keras import layout as _layout
+from ckptfmt._frameworks.keras.layout import CONFIG, METADATA, STORE
+from ckptfmt._frameworks.keras.model import Model, tree_of
+from ckptfmt._frameworks.keras.optimizers import OptimizerReader
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
@@ -15,13 +19,9 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.files import open_stream
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt.converters.hdf5._contents import Contents, contents_of
 from ckptfmt.converters.hdf5._writer import MANIFEST
-from ckptfmt.converters.keras import _layout
-from ckptfmt.converters.keras._layout import CONFIG, METADATA, STORE
+from ckptfmt.converters.hdf5.contents import Contents, contents_of
 from ckptfmt.converters.keras._legacy import LegacyReader, weights_group
-from ckptfmt.converters.keras._model import Model, tree_of
-from ckptfmt.converters.keras._optimizers import OptimizerReader
 
 _VARIABLE = re.compile(r"(^|/)vars/[^/]+$")
 

@@ -4,6 +4,18 @@ import os
 import tempfile
 from typing import Any
 
+from ckptfmt._frameworks.keras import layout as _layout
+from ckptfmt._frameworks.keras.datasets import WAY_OUT, Filling
+from ckptfmt._frameworks.keras.layout import (
+    ARCHIVE,
+    ASSETS,
+    CONFIG,
+    METADATA,
+    TEXTS,
+    VARIABLES,
+    WEIGHTS,
+    part_of,
+)
 from ckptfmt._model.blob import Blob, Joined
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.counters import shared_counter
@@ -15,19 +27,7 @@ from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import pump
 from ckptfmt._storage.zip_writer import ZipWriter
-from ckptfmt.converters.hdf5._structure import DTYPE_TAG, allocate, creating, restore_structure
-from ckptfmt.converters.keras import _layout
-from ckptfmt.converters.keras._filling import WAY_OUT, Filling
-from ckptfmt.converters.keras._layout import (
-    ARCHIVE,
-    ASSETS,
-    CONFIG,
-    METADATA,
-    TEXTS,
-    VARIABLES,
-    WEIGHTS,
-    part_of,
-)
+from ckptfmt.converters.hdf5.structure import DTYPE_TAG, allocate, creating, restore_structure
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:

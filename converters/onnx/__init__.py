@@ -12,3 +12,13 @@ FORMAT = Format(
     read=deferred(f"{__name__}._reader", "read"),
     write=deferred(f"{__name__}._writer", "write"),
 )
+
+POPART = Format(
+    name="popart",
+    suffixes=(".onnx",),
+    summary="ONNX with PopART's names for optimizer state; written only if asked for by name",
+    # The ONNX format reads these files, so that a reset keeps their graph.
+    detect=lambda source: False,
+    read=FORMAT.read,
+    write=deferred(f"{__name__}._writer", "write_popart"),
+)

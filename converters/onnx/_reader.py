@@ -11,7 +11,7 @@ from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._graph import describe
 from ckptfmt.converters.onnx._holder import CARRIER, is_holder
 from ckptfmt.converters.onnx._training import with_optimizers
-from ckptfmt.converters.popart._reading import explained
+from ckptfmt.converters.onnx.popart.reader import explained
 
 
 def read(source: Source) -> Checkpoint:

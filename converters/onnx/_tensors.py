@@ -11,7 +11,7 @@ from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory, bytes_of, comp
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.tensor import Tensor, checked_shape
-from ckptfmt._storage.source import Source, blaming, parsing
+from ckptfmt._storage.source import Source, errors_at, parsing
 from ckptfmt.converters.onnx import _wire
 from ckptfmt.converters.onnx._protobuf import field_header
 from ckptfmt.converters.onnx._wire import Payload, Payloads
@@ -162,7 +162,7 @@ class TensorReader:
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
-        with blaming(self._source.name if self._source else ""), parsing(f"tensor {name!r}"):
+        with errors_at(self._source.name if self._source else ""), parsing(f"tensor {name!r}"):
             yield
 
 

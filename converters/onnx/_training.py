@@ -7,14 +7,14 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx._document import Document
 from ckptfmt.converters.onnx._training_info import TrainingInfo
-from ckptfmt.converters.popart import _names, _storing
-from ckptfmt.converters.popart._reading import explained
+from ckptfmt.converters.onnx.popart import names, writer
+from ckptfmt.converters.onnx.popart.reader import explained
 
 
 def with_optimizers(checkpoint: Checkpoint, document: Document, source: Source) -> Checkpoint:
     """A plain model's checkpoint, with the tensors that aren't weights moved to optimizers."""
-    if optimizer := _names.gathered(_tensors(document)):
-        weights = {n: tensor for n, tensor in checkpoint.weights.items() if not _names.is_state(n)}
+    if optimizer := names.gathered(_tensors(document)):
+        weights = {n: tensor for n, tensor in checkpoint.weights.items() if not names.is_state(n)}
         stored = replace(
             checkpoint, weights=weights, optimizers={"main": optimizer}, step=optimizer.step
         )
@@ -25,12 +25,12 @@ def with_optimizers(checkpoint: Checkpoint, document: Document, source: Source) 
 def put_optimizers(document: Document, checkpoint: Checkpoint) -> None:
     """Change a plain model's optimizer state where it is. Its weights must be the old ones yet."""
     _training_info(document).write(checkpoint)
-    for name, tensor in _storing.changes(_tensors(document), checkpoint):
+    for name, tensor in writer.changes(_tensors(document), checkpoint):
         document.put(document.sites[name], tensor)
 
 
 def _training_info(document: Document) -> TrainingInfo:
-    return TrainingInfo(document, taken=["main"] * any(map(_names.is_state, document.sites)))
+    return TrainingInfo(document, taken=["main"] * any(map(names.is_state, document.sites)))
 
 
 def _tensors(document: Document) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from ckptfmt.converters.onnx._tensors import empty_proto
 from ckptfmt.converters.onnx._training import put_optimizers
 from ckptfmt.converters.onnx._unmerging import part
 from ckptfmt.converters.onnx._wire import Payloads
-from ckptfmt.converters.popart._storing import packed
+from ckptfmt.converters.onnx.popart.writer import packed
 
 _STEP = "step"
 # A model's doc_string, by which a reset knows to keep PopART's names.

@@ -13,7 +13,7 @@ from ckptfmt._model.blob import CHUNK, Generated, bytes_of
 from ckptfmt._model.dtypes import BY_NAME, pack_bits
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.tensor import Tensor, checked_shape
-from ckptfmt._storage.source import Source, blaming, parsing
+from ckptfmt._storage.source import Source, errors_at, parsing
 from ckptfmt.converters.orbax._folders import OCDBT, ZARR_METADATA
 
 # So many files stand for the folder's size, since there may be more than can be open at once.
@@ -65,7 +65,7 @@ class Arrays:
 
         def generate() -> Iterator[memoryview]:
             for index in _slabs(shape, chunk, dtype.bits):
-                with blaming(self._folder.name), parsing(f"array {name!r}"):
+                with errors_at(self._folder.name), parsing(f"array {name!r}"):
                     values = array[index].read(order="C").result()
                 yield bytes_of(pack_bits(values, dtype.bits) if dtype.bits < 8 else values)
 

@@ -3,11 +3,12 @@
 import os
 from typing import Any
 
+from ckptfmt._frameworks.flax.from_tree import to_checkpoint
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError, some
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError, quote_names
 from ckptfmt._storage.files import is_url
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt.converters.flax._decoding import holds_an_array
+from ckptfmt.converters.flax.decoder import holds_an_array
 from ckptfmt.converters.orbax._folders import (
     AGGREGATE,
     CHECKPOINT_METADATA,
@@ -19,7 +20,6 @@ from ckptfmt.converters.orbax._folders import (
     steps_in,
 )
 from ckptfmt.converters.orbax._trees import read_json, read_tree
-from ckptfmt.converters.pytree._reading import to_checkpoint
 
 _UNFINISHED = "Orbax never committed this checkpoint, so parts of it may be missing"
 # A manager's name for an item that was given none.
@@ -46,7 +46,7 @@ def _only_step(source: Source) -> Source:
     finished = [name for name in steps if TEMPORARY not in name]
     if len(finished) > 1:
         raise UnsupportedError(
-            f"this folder holds several checkpoints; name one of {some(finished)}"
+            f"this folder holds several checkpoints; name one of {quote_names(finished)}"
         )
     if not steps:
         return source
@@ -92,6 +92,6 @@ def _check_commit(folder: Source, left_out: list[str]) -> None:
             raise InvalidFileError(_UNFINISHED)
         items = metadata.get("item_handlers")
         if type(items) is dict and (absent := sorted(items.keys() - set(folder.listing()))):
-            raise InvalidFileError(f"it lacks its items {some(absent)}")
+            raise InvalidFileError(f"it lacks its items {quote_names(absent)}")
         if metadata.get("custom_metadata"):
             left_out.append("Orbax's custom metadata")

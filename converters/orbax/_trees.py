@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from ckptfmt._frameworks.flax.paths import children, is_branch, joined, nested, node_at
 from ckptfmt._model import limits
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.tree import Path
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt.converters.flax._decoding import Decoder
+from ckptfmt.converters.flax.decoder import Decoder
 from ckptfmt.converters.orbax._arrays import Arrays
 from ckptfmt.converters.orbax._folders import AGGREGATE, TREE_METADATA
-from ckptfmt.converters.pytree._paths import children, is_branch, joined, nested, node_at
 
 _PLACEHOLDER = "PLACEHOLDER://"
 _STRINGS = "_strings.json"

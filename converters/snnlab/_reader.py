@@ -3,17 +3,17 @@
 import json
 from typing import Any
 
+from ckptfmt._frameworks.torch.algorithms import ROLES
 from ckptfmt._model import limits
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError, some
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError, quote_names
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.tensor import Tensor, describe
-from ckptfmt._storage.source import Source, blaming, parsing
+from ckptfmt._storage.source import Source, errors_at, parsing
 from ckptfmt.converters import npz
 from ckptfmt.converters.snnlab import _vocabulary as words
-from ckptfmt.converters.torch._algorithms import ROLES
 
 _ADAM_MOMENTS = {"exp_avg", "exp_avg_sq"}
 
@@ -54,7 +54,7 @@ def _optimizer(slots: dict[str, dict[str, Any]], source: Source) -> Optimizer:
 def _read_folder(folder: Source, pin: str | None = None) -> dict[str, Any]:
     """The weights, slots, step and state. A nested folder's manifest must match `pin`."""
     folder.expect_to_read_all()
-    with blaming(folder.name), parsing(words.MANIFEST):
+    with errors_at(folder.name), parsing(words.MANIFEST):
         manifest = _read_manifest(folder, pin)
         weights, slots, rng = _read_tensors(folder, manifest)
         state = {key: value for key, value in manifest.items() if key not in words.DERIVED}
@@ -91,7 +91,9 @@ def _read_manifest(folder: Source, pin: str | None) -> dict[str, Any]:
             f"up to version {words.VERSIONS[-1]}"
         )
     if unknown := manifest.keys() & {words.RNG, words.SELECTED}:
-        raise UnsupportedError(f"{words.MANIFEST} has the unknown entry {some(sorted(unknown))}")
+        raise UnsupportedError(
+            f"{words.MANIFEST} has the unknown entry {quote_names(sorted(unknown))}"
+        )
     for name in words.DIGESTED:
         if name in manifest:
             _check(name, words.json_digest(manifest[name]), manifest.get(f"{name}_digest"))

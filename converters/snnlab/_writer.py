@@ -11,7 +11,7 @@ import numpy as np
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.errors import RefusedError, some
+from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.flat import slot_name, tree_name
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._storage.files import FileBlob
@@ -63,7 +63,7 @@ def _slots(checkpoint: Checkpoint, lost: list[str]) -> Mapping[str, Mapping[str,
     if strangers := [name for name in optimizer.slots if name not in checkpoint.weights]:
         raise RefusedError(
             f"snnlab keeps slots under their weight's name, and there is no weight named "
-            f"{some(strangers)}; name the optimizer's parameters with Checkpoint.bind"
+            f"{quote_names(strangers)}; name the optimizer's parameters with Checkpoint.bind"
         )
     if any(settings := [group.hyperparameters for group in optimizer.groups]):
         lost.append(of_optimizer(f"the hyperparameters of optimizer {kept!r}", settings))
@@ -156,7 +156,7 @@ def _check_parts(parts: Any) -> None:
         and holds(parts.get("slots"), Mapping)
     ):
         raise RefusedError(
-            f"snnlab needs a step, and its own state: {some(_NEEDED)}. To bring in values from "
+            f"snnlab needs a step, and its own state: {quote_names(_NEEDED)}. To bring in values from "
             "elsewhere, have snnlab save a checkpoint, and give that to `ckptfmt reset`"
         )
 

@@ -6,9 +6,9 @@ from typing import Any
 from ckptfmt._model.blob import Blob
 from ckptfmt._storage.files import as_file
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt.converters.torch import _pickle_machine
-from ckptfmt.converters.torch._pickle_tree import Resolver
+from ckptfmt.converters.torch import pickle_machine
 from ckptfmt.converters.torch._tensors import TensorBuilder, storage_class
+from ckptfmt.converters.torch.pickle_tree import Resolver
 
 _COUNT = struct.Struct("<q")
 
@@ -22,7 +22,7 @@ class _PickleStream:
 
     def read(self, count: int) -> bytes:
         count = min(count, self._size - self.position)
-        _pickle_machine.check_length(self.position + count)
+        pickle_machine.check_length(self.position + count)
         self.position += count
         return self._file.read(count)
 
@@ -35,7 +35,7 @@ class _PickleStream:
 def read(source: Source) -> Any:
     """Five pickles: a magic number, a version, system facts, the object and its storage keys."""
     stream = _PickleStream(source.blob)
-    *_, (raw, references), (keys, _) = (_pickle_machine.run(stream) for _ in range(5))
+    *_, (raw, references), (keys, _) = (pickle_machine.run(stream) for _ in range(5))
     storages: dict[str, Blob] = {}
     position = stream.position
     with parsing("the list of storages"):

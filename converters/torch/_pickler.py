@@ -6,11 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ckptfmt._frameworks.torch import vocabulary as words
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.plain import to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.torch import _vocabulary as words
 
 _TENSOR = Global("torch", "Tensor")
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}

@@ -1,5 +1,7 @@
 """Opening a torch file: by its manifest if it has one, and otherwise by its pickle."""
 
+from ckptfmt._frameworks.torch import vocabulary as words
+from ckptfmt._frameworks.torch.layout import split, split_opened
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._model.flat import entries
@@ -7,9 +9,7 @@ from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.torch import _legacy, _script
-from ckptfmt.converters.torch import _vocabulary as words
-from ckptfmt.converters.torch._archive import Archive
-from ckptfmt.converters.torch._layout import split, split_opened
+from ckptfmt.converters.torch.archive import Archive
 
 
 def read(source: Source) -> Checkpoint:

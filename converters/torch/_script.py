@@ -3,14 +3,14 @@
 import re
 from typing import Any
 
+from ckptfmt._frameworks.torch.modules import Flattener, Parts
+from ckptfmt._frameworks.torch.pickled_objects import Opened
 from ckptfmt._model import limits
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import walk
-from ckptfmt.converters.torch._archive import Archive
-from ckptfmt.converters.torch._modules import Flattener, Parts
-from ckptfmt.converters.torch._objects import Opened
+from ckptfmt.converters.torch.archive import Archive
 
 _CONSTANTS = "constants"
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._frameworks.torch import vocabulary as words
 from ckptfmt._model.blob import Blob, mapped
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
@@ -12,7 +13,6 @@ from ckptfmt._model.records import Global, Record
 from ckptfmt._model.strides import strided
 from ckptfmt._model.tensor import Tensor, byteswapped, checked_shape
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt.converters.torch import _vocabulary as words
 
 _REBUILDERS = (words.REBUILD_V1, words.REBUILD_V2, words.REBUILD_V3)
 _PARAMETERS = (words.REBUILD_PARAMETER, words.PARAMETER_WITH_STATE)

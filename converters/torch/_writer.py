@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._frameworks.torch import vocabulary as words
+from ckptfmt._frameworks.torch.assembly import assemble
+from ckptfmt._frameworks.torch.harmless_records import is_harmless
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.records import Global
 from ckptfmt._model.tensor import Tensor, has_whole_rows
@@ -13,9 +16,6 @@ from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.zip_writer import ZipWriter
 from ckptfmt.converters.torch import _pickler
-from ckptfmt.converters.torch import _vocabulary as words
-from ckptfmt.converters.torch._assembly import assemble
-from ckptfmt.converters.torch._trust import is_harmless
 
 _ROOT = "archive/"
 _STORAGE = "data/"

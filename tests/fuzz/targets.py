@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 
 import ckptfmt
+from ckptfmt._checks import inspect
+from ckptfmt._files import io as files
 from ckptfmt._native.container import MANIFEST_KEY
-from ckptfmt._ops import inspect
-from ckptfmt._ops import io as files
 from ckptfmt._storage.checksums import BLANK_DIGEST, seal
 from spec.cases import forge, valid_folders
 

@@ -13,10 +13,10 @@ import xxhash
 
 import ckptfmt
 from ckptfmt import Checkpoint, DType, Global, Group, Optimizer, Origin, Record, Tensor
+from ckptfmt._live.per_rank import for_rank
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.plain import from_record
 from ckptfmt._model.tree import fill_record
-from ckptfmt._ops.per_rank import for_rank
 from spec import generate, xxh3
 from spec import minimal_reader as minimal
 from spec.cases.notation import describe

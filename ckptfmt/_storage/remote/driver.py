@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, ClassVar
 
 from ckptfmt._storage.files import OpenFile
-from ckptfmt._storage.stores import Facts
+from ckptfmt._storage.stores import FileInfo
 
 # What fsspec's file systems call the fact that changes with a file, the most telling first.
 _VERSIONS = (
@@ -50,11 +50,11 @@ class Driver(ABC):
     def path_of(self, url: str) -> str:
         return str(self.system._strip_protocol(url))
 
-    def facts(self, url: str) -> Facts:
+    def facts(self, url: str) -> FileInfo:
         self.system.invalidate_cache()
         return facts_from(self.system.info(self.path_of(url)))
 
-    def listing(self, url: str) -> dict[str, Facts]:
+    def listing(self, url: str) -> dict[str, FileInfo]:
         folder = self.path_of(url).strip("/")
         found = {}
         # A key can be both an object and a prefix. `facts` gives the object, so that goes last.
@@ -82,17 +82,17 @@ class Driver(ABC):
     def upload(self, url: str, size: int, part_count: int) -> Upload: ...
 
 
-def facts_from(info: Mapping[str, Any]) -> Facts:
+def facts_from(info: Mapping[str, Any]) -> FileInfo:
     if info["type"] == "directory":
-        return Facts(True, 0, None)
+        return FileInfo(True, 0, None)
     version = next((info[key] for key in _VERSIONS if info.get(key)), None)
     if isinstance(version, datetime):  # A listing may give the same time as a number.
         version = version.timestamp()
     # FTP's times are whole seconds, but its "unique" changes when a file is renamed over another.
-    return Facts(False, int(info["size"]), (info["size"], version, info.get("unique")))
+    return FileInfo(False, int(info["size"]), (info["size"], version, info.get("unique")))
 
 
-def require_file(facts: Facts) -> Facts:
+def require_file(facts: FileInfo) -> FileInfo:
     if facts.is_folder:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     return facts

@@ -17,7 +17,7 @@ from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._storage.files import OpenFile
 from ckptfmt._storage.remote.driver import Driver, Upload, replaced, require_file
 from ckptfmt._storage.remote.ranges import RangedFile
-from ckptfmt._storage.stores import Facts
+from ckptfmt._storage.stores import FileInfo
 
 _COMMITS_ON_CLOSE = {"gs", "abfs"}
 _RENAMES_OVER = {"sftp", "ftp", "local"}
@@ -33,11 +33,11 @@ class Other(Driver):
             nullcontext() if system.async_impl else _one_at_a_time
         )
 
-    def facts(self, url: str) -> Facts:
+    def facts(self, url: str) -> FileInfo:
         with self._turn:
             return super().facts(url)
 
-    def listing(self, url: str) -> dict[str, Facts]:
+    def listing(self, url: str) -> dict[str, FileInfo]:
         with self._turn:
             return super().listing(url)
 

@@ -9,7 +9,7 @@ from ckptfmt._model.errors import UsageError
 from ckptfmt._storage.files import OpenFile
 from ckptfmt._storage.remote.connecting import driver_for
 from ckptfmt._storage.remote.failures import reporting
-from ckptfmt._storage.stores import Facts, Store
+from ckptfmt._storage.stores import FileInfo, Store
 from ckptfmt._storage.threads import for_each
 
 # S3's limits are 5 MiB and 10,000.
@@ -22,12 +22,12 @@ class Remote(Store):
         with reporting("connect", url):
             self._driver = driver_for(url)
 
-    def facts(self, path: str) -> Facts | None:
+    def facts(self, path: str) -> FileInfo | None:
         with suppress(FileNotFoundError), reporting("look for it", path):
             return self._driver.facts(path)
         return None
 
-    def listing(self, folder: str) -> dict[str, Facts]:
+    def listing(self, folder: str) -> dict[str, FileInfo]:
         with suppress(FileNotFoundError), reporting("list", folder):
             return self._driver.listing(folder)
         return {}

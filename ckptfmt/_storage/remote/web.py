@@ -17,7 +17,7 @@ from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._storage.files import FileBlob, OpenFile, name_of
 from ckptfmt._storage.remote.driver import Driver, Upload, replaced
 from ckptfmt._storage.remote.ranges import HEAD, RangedFile
-from ckptfmt._storage.stores import Facts
+from ckptfmt._storage.stores import FileInfo
 
 _PARTIAL, _OUT_OF_RANGE = 206, 416
 _ERRORS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
@@ -27,17 +27,17 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
 
 
 class Web(Driver):
-    def facts(self, url: str) -> Facts:
+    def facts(self, url: str) -> FileInfo:
         # A URL that is signed for GET refuses HEAD.
-        async def ask() -> Facts:
+        async def ask() -> FileInfo:
             async with self._get(url, (0, 1)) as response:
                 size = _whole_size(response) or 0
-                return Facts(False, size, (size, _version(response)))
+                return FileInfo(False, size, (size, _version(response)))
 
-        facts: Facts = sync(self.system.loop, ask)
+        facts: FileInfo = sync(self.system.loop, ask)
         return facts
 
-    def listing(self, url: str) -> dict[str, Facts]:
+    def listing(self, url: str) -> dict[str, FileInfo]:
         return {}
 
     def open(self, url: str) -> OpenFile:

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ckptfmt._live.arguments import named_optimizers
+from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, UnsupportedError, warn
-from ckptfmt._ops.live.arguments import named_optimizers
-from ckptfmt._ops.ranks import ALONE, Ranks
 from ckptfmt.torch._sharding import is_partitioned, is_sharded, is_under_fsdp
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Group(Ranks):
         self._has_met = True
         return values
 
-    def aside(self, owner: object) -> "Group":
+    def side_channel(self, owner: object) -> "Group":
         asides = _ASIDES.setdefault(owner, {})
         if self.group not in asides:
             new = dist.new_group(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ckptfmt._model.blob import InMemory
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.errors import RefusedError, UnsupportedError, some
+from ckptfmt._model.errors import RefusedError, UnsupportedError, quote_names
 from ckptfmt._model.flat import entries
 from ckptfmt._model.pieces import Box, Grid, Part
 from ckptfmt._model.strides import Shape
@@ -112,7 +112,7 @@ class Assembly:
             uses[tensor._blob] += 1
         written = {name: t for (name, _), t in self._tensors.items() if type(t._blob) is Written}
         if odd := [n for n in self._placed if n not in written or uses[written[n]._blob] != 1]:
-            raise UnsupportedError(f"{some(odd)} can't be stored as the ranks hold them")
+            raise UnsupportedError(f"{quote_names(odd)} can't be stored as the ranks hold them")
 
     def _tensor(self, reference: Reference) -> Tensor:
         name, dtype, shape, digest, content, tags, piece = reference

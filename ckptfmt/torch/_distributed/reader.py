@@ -17,15 +17,15 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.futures import Future
 
-from ckptfmt._model.errors import RefusedError, some, warn
+from ckptfmt._files import io as checkpoints
+from ckptfmt._frameworks.torch.assembly import assemble
+from ckptfmt._live import per_rank
+from ckptfmt._live.ranks import ALONE
+from ckptfmt._model.errors import RefusedError, quote_names, warn
 from ckptfmt._model.pieces import Box
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
-from ckptfmt._ops import io as checkpoints
-from ckptfmt._ops import per_rank
-from ckptfmt._ops.ranks import ALONE
 from ckptfmt._storage.files import path_of
-from ckptfmt.converters.torch._assembly import assemble
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._distributed.group import place_of
 
@@ -84,7 +84,7 @@ class StorageReader(storage.StorageReader):
         held = (name for name, value in self._values.items() if getattr(value, "size", 1))
         if lost := [name for name in held if name.startswith(slots) and name not in wanted]:
             raise RefusedError(
-                f"the optimizer would be loaded without {some(lost)}. Take its state dict from "
+                f"the optimizer would be loaded without {quote_names(lost)}. Take its state dict from "
                 "get_state_dict, or use ckptfmt.torch.restore. Nothing was changed."
             )
         return plans

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckptfmt._live import per_rank
+from ckptfmt._live.generators import GLOBAL_RNG
+from ckptfmt._live.ranks import Ranks
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import some
-from ckptfmt._ops import per_rank
-from ckptfmt._ops.live.generators import GLOBAL_RNG
-from ckptfmt._ops.ranks import Ranks
-from ckptfmt._ops.reset.account import ResetReport
+from ckptfmt._model.errors import quote_names
+from ckptfmt._reset.report import ResetReport
 from ckptfmt.torch import _objects, _rng
 from ckptfmt.torch._distributed.group import place_of
 from ckptfmt.torch._loader import is_loader
@@ -47,7 +47,7 @@ def share_of(saved: Checkpoint, objects: Mapping[str, Any], ranks: Ranks) -> Sha
     ]
     if is_resized and loaders:
         warnings.append(
-            f"the saved position in the data of {some(loaders)} means nothing to another number "
+            f"the saved position in the data of {quote_names(loaders)} means nothing to another number "
             "of ranks, so the epoch begins again"
         )
     generators = [GLOBAL_RNG, *(key for key, own in objects.items() if _rng.accessors(own))]

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.planner import WriteItem
 
+from ckptfmt._live import per_rank
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UnsupportedError, some, warn
+from ckptfmt._model.errors import UnsupportedError, quote_names, warn
 from ckptfmt._model.pieces import Part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt._native.folder_writer import as_cut
-from ckptfmt._ops import per_rank
 from ckptfmt._storage.checksums import tensor_digest
-from ckptfmt.converters.dcp._reader import checkpoint_of
+from ckptfmt.converters.dcp.reader import checkpoint_of
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline
 from ckptfmt.torch._distributed.writer import PieceWriter
@@ -72,7 +72,7 @@ class StorageWriter(PieceWriter):
         first = checkpoint_of(common.items())
         if numbered := list(_numbered_keys(first.state)):
             warn(
-                f"the planner has made text of the keys in {some(numbered)}, which may have been "
+                f"the planner has made text of the keys in {quote_names(numbered)}, which may have been "
                 "numbers; ckptfmt.torch.save keeps them"
             )
         views = (checkpoint_of((common | own).items()) if own else first for own in differences)

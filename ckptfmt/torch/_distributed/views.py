@@ -13,6 +13,8 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.state_dict_saver import save
 
+from ckptfmt._live import per_rank
+from ckptfmt._live.ranks import account_of, failure_on
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._model.flat import entries
@@ -20,8 +22,6 @@ from ckptfmt._model.pieces import Box, Part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.container import METADATA
 from ckptfmt._native.folder_writer import as_cut
-from ckptfmt._ops import per_rank
-from ckptfmt._ops.ranks import account_of, failure_on
 from ckptfmt._storage.checksums import tensor_digest
 from ckptfmt._storage.threads import for_each
 from ckptfmt.torch._distributed.group import Group, lost_contact

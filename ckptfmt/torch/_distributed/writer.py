@@ -13,14 +13,14 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from ckptfmt._files import registry
+from ckptfmt._live.ranks import Failure, account_of, failure_on
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UsageError, some
+from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.pieces import Box
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import folder_writer, schema, shards
 from ckptfmt._native.format import FORMAT
-from ckptfmt._ops import registry
-from ckptfmt._ops.ranks import Failure, account_of, failure_on
 from ckptfmt._storage.files import is_url, name_of, path_of
 from ckptfmt._storage.output import Output, WriteOptions, writing
 from ckptfmt._storage.sizes import Size, in_bytes
@@ -86,7 +86,7 @@ class PieceWriter(storage.StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if len(paths := dict.fromkeys(plan.storage_data for plan in plans)) > 1:
             raise UsageError(
-                f"the ranks must all save to one path, not {some(map(name_of, paths), 2)}"
+                f"the ranks must all save to one path, not {quote_names(map(name_of, paths), 2)}"
             )
         self._abandon()
         with ExitStack() as stack:

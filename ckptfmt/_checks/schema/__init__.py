@@ -1,0 +1,1 @@
+"""Schemas, which state what a checkpoint must hold."""

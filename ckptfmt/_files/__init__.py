@@ -1,0 +1,1 @@
+"""Loading, saving and converting files, and the lazy registry of their formats."""

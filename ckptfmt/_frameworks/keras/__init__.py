@@ -1,0 +1,1 @@
+"""What Keras's variables, layers and optimizers mean."""

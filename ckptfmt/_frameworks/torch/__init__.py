@@ -1,0 +1,1 @@
+"""What PyTorch's state dicts, layers and optimizers mean."""

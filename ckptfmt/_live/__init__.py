@@ -1,0 +1,1 @@
+"""What every live save and restore shares, whatever the framework."""

@@ -1,0 +1,1 @@
+"""The Manager, which keeps a run's saves in a folder."""

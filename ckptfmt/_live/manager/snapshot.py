@@ -1,0 +1,78 @@
+"""Copying a checkpoint out of the way of training."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ckptfmt._model.blob import Blob, InMemory, allocate
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.flat import trees
+from ckptfmt._model.pieces import Part
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.transform import transform
+from ckptfmt._model.tree import walk
+from ckptfmt._storage.parallel_reads import read_all
+
+_CACHE_LINE = 64
+
+
+class Snapshots:
+    """Takes each copy into the same memory: fresh pages would cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._memory = allocate(0)
+
+    def take(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The copy is valid until the next is taken."""
+        return self.copy_values(checkpoint)()
+
+    def copy_values(self, checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
+        """Do only what can't wait. The function that is returned does the rest."""
+        slots = (own.values() for o in checkpoint.optimizers.values() for own in o.slots.values())
+        values = [*checkpoint.weights.values(), *(value for own in slots for value in own)]
+        values += (
+            own for root, tree in trees(checkpoint) for _, own in walk(tree, root, atoms=False)
+        )
+        # Each is kept beside its copy, so that its id stays its own.
+        arrays = {id(value): (value, value.copy()) for value in values if type(value) is np.ndarray}
+        blobs = {value._identity: _held(value._blob) for value in values if type(value) is Tensor}
+        buffers = self._buffers([blob.size for blob in blobs.values()])
+        read_all(zip(blobs.values(), buffers, strict=True))
+        return partial(_with_copies, checkpoint, dict(zip(blobs, buffers, strict=True)), arrays)
+
+    def _buffers(self, sizes: list[int]) -> list[memoryview]:
+        starts, end = [], 0
+        for size in sizes:
+            starts.append(end)
+            end += size + -size % _CACHE_LINE
+        if end > len(self._memory):
+            self._memory = allocate(0)  # Let the old go first.
+            # State such as a loss history grows a little with every save.
+            self._memory = allocate(end + end // 16)
+        return [self._memory[at : at + size] for at, size in zip(starts, sizes, strict=True)]
+
+
+def _held(blob: Blob) -> Blob:
+    """As much of it as this process has."""
+    return blob.local if type(blob) is Part else blob
+
+
+def _with_copies(
+    checkpoint: Checkpoint, buffers: dict[object, memoryview], arrays: dict[int, Any]
+) -> Checkpoint:
+    copies: dict[object, Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        if type(value) is not Tensor:
+            return arrays[id(value)][1] if id(value) in arrays else value
+        if value._identity not in copies:
+            old, new = value._blob, InMemory(buffers[value._identity])
+            blob = (
+                Part(old.size, old.box, new, is_unique=old.is_unique) if type(old) is Part else new
+            )
+            copies[value._identity] = Tensor._lazy(value.dtype, value.shape, blob)
+        return copies[value._identity]._tagged(value._tags)
+
+    return transform(checkpoint, copied)

@@ -1,0 +1,49 @@
+"""Where a live run's `save` sends its checkpoint."""
+
+from ckptfmt._files import io, registry
+from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.ranks import ALONE, Ranks
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import UsageError
+from ckptfmt._native.format import FORMAT as NATIVE
+from ckptfmt._storage.files import Location, path_of
+from ckptfmt._storage.sizes import Size, in_bytes
+
+
+def save_to(
+    destination: Location | Manager,
+    checkpoint: Checkpoint,
+    format: str | None,
+    fsync: bool,
+    max_shard_size: Size | None = None,
+    ranks: Ranks = ALONE,
+) -> None:
+    with ranks.together():
+        shard = in_bytes(max_shard_size)
+        _check(destination, format, fsync, shard, ranks)
+    if isinstance(destination, Manager):
+        destination._save(checkpoint, ranks)
+    elif ranks is ALONE:
+        io.save(checkpoint, destination, format=format, fsync=fsync, max_shard_size=shard)
+    else:
+        ranks.write(checkpoint, path_of(destination) or "", fsync=fsync, shard=shard)
+
+
+def _check(
+    destination: Location | Manager,
+    format: str | None,
+    fsync: bool,
+    shard: int | None,
+    ranks: Ranks,
+) -> None:
+    if isinstance(destination, Manager):
+        if format is not None or not fsync:
+            raise UsageError("a Manager always saves durably, in the native format")
+        if shard is not None:
+            raise UsageError("a Manager has a max_shard_size of its own")
+    elif ranks is not ALONE and (
+        path_of(destination) is None or registry.for_output(destination, format) is not NATIVE
+    ):
+        raise UsageError(
+            "several ranks save to a path, in the native format; convert that afterwards"
+        )

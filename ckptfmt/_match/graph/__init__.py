@@ -1,0 +1,1 @@
+"""Matching a checkpoint to the graph that an exporter made of it."""

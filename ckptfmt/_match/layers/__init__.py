@@ -1,0 +1,1 @@
+"""Matching a model's layers to their likes in another framework."""

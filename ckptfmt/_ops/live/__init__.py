@@ -1,1 +1,0 @@
-"""What the adapters for live runs share, whatever the framework."""

@@ -1,1 +1,0 @@
-"""Numbered saves in a folder."""

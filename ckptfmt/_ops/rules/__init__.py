@@ -1,1 +1,0 @@
-"""The one rules engine, behind convert, reset and restore."""

@@ -1,1 +1,0 @@
-"""Descriptions of what a checkpoint must hold, as spec/schema.md defines them."""

@@ -1,1 +1,0 @@
-"""Checking a checkpoint: its file, its sense, and a description of what it must hold."""

@@ -1,0 +1,1 @@
+"""Binding optimizer state to weights, and carrying it to another optimizer or framework."""

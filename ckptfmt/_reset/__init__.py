@@ -1,0 +1,1 @@
+"""Giving a target the values of a source: one procedure, for files, graphs and live objects."""

@@ -1,0 +1,1 @@
+"""Rules, which rename and rearrange a checkpoint's tensors."""

@@ -1,0 +1,26 @@
+"""What rules did, which a conversion without any needs too."""
+
+from dataclasses import dataclass, field
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.report import Change
+
+
+@dataclass
+class Outcome:
+    """The checkpoint that rules made.
+
+    Attributes:
+        changes: what was made from what, in order.
+        dropped: the flat names that a rule asked to drop.
+        stranded: the flat name of each slot that could not follow its weight → why not.
+        chosen: the names that a rule spells out or gives steps, so the user vouches for them.
+        spent: the identities of the tensors that others were made from.
+    """
+
+    checkpoint: Checkpoint
+    changes: list[Change] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    stranded: dict[str, str] = field(default_factory=dict)
+    chosen: set[str] = field(default_factory=set)
+    spent: set[object] = field(default_factory=set)

@@ -1,0 +1,118 @@
+"""From a pickle's raw graph to a typed tree of bounded size and depth."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ckptfmt._frameworks.torch import vocabulary as words
+from ckptfmt._model import limits
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.plain import from_record, is_plain_class
+from ckptfmt._model.records import Global, Record
+from ckptfmt._model.tree import fill_record
+from ckptfmt.converters.torch.pickle_machine import DICT, Persistent
+
+_BYTES_PER_VALUE = 16
+_SHORT_INT = 2**64
+_NODES = {Record, tuple, list, Persistent}
+
+
+class Resolver:
+    """Builds dicts, plain data and whatever `build` knows, and leaves other objects as records."""
+
+    def __init__(
+        self,
+        pickle_size: int,
+        persistent: Callable[[Any], Any] = lambda id: None,
+        build: Callable[[Record], Any] = lambda record: record,
+    ) -> None:
+        self._persistent, self._build = persistent, build
+        self._budget = limits.PICKLE_VALUES_FREE + limits.PICKLE_VALUES_PER_BYTE * pickle_size
+        self._spent = 0
+        # id of a raw node → its value, and what another use of it costs when written out.
+        self._done: dict[int, tuple[Any, int]] = {}
+
+    def resolve(self, raw: Any, depth: int = 0) -> Any:
+        cls = type(raw)
+        if cls not in _NODES:
+            self._spend(1 + _length(raw) // _BYTES_PER_VALUE)
+            return raw
+        if id(raw) in self._done:
+            value, cost = self._done[id(raw)]
+            self._spend(cost)
+            return value
+        if depth > limits.NESTING:
+            raise UnsupportedError(
+                f"the pickle contains itself, or is nested more than {limits.NESTING} deep"
+            )
+        before = self._spent
+        self._spend(1)
+        if cls is Record:
+            value = self._record(raw, depth + 1)
+        elif cls is Persistent:
+            value = self._persistent(self.resolve(raw.id, depth + 1))
+        else:
+            value = cls(self._items(raw, depth + 1))
+        self._done[id(raw)] = value, 1 if type(value) is Record else self._spent - before
+        return value
+
+    def _items(self, raw: Iterable[Any], depth: int) -> list[Any]:
+        """Most are small numbers, which are counted together."""
+        items, short = [], 0
+        for item in raw:
+            cls = type(item)
+            if cls is bool or (cls is int and 0 <= item < _SHORT_INT):
+                short += 1
+                items.append(item)
+            else:
+                items.append(self.resolve(item, depth))
+        self._spend(short)
+        return items
+
+    def _record(self, raw: Record, depth: int) -> Any:
+        record = Record(raw.cls)
+        # An object may refer back to itself. Plain data may too, by way of such an object,
+        # and is then written out once more inside it.
+        if not _is_data(raw.cls):
+            self._done[id(raw)] = record, 1
+        if raw.kwargs or raw.items or raw.entries or raw.state is not None:
+            fill_record(record, raw, lambda part, _: self.resolve(part, depth))
+        else:  # A plain call, of which each tensor has two.
+            record.cls, record.new = self.resolve(raw.cls, depth), raw.new
+            record.args = tuple(self._items(raw.args, depth))
+        if type(record.cls) not in (Global, Record):
+            raise InvalidFileError("the pickle calls something that is not a class or a function")
+        built = self._build(record)
+        return _as_data(record) if built is record else built
+
+    def _spend(self, cost: int) -> None:
+        self._spent += cost
+        if self._spent > self._budget:
+            raise UnsupportedError(
+                f"the pickle repeats its parts so often that it has over {self._budget:,} values"
+            )
+
+
+def _as_data(record: Record) -> Any:
+    """The dict, bytes or other plain data that a record describes, or else the record."""
+    if record.cls == DICT and not (record.args or record.items or record.state):
+        try:
+            return dict(record.entries)
+        except TypeError as error:
+            raise UnsupportedError(f"the pickle has a dict key of {error}") from None
+    if record.cls == words.ENCODE and [type(arg) for arg in record.args] == [str, str]:
+        text, encoding = record.args
+        if encoding == "latin1" and max(text, default="") <= "\xff":
+            return text.encode(encoding)
+    return from_record(record)
+
+
+def _is_data(cls: Any) -> bool:
+    return type(cls) is Global and (cls == DICT or is_plain_class(cls))
+
+
+def _length(atom: Any) -> int:
+    if type(atom) is Global:
+        return len(atom.module) + len(atom.name)
+    if type(atom) is int:
+        return atom.bit_length() // 8
+    return len(atom) if type(atom) in (str, bytes) else 0
