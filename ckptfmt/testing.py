@@ -69,7 +69,8 @@ def assert_exact_resume(
 
 
 def _difference(expected: Location | Checkpoint, actual: Location | Checkpoint) -> str | None:
-    with io.opened(expected) as (ours, _), io.opened(actual) as (theirs, _):
+    with io.opened(expected) as first, io.opened(actual) as second:
+        ours, theirs = first.checkpoint, second.checkpoint
         found = list(differences(contents(ours), contents(theirs)))
         if not found:
             return None

@@ -74,7 +74,8 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise UsageError("a tolerance must be at least 0")
     options: dict[str, Any] = {"ignore_manifest": ignore_manifest, "assume": Assumptions(assume)}
-    with io.opened(a, **options) as (first, _), io.opened(b, **options) as (second, _):
+    with io.opened(a, **options) as read_a, io.opened(b, **options) as read_b:
+        first, second = read_a.checkpoint, read_b.checkpoint
         options["assume"].check_all_used()
         comparison = _Comparison(rtol, atol)
         parts = ["weights"] if weights_only else ["weights", "optimizers", "step", "epoch", "state"]

@@ -12,7 +12,8 @@ from ckptfmt._storage.threads import for_each
 
 def fingerprint(source: Location | Checkpoint) -> str:
     """The SHA-256 of the weights' names, dtypes, shapes and bits, as 64 hex digits."""
-    with io.opened(source) as (checkpoint, _):
+    with io.opened(source) as read:
+        checkpoint = read.checkpoint
         digests: dict[object, bytes] = {}
 
         def hash_data(tensor: Tensor) -> None:

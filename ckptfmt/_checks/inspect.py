@@ -24,10 +24,10 @@ def summary(file: io.Opened) -> dict[str, Any]:
     checkpoint = file.checkpoint
     aliases, kinds = checkpoint.aliases, checkpoint.kinds
     return {
-        "path": file.source.name,
+        "path": file.name,
         "format": file.format.name,
         "origin": checkpoint.origin and checkpoint.origin.format,
-        "checksums": file.source.checksums,
+        "checksums": file.result.checksums,
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
         "weights": {
@@ -36,7 +36,11 @@ def summary(file: io.Opened) -> dict[str, Any]:
         },
         "optimizers": {name: _optimizer(own) for name, own in checkpoint.optimizers.items()},
         "state": {path_text((key,)): brief(value) for key, value in checkpoint.state.items()},
-        "notes": [*file.source.notes, *(f"it also has {item}" for item in file.left_out)],
+        "notes": [
+            *file.result.notes,
+            *file.result.binding_notes,
+            *(f"it also has {item}" for item in file.left_out),
+        ],
     }
 
 

@@ -113,7 +113,7 @@ def validate(
 
 
 def _is_constant(name: str, file: io.Opened) -> bool:
-    graph = file.source.graph()
+    graph = file.result.graph() if file.result.graph else None
     return graph is not None and name in graph.places and graph.places[name].kind == "constant"
 
 
@@ -128,7 +128,7 @@ def _from_error(error: CheckpointError, tensor: str | None = None) -> Finding:
 
 
 def _check_container(file: io.Opened) -> Iterator[Finding]:
-    if file.source.checksums is None:
+    if file.result.checksums is None:
         yield finding(
             "no-checksums", "the file has no checksums, so damage to its values can't be found"
         )

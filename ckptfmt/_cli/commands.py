@@ -11,16 +11,19 @@ from ckptfmt._checks.inspect import all_statistics, summary
 from ckptfmt._cli import inspection, options, terminal, views
 from ckptfmt._cli.progress import progress_bar
 from ckptfmt._files import io, registry
+from ckptfmt._model.options import spelt_as_flags
 from ckptfmt._model.report import Report
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(ckptfmt.__version__, prog_name="ckptfmt")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Convert, inspect, validate and reset checkpoints, with no framework installed.
 
     Exit status: 0 done; 1 refused, invalid or different; 2 wrong usage.
     """
+    context.with_resource(spelt_as_flags())
 
 
 @cli.command()

@@ -15,8 +15,7 @@ from ckptfmt._model.report import Change, Progress, Report, counted, counting
 from ckptfmt._model.tree import path_text
 from ckptfmt._rules.outcome import Outcome
 from ckptfmt._storage.files import Location, is_remote, name_of, path_of
-from ckptfmt._storage.loss import Loss, tensor_count
-from ckptfmt._storage.notes import relevant
+from ckptfmt._storage.loss import tensor_count
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.source import accessing, errors_at
@@ -86,9 +85,9 @@ def convert(
     apply_rules = Outcome if rules is None and dtype is None else _applier(rules, dtype)
     target = registry.for_output(destination, format)
     file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
-    with file.checkpoint as checkpoint, errors_at(file.source.name):
-        if file.source.left_out and _is_same_file(source, destination):
-            raise RefusedError(f"converting it onto itself would lose {file.source.left_out[0]}")
+    with file.checkpoint as checkpoint, errors_at(file.name):
+        if file.result.left_out and _is_same_file(source, destination):
+            raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
         if weights_only and file.format.publish and _may_be_folder(destination):
             target = registry.for_output(destination, format, default=file.format)
         outcome = apply_rules(checkpoint)
@@ -112,12 +111,10 @@ def convert(
             max_shard_size=in_bytes(max_shard_size),
             progress=counting(progress, checkpoint),
         )
-        lost = io.write(checkpoint, destination, target, options)
-    losses = [item for item in lost if isinstance(item, Loss)]
+        losses = io.write(checkpoint, destination, target, options)
     slots = sum(map(tensor_count, checkpoint.optimizers.values()))
     slots -= sum(loss.slots for loss in losses)
-    changed = (name for change in outcome.changes for name in change.sources)
-    notes = file.source.notes if slots else relevant(file.source.notes, changed)
+    notes = [*file.result.notes, *(file.result.binding_notes if slots else ())]
     left_out = [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
     return ConvertReport(
         source=name_of(source),
@@ -128,7 +125,7 @@ def convert(
         slots=slots,
         step=None if any(loss.step for loss in losses) else checkpoint.step,
         changes=outcome.changes,
-        dropped=[*dropped, *map(str, lost)],
+        dropped=[*dropped, *(loss.text for loss in losses)],
         notes=[*notes, *left_out],
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfmt._files import registry
@@ -11,7 +11,9 @@ from ckptfmt._model.errors import UsageError
 from ckptfmt._optimizers.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
-from ckptfmt._storage.format import Format
+from ckptfmt._storage.format import Format, ReadResult
+from ckptfmt._storage.loss import Loss
+from ckptfmt._storage.notes import BY_ORDER, BY_SHAPE
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.source import Source, errors_at
@@ -21,15 +23,28 @@ Assume = Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Opened:
-    """A checkpoint, with what was learnt in reading it."""
+    """An open file or folder. Its checkpoint closes it.
 
-    checkpoint: Checkpoint
+    Attributes:
+        name: what to call it in messages.
+        result: what its reader gave.
+        unread_files: the files of its folder that the reader passed over.
+    """
+
+    name: str
     format: Format
     source: Source
+    result: ReadResult
+    unread_files: tuple[str, ...]
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.result.checkpoint
 
     @property
     def left_out(self) -> list[str]:
-        return [*self.source.left_out, *(f"the file {name!r}" for name in self.source.unread_files)]
+        """What it holds besides a checkpoint."""
+        return [*self.result.left_out, *(f"the file {name!r}" for name in self.unread_files)]
 
 
 def read(
@@ -40,35 +55,61 @@ def read(
     ignore_manifest: bool = False,
     assume: Assume | Assumptions = None,
 ) -> Opened:
-    """Whoever shares `Assumptions` among several files checks that all were used."""
+    """Open a file or folder of any format.
+
+    Whoever shares `Assumptions` among several files checks that all were used.
+    """
     assumed = assume if isinstance(assume, Assumptions) else Assumptions(assume)
     source = Source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
     try:
         with errors_at(source.name):
             chosen = registry.for_input(source, format)
-            checkpoint = with_order(chosen.read(source), assumed)._closing(source.close)
+            result = _result_of(chosen.read(source), source)
+            checkpoint = with_order(result.checkpoint, assumed)._closing(source.close)
             if assumed is not assume:
                 assumed.check_all_used()
-            return Opened(checkpoint, chosen, source)
+            result = replace(result, checkpoint=checkpoint)
+            return Opened(source.name, chosen, source, result, tuple(source.unread_files))
     except BaseException:
         source.close()
         raise
 
 
+def _result_of(read: Checkpoint | ReadResult, source: Source) -> ReadResult:
+    result = read if isinstance(read, ReadResult) else ReadResult(read)
+    by_shape = [note for note in source.notes if note in (BY_ORDER, BY_SHAPE)]
+    notes = [note for note in source.notes if note not in by_shape]
+    return replace(
+        result,
+        notes=tuple(dict.fromkeys([*result.notes, *notes])),
+        binding_notes=tuple(dict.fromkeys([*result.binding_notes, *by_shape])),
+        left_out=(*result.left_out, *source.left_out),
+        checksums=result.checksums or source.checksums,
+        has_manifest=result.has_manifest or source.has_manifest,
+        graph=result.graph or source.graph,
+    )
+
+
 @contextmanager
-def opened(source: Location | Checkpoint, **options: Any) -> Iterator[tuple[Checkpoint, list[str]]]:
-    """A checkpoint and its reader's notes. One that the caller opened is the caller's to close."""
+def opened(
+    source: Location | Checkpoint, *, assume: Assume | Assumptions = None, **options: Any
+) -> Iterator[ReadResult]:
+    """Open a file for a block. A checkpoint that is given is the caller's to close."""
     if isinstance(source, Checkpoint):
-        yield source, []
+        assumed = assume if isinstance(assume, Assumptions) else Assumptions(assume)
+        checkpoint = with_order(source, assumed)
+        if assumed is not assume:
+            assumed.check_all_used()
+        yield ReadResult(checkpoint)
         return
-    file = read(source, **options)
-    with file.checkpoint, errors_at(file.source.name):
-        yield file.checkpoint, file.source.notes
+    file = read(source, assume=assume, **options)
+    with file.checkpoint, errors_at(file.name):
+        yield file.result
 
 
 def write(
     checkpoint: Checkpoint, destination: Location, format: Format, options: WriteOptions
-) -> list[str]:
+) -> list[Loss]:
     """Returns what the format could not hold, which is nothing unless loss is allowed."""
     assert format.write is not None
     if options.max_shard_size is not None and not format.shards:

@@ -105,9 +105,9 @@ def check_no_mixture(destination: Location, format: Format) -> None:
     if found is None or not found.is_folder:
         return
     with Source(destination) as folder:
-        considered = formats() if format is NATIVE else [NATIVE]
+        considered = formats() if format.name == NATIVE.name else [NATIVE]
         old = next((own for own in considered if own.detect(folder)), format)
-    if old is not format:
+    if old.name != format.name:
         raise RefusedError(
             f"this folder holds a {old.name} checkpoint, which a {format.name} one can't replace "
             "in one step; choose another name, or delete it first"

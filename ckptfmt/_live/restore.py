@@ -70,7 +70,8 @@ def opened(
         if isinstance(source, Manager):
             source = stack.enter_context(source._load(ranks))
         with ranks.together() as agree:
-            saved, notes = stack.enter_context(io.opened(source, verify=verify, assume=assume))
+            read = stack.enter_context(io.opened(source, verify=verify, assume=assume))
+            saved, notes = read.checkpoint, [*read.notes, *read.binding_notes]
             if len(steps := dict.fromkeys(agree(saved.step))) > 1:
                 raise RefusedError(
                     f"the ranks have opened different checkpoints, of the steps {list(steps)}. "

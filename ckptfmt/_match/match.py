@@ -59,8 +59,9 @@ def match(
     assumed = Assumptions(assume)
     options: dict[str, Any] = {"ignore_manifest": ignore_manifest, "assume": assumed}
     file = io.read(target, **options)
-    with file.checkpoint, io.opened(source, **options) as (checkpoint, _):
-        is_graph = file.source.graph() is not None
+    with file.checkpoint, io.opened(source, **options) as read:
+        checkpoint = read.checkpoint
+        is_graph = file.result.graph is not None
         report = None if is_graph else match_frameworks(file.checkpoint, checkpoint, assumed)
         eps = None if report else assumed.number("eps")
         assumed.check_all_used()
@@ -73,7 +74,7 @@ def match(
 
 def _graph_of(file: io.Opened) -> Graph:
     """A checkpoint is matched as a graph that shows nothing but its weights."""
-    weights, graph = file.checkpoint.weights, file.source.graph()
+    weights, graph = file.checkpoint.weights, file.result.graph() if file.result.graph else None
     if graph is None:
         return Graph("", {name: Place(tensor, "weight") for name, tensor in weights.items()})
     return graph.restricted(weights)

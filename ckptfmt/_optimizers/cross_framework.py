@@ -11,8 +11,8 @@ from ckptfmt._model.errors import quote_names
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import PENDING, Role, half_present, role_of
-from ckptfmt._model.stored import SESSION_SETTINGS
 from ckptfmt._model.tensor import Tensor, filled
+from ckptfmt._model.variant import SESSION_SETTINGS
 from ckptfmt._optimizers import update_rule
 from ckptfmt._optimizers.adaptation import Adaptation, adapt
 from ckptfmt._optimizers.error_bound import next_step_error

@@ -8,8 +8,8 @@ from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import PENDING, Role, role_of
-from ckptfmt._model.stored import INITIAL, what_to_assume
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.variant import INITIAL, what_to_assume
 from ckptfmt._reset.report import ResetReport
 
 # The roles that don't start at zero.

@@ -10,8 +10,8 @@ from ckptfmt._model.errors import quote_names
 from ckptfmt._model.flat import Entry, slot_name
 from ckptfmt._model.optimizer import Group, Optimizer, position_name
 from ckptfmt._model.roles import AVERAGING, PENDING, Role, half_present, role_of
-from ckptfmt._model.stored import EPSILON, FIXED_SLOTS, SESSION_SETTINGS
 from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._model.variant import EPSILON, FIXED_SLOTS, SESSION_SETTINGS
 from ckptfmt._optimizers.order import HOW_TO_BIND
 from ckptfmt._reset.report import Assignment, Item, ResetReport
 from ckptfmt._reset.tensor_index import Side, unexplained

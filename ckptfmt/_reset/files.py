@@ -54,14 +54,15 @@ def reset(
     file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
     with (
         file.checkpoint,
-        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as (values, notes),
+        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as read,
     ):
+        values, notes = read.checkpoint, [*read.notes, *read.binding_notes]
         assumed.check_all_used()
-        result, report = plan(file.checkpoint, values, policy, file.source.graph())
-        add_notes(report, dict.fromkeys([*notes, *file.source.notes]))
-        report.notes.extend(
-            f"the target's file {n!r} is not copied" for n in file.source.unread_files
+        result, report = plan(
+            file.checkpoint, values, policy, file.result.graph() if file.result.graph else None
         )
+        add_notes(report, dict.fromkeys([*notes, *file.result.notes, *file.result.binding_notes]))
+        report.notes.extend(f"the target's file {n!r} is not copied" for n in file.unread_files)
         require_success(report)
         if destination is None:
             if report.changes:  # A cast that overflows shows only in the values.
@@ -73,11 +74,13 @@ def reset(
         format = registry.for_output(destination, None, default=file.format)
         if format is file.format:
             options = replace(options, template=file.source)
-        elif file.source.left_out:
+            if file.result.rewrite is not None:
+                format = replace(format, write=file.result.rewrite)
+        elif file.result.left_out:
             raise RefusedError(
                 f"the target is {file.format.name}, and as {format.name} it would lose "
-                f"{file.source.left_out[0]}",
-                path=file.source.name,
+                f"{file.result.left_out[0]}",
+                path=file.name,
             )
         io.write(result, destination, format, options)
     return report

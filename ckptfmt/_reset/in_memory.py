@@ -45,7 +45,8 @@ def reset_weights(
         optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
     )
     adapter = _adapter(target)
-    with io.opened(source) as (values, notes):
+    with io.opened(source) as read:
+        values, notes = read.checkpoint, [*read.notes, *read.binding_notes]
         if hasattr(adapter, "reset_model"):
             return cast(ResetReport, adapter.reset_model(target, values, notes, policy))
         live: Live = adapter.open_model(target) if adapter else _open_arrays(target)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.graph import Graph
-from ckptfmt._model.stored import FIXED_SLOTS
+from ckptfmt._model.variant import FIXED_SLOTS
 from ckptfmt._optimizers.cross_framework import translate
 from ckptfmt._reset.graph_checks import check_against_graph
 from ckptfmt._reset.pairing import pair

@@ -5,10 +5,11 @@ from difflib import get_close_matches
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError
+from ckptfmt._model.file_names import file_names
 from ckptfmt._model.flat import Entry, entries, slot_name
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import Role, role_of
-from ckptfmt._model.stored import FIXED_SLOTS, file_names, what_to_assume
+from ckptfmt._model.variant import FIXED_SLOTS, what_to_assume
 from ckptfmt._reset.policy import NameMap
 from ckptfmt._reset.report import Item
 

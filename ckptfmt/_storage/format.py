@@ -3,14 +3,47 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 
+if TYPE_CHECKING:  # Only a reset needs it.
+    from ckptfmt._model.graph import Graph
+
 PARTS = ("weights", "slots", "hyperparameters", "step", "state")
+
+
+@dataclass(frozen=True)
+class ReadResult:
+    """A checkpoint, and all else that a built-in format's reader learnt from its file.
+
+    Attributes:
+        notes: what the reader assumed, or wants the user to know.
+        binding_notes: how slots were given to weights, which matters only where slots are used.
+        left_out: what the file holds besides a checkpoint, such as "the graph".
+        checksums: the kind of checksums that cover the tensors, if any.
+        has_manifest: whether the checkpoint was read by a manifest of ours.
+        graph: describes the graph around the weights, if there is one. Only some callers ask.
+        rewrite: writes the file again with another checkpoint's values, keeping its structure,
+            for a reset. None if the format's `write` does that.
+    """
+
+    checkpoint: Checkpoint
+    notes: tuple[str, ...] = ()
+    binding_notes: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    checksums: str | None = None
+    has_manifest: bool = False
+    graph: Callable[[], "Graph"] | None = None
+    rewrite: Callable[[Checkpoint, Output], None] | None = None
+
+    @classmethod
+    def from_manifest(cls, checkpoint: Checkpoint) -> Self:
+        """Describe a checkpoint that was unpacked by its manifest, which has its checksums."""
+        return cls(checkpoint, checksums="xxh3", has_manifest=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +69,7 @@ class Format:
     suffixes: tuple[str, ...]
     summary: str
     detect: Callable[[Source], bool]
-    read: Callable[[Source], Checkpoint]
+    read: Callable[[Source], Checkpoint | ReadResult]
     write: Callable[[Checkpoint, Output], None] | None = None
     holds: tuple[str, ...] = PARTS
     publish: Callable[[Checkpoint], Checkpoint] | None = None

@@ -1,6 +1,7 @@
 """What an output lacks, in words for the user and in numbers for the report."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import entries
@@ -9,22 +10,19 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import walk
 
 
-class Loss(str):
-    """The words for a loss that a report's totals must leave out. Any other loss is a plain str.
+@dataclass(frozen=True)
+class Loss:
+    """Something that an output lacks. A report's totals leave out what it stands for.
 
     Attributes:
         weights, slots: how many weights, and how many of the optimizers' tensors, it stands for.
         step: whether it is the checkpoint's step.
     """
 
-    weights: int
-    slots: int
-    step: bool
-
-    def __new__(cls, text: str, *, weights: int = 0, slots: int = 0, step: bool = False) -> Self:
-        loss = super().__new__(cls, text)
-        loss.weights, loss.slots, loss.step = weights, slots, step
-        return loss
+    text: str
+    weights: int = 0
+    slots: int = 0
+    step: bool = False
 
 
 def of_optimizer(text: str, lost: Any) -> Loss:

@@ -48,7 +48,7 @@ class Output:
 
     def __init__(self, location: Location, options: WriteOptions) -> None:
         self.options, self.name = options, name_of(location)
-        self.lost: list[str] = []
+        self.lost: list[Loss] = []
         self.path = path_of(location)
         self._destination = _destination(location, options)
         if self.path is not None and _is_device(self.path):
@@ -87,7 +87,7 @@ class Output:
                     file.progress(len(chunk))
 
     def lose(
-        self, items: Iterable[str], remedy: str = "", *, weights: int = 0, slots: int = 0
+        self, items: Iterable[str | Loss], remedy: str = "", *, weights: int = 0, slots: int = 0
     ) -> None:
         """Declare what the format cannot hold, which is refused unless loss is allowed.
 
@@ -96,13 +96,13 @@ class Output:
             weights, slots: how many weights, and how many of the optimizers' tensors, the items
                 stand for, so that they are not reported as written.
         """
-        declared = list(items)
+        declared = [item if isinstance(item, Loss) else Loss(item) for item in items]
         if weights or slots:
-            first = declared[0] if declared else f"{weights + slots} of the tensors"
+            first = declared[0].text if declared else f"{weights + slots} of the tensors"
             declared[:1] = [Loss(first, weights=weights, slots=slots)]
         self.lost += declared
         if self.lost and not self.options.allow_loss:
-            listed = "".join(f"\n  {item}" for item in self.lost)
+            listed = "".join(f"\n  {loss.text}" for loss in self.lost)
             advice = f"{remedy} Pass --allow-loss to write the rest.".lstrip()
             raise RefusedError(f"the output would lose:{listed}\nNothing was written. {advice}")
 

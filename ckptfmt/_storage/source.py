@@ -64,7 +64,7 @@ class Source:
         self.name, self.path = name_of(location), path_of(location)
         self.verify, self.use_manifest = verify, use_manifest
         self.has_manifest = False
-        self.graph: Callable[[], Graph | None] = lambda: None
+        self.graph: Callable[[], Graph] | None = None
         self.checksums: str | None = None
         self.notes: list[str] = []
         self.left_out: list[str] = []

@@ -18,9 +18,9 @@ from ckptfmt._model.checkpoint import Checkpoint, layout_of, rename_parameters
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.optimizer import Group, Optimizer
-from ckptfmt._model.stored import UNEXPLAINED
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import Path, path_text
+from ckptfmt._model.variant import UNEXPLAINED
 from ckptfmt._optimizers.transfer import counterparts
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt.jax._arrays import is_abstract

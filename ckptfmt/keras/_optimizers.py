@@ -13,7 +13,7 @@ from ckptfmt._frameworks.keras.layout import Place
 from ckptfmt._frameworks.keras.optimizers import PENDING_BATCHES, RATE, SCALER
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Group, Optimizer
-from ckptfmt._model.stored import FIXED_SLOTS
+from ckptfmt._model.variant import FIXED_SLOTS
 from ckptfmt.keras import _slots
 from ckptfmt.keras._variables import distinct, lazy, read
 

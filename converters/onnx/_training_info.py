@@ -11,10 +11,11 @@ from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.errors import RefusedError
+from ckptfmt._model.file_names import FILE_NAMES, file_names
 from ckptfmt._model.flat import Namer, slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
-from ckptfmt._model.stored import FILE_NAMES, FIXED_SLOTS, UNEXPLAINED, file_names
 from ckptfmt._model.tensor import Tensor, filled, same_bits
+from ckptfmt._model.variant import FIXED_SLOTS, UNEXPLAINED
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt.converters.onnx import _optimizer_nodes as nodes
 from ckptfmt.converters.onnx._document import Document

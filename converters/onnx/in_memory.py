@@ -51,4 +51,4 @@ def open_model(model: ModelProto) -> Live:
             draft.metadata_props.add(key=MANIFEST_KEY, value=packing.manifest(digests).decode())
         model.CopyFrom(draft)
 
-    return Live(checkpoint_of(document, source), put_back, source.graph())
+    return Live(checkpoint_of(document, source), put_back, source.graph() if source.graph else None)

@@ -35,7 +35,8 @@ def schema(
 ) -> str:
     """The text of a description that this checkpoint meets, for `validate(schema=...)`."""
     opened = io.opened(source, format=format, ignore_manifest=ignore_manifest, assume=assume)
-    with opened as (checkpoint, _):
+    with opened as read:
+        checkpoint = read.checkpoint
         text = _HEADING + "\n".join(_lines(checkpoint)) + "\n"
     if destination is not None:
         with writing(destination, WriteOptions()) as output:

@@ -31,9 +31,9 @@ from ckptfmt._model.errors import UnsupportedError, quote_names
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role
-from ckptfmt._model.stored import FIXED_SLOTS
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text, rebuild
+from ckptfmt._model.variant import FIXED_SLOTS
 
 SKELETON = "skeleton"
 

@@ -22,9 +22,9 @@ from ckptfmt._model.errors import quote_names
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Binding, Group, Optimizer, position_name
 from ckptfmt._model.roles import Role
-from ckptfmt._model.stored import FIXED_SLOTS, INITIAL, SESSION_SETTINGS, UNEXPLAINED
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text
+from ckptfmt._model.variant import FIXED_SLOTS, INITIAL, SESSION_SETTINGS, UNEXPLAINED
 from ckptfmt._storage.assumptions import Assumptions
 
 FRAMEWORK = "optax"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ckptfmt._frameworks.keras.layer_classes import is_built_in
 from ckptfmt._model.roles import Role
-from ckptfmt._model.stored import EPSILON
 from ckptfmt._model.strides import Shape
+from ckptfmt._model.variant import EPSILON
 
 # Slots that are made together: all of the first parameter's, then all of the second's.
 Block = tuple[str, ...]

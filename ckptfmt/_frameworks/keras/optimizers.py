@@ -14,9 +14,9 @@ from ckptfmt._frameworks.keras.parameter_order import owners
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.optimizer import Binding, Group, Optimizer, position_name
-from ckptfmt._model.stored import FIXED_SLOTS, SESSION_SETTINGS
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.variant import FIXED_SLOTS, SESSION_SETTINGS
 from ckptfmt._storage.source import Source
 
 # Keys of the shared state.

@@ -7,11 +7,12 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter, shared_counter
+from ckptfmt._model.file_names import FILE_NAMES
 from ckptfmt._model.flat import entries
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import Role
-from ckptfmt._model.stored import FILE_NAMES, FIXED_SLOTS, SESSION_SETTINGS, UNEXPLAINED
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.variant import FIXED_SLOTS, SESSION_SETTINGS, UNEXPLAINED
 
 FRAMEWORK = "popart"
 

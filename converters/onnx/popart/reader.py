@@ -6,8 +6,8 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.stored import UNEXPLAINED, what_to_assume
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.variant import UNEXPLAINED, what_to_assume
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.onnx.popart.algorithms import ALGORITHMS, NUMBERED, STORED_AS
 from ckptfmt.converters.onnx.popart.arithmetic import Encodings

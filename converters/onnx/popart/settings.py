@@ -8,8 +8,8 @@ from typing import Any
 
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.optimizer import Group, Optimizer
-from ckptfmt._model.stored import UNEXPLAINED
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.variant import UNEXPLAINED
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt.converters.onnx.popart.algorithms import ALGORITHMS, NUMBERED, Algorithm
 from ckptfmt.converters.onnx.popart.arithmetic import ADVANCING, saved_loss_scale

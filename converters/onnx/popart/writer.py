@@ -7,12 +7,13 @@ from typing import Any
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.dtypes import DType
+from ckptfmt._model.file_names import FILE_NAMES
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import AVERAGING
-from ckptfmt._model.stored import FILE_NAMES, FIXED_SLOTS, UNEXPLAINED
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import path_text
+from ckptfmt._model.variant import FIXED_SLOTS, UNEXPLAINED
 from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._storage.loss import of_optimizer
 from ckptfmt.converters.onnx.popart import names as _names
