@@ -1,8 +1,8 @@
 """The Manager."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -127,6 +127,24 @@ class Manager:
             self.wait()
             saves = agree(self._saves.committed() if ranks.rank == 0 else None)[0]
         return self._first_sound(reversed(saves), "save", ranks)
+
+    @contextmanager
+    def _restoring(self, ranks: Ranks, step: int | None) -> Iterator[Checkpoint]:
+        """Yield the save that a resume takes, or that of `step`, and close it afterwards."""
+        if step is None:
+            checkpoint = self._load(ranks)
+        else:
+            with ranks.together():
+                self.wait()
+            checkpoint = self._first_sound([Save(step, None)], f"save of step {step}", ranks)
+        with checkpoint:
+            yield checkpoint
+
+    def _has_saves(self, ranks: Ranks) -> bool:
+        """Return whether there is anything to restore. Every rank gets the first one's answer."""
+        with ranks.together() as agree:
+            self.wait()
+            return bool(agree(ranks.rank == 0 and bool(self.steps()))[0])
 
     def _warn_of_surprises(self, step: int, score: float | None) -> None:
         scores, metric, folder = self._usable(), self._retention.metric, self._saves.name
