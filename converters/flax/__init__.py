@@ -2,7 +2,7 @@
 
 from ckptfmt._storage.format import Format, deferred
 
-_holds_an_array = deferred(f"{__name__}._decoding", "holds_an_array")
+_holds_an_array = deferred(f"{__name__}.decoder", "holds_an_array")
 
 FORMAT = Format(
     name="flax",
