@@ -25,7 +25,7 @@ from ckptfmt._frameworks.torch import quantized as _quantized
 from ckptfmt._frameworks.torch import vocabulary as words
 from ckptfmt._frameworks.torch.containers import children, emptied, item_at
 from ckptfmt._frameworks.torch.conventions import convention_of
-from ckptfmt._frameworks.torch.optimizers import from_state_dict
+from ckptfmt._frameworks.torch.optimizers import BY_ORDER, from_state_dict
 from ckptfmt._frameworks.torch.pickled_objects import Opened, as_dicts
 from ckptfmt._frameworks.torch.survey import survey, value_at, weights_in
 from ckptfmt._model.checkpoint import Checkpoint, Origin
@@ -37,6 +37,7 @@ from ckptfmt._model.records import Record
 from ckptfmt._model.roles import AVERAGING, Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, walk
+from ckptfmt._storage.format import ReadResult
 
 Node = dict[str, Any]
 
@@ -44,6 +45,16 @@ Node = dict[str, Any]
 BARE_TENSOR = "tensor"
 BARE_VALUE = "object"
 UNSAVED = "not_in_state_dict"
+
+
+def to_checkpoint(saved: Any) -> ReadResult:
+    notes: list[str] = []
+    checkpoint = split(saved, notes.append)
+    return ReadResult(
+        checkpoint,
+        notes=tuple(note for note in notes if note != BY_ORDER),
+        binding_notes=tuple(note for note in notes if note == BY_ORDER),
+    )
 
 
 def split(root: Any, note: Callable[[str], None]) -> Checkpoint:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfmt._frameworks.torch import algorithms, owners
 from ckptfmt._frameworks.torch.containers import emptied, refilled
@@ -12,7 +12,30 @@ from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.optimizer import Group, Optimizer, is_name, position_name
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._storage.notes import BY_ORDER
+
+_UNSAID = "the file doesn't say which weight each optimizer tensor belongs to"
+BY_ORDER = f"{_UNSAID}; they were paired by shape, taking the optimizer to keep the model's order"
+BY_SHAPE = f"{_UNSAID}; each was paired with the only weight of its shape"
+
+
+class ParsedOptimizer(NamedTuple):
+    """An optimizer, the layout that gives its state dict back, and how it was bound."""
+
+    optimizer: Optimizer
+    layout: dict[str, Any]
+    binding_notes: tuple[str, ...]
+
+
+def to_optimizer(
+    saved: dict[Any, Any],
+    models: Models,
+    *,
+    strays: Sequence[Shape] = (),
+    parameters: Sequence[Tensor] = (),
+) -> ParsedOptimizer:
+    notes: list[str] = []
+    optimizer, layout = from_state_dict(saved, models, strays, notes.append, parameters)
+    return ParsedOptimizer(optimizer, layout, tuple(notes))
 
 
 def is_optimizer(value: Any) -> bool:

@@ -2,10 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+from ckptfmt._frameworks.torch.conventions import convention_of
+from ckptfmt._frameworks.torch.layout import split
+from ckptfmt._frameworks.torch.survey import survey, value_at
 from ckptfmt._model import limits
+from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import same
+from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.flat import tree_name
 from ckptfmt._model.tree import Path
@@ -106,3 +112,26 @@ def megatron_optimizers(root: dict[Any, Any]) -> tuple[dict[Any, Any], dict[str,
     for name, state in states.items():
         rest[name] = {"state": state, "param_groups": [{"params": list(state)}]}
     return rest, others
+
+
+# Entries that count for the whole run, unlike a scheduler's or a loader's.
+_PROGRESS = ("app", "train_state", "trainer_state", "training_state", "trainer", "state")
+
+
+def checkpoint_of(items: Iterable[tuple[Path, Any]]) -> Checkpoint:
+    """From the values of a flattened state dict, each with its path."""
+    root = nested(items, lambda note: None)
+    return replace(split(root, lambda note: None), **nested_counters(root))
+
+
+def nested_counters(root: dict[Any, Any]) -> dict[str, Any]:
+    """The step and the epoch, from the top or else from inside a stateful object."""
+    found: dict[str, Any] = {}
+    for key in root if len(root) == 1 else _PROGRESS:
+        found = _counters(root.get(key)) | found
+    return found | _counters(root)
+
+
+def _counters(saved: Any) -> dict[str, Any]:
+    paths = survey(saved, convention_of(saved)).counters
+    return {name: as_counter(value_at(saved, path)) for name, path in paths.items()}
