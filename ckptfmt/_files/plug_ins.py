@@ -28,7 +28,7 @@ def confined(format: Format) -> Format:
     return replace(format, write=write)
 
 
-def _within(checkpoint: Checkpoint, holds: Container[str], lost: list[str]) -> Checkpoint:
+def _within(checkpoint: Checkpoint, holds: Container[str], lost: list[Loss]) -> Checkpoint:
     if "weights" not in holds:
         lost += [Loss(f"weight {name!r}", weights=1) for name in checkpoint.weights]
         checkpoint = replace(checkpoint, weights={})
@@ -44,21 +44,21 @@ def _within(checkpoint: Checkpoint, holds: Container[str], lost: list[str]) -> C
         if checkpoint.step is not None:
             lost.append(Loss(f"step {checkpoint.step}", step=True))
         if checkpoint.epoch is not None:
-            lost.append(f"epoch {checkpoint.epoch}")
+            lost.append(Loss(f"epoch {checkpoint.epoch}"))
         checkpoint = replace(checkpoint, step=None, epoch=None)
     if "state" not in holds:
-        lost += [f"state {path_text((key,))!r}" for key in checkpoint.state]
+        lost += [Loss(f"state {path_text((key,))!r}") for key in checkpoint.state]
         checkpoint = replace(checkpoint, state={})
     return checkpoint
 
 
-def _without_slots(name: str, optimizer: Optimizer, lost: list[str]) -> Optimizer:
+def _without_slots(name: str, optimizer: Optimizer, lost: list[Loss]) -> Optimizer:
     if values := [own for own in (*optimizer.slots.values(), optimizer.shared) if own]:
         lost.append(of_optimizer(f"the slots of optimizer {name!r}", list(map(dict, values))))
     return replace(optimizer, slots={}, roles={}, shared={})
 
 
-def _without_hyperparameters(name: str, optimizer: Optimizer, lost: list[str]) -> Optimizer:
+def _without_hyperparameters(name: str, optimizer: Optimizer, lost: list[Loss]) -> Optimizer:
     if values := [group.hyperparameters for group in optimizer.groups if group.hyperparameters]:
         lost.append(of_optimizer(f"the hyperparameters of optimizer {name!r}", values))
     return replace(optimizer, groups=[Group(group.parameters) for group in optimizer.groups])

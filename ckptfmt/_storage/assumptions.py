@@ -35,6 +35,6 @@ class Assumptions:
         if unused := [key for key in self._given if key not in self._asked]:
             useful = f"only {quote_names(sorted(self._asked), 20)}" if self._asked else "nothing"
             raise UsageError(
-                f"--assume {quote_names(unused)} doesn't apply to this input, for which {useful} can be "
-                "assumed"
+                f"--assume {quote_names(unused)} doesn't apply to this input, for which "
+                f"{useful} can be assumed"
             )

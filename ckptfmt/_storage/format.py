@@ -81,6 +81,11 @@ class Format:
                 f"a format holds some of {quote_names(PARTS)}, not {quote_names(unknown)}"
             )
 
+    def read_result(self, source: Source) -> ReadResult:
+        """Read a source, and return a `ReadResult` whichever of the two kinds `read` gives."""
+        result = self.read(source)
+        return result if isinstance(result, ReadResult) else ReadResult(result)
+
 
 def deferred(module: str, function: str) -> Callable[..., Any]:
     """A function that is imported when it is first called, to keep detection light."""

@@ -21,11 +21,11 @@ def read(source: Source, name: str) -> tuple[Checkpoint, bool]:
         is_torch = not single_file.detect(member) and (
             torch.FORMAT.detect(member) or not _is_safe(name)
         )
-        checkpoint = torch.FORMAT.read(member) if is_torch else single_file.read(member)
-    source.left_out += [f"{item} in {name!r}" for item in member.left_out]
-    if checkpoint.weights:
-        source.checksums = source.checksums or member.checksums
-    return checkpoint, member.has_manifest
+        result = (torch if is_torch else safetensors).FORMAT.read_result(member)
+    source.left_out += [f"{item} in {name!r}" for item in (*result.left_out, *member.left_out)]
+    if result.checkpoint.weights:
+        source.checksums = source.checksums or result.checksums or member.checksums
+    return result.checkpoint, result.has_manifest or member.has_manifest
 
 
 def _is_safe(name: str) -> bool:

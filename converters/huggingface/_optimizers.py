@@ -12,7 +12,7 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import ELEMENTWISE, PENDING, role_of
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._storage.loss import of_optimizer
+from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt._storage.notes import BY_SHAPE
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _members
@@ -55,7 +55,7 @@ def _by_unique_shapes(optimizer: Optimizer, models: Models) -> dict[str, str]:
 
 
 def lay_out(
-    optimizers: Mapping[str, Optimizer], layouts: Mapping[str, Any], lost: list[str]
+    optimizers: Mapping[str, Optimizer], layouts: Mapping[str, Any], lost: list[str | Loss]
 ) -> dict[str, Checkpoint]:
     """File name → contents. What has no place is added to `lost`."""
     files = {}

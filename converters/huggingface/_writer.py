@@ -25,7 +25,7 @@ Files = dict[str, Checkpoint | Tensor]
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
     layout, state = layout_of(checkpoint, _names.FORMAT_NAME), dict(checkpoint.state)
-    lost: list[str] = []
+    lost: list[str | Loss] = []
     documents = {n: state.pop(n) for n, v in list(state.items()) if _documents.is_document(n, v)}
     files: Files = {}
     with parsing("the folder's layout that the checkpoint records"):
@@ -57,7 +57,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
 
 
 def _models_of(
-    checkpoint: Checkpoint, layout: dict[str, Any], state: dict[Any, Any], lost: list[str]
+    checkpoint: Checkpoint, layout: dict[str, Any], state: dict[Any, Any], lost: list[str | Loss]
 ) -> list[_models.Model]:
     """The weights, shared out among the models. Each takes the state of its own files."""
     stem = "adapter_model" if "adapter_config.json" in checkpoint.state else "model"

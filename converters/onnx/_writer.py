@@ -10,6 +10,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._native.packing import Packing
+from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.output import Output
 from ckptfmt.converters.onnx._document import Document, open_document
 from ckptfmt.converters.onnx._files import write_model
@@ -41,9 +42,11 @@ def write_popart(checkpoint: Checkpoint, output: Output) -> None:
     write_model(document, output, partial(_trailer, packing) if packing else None)
 
 
-def _refuse_loss(items: list[str]) -> None:
+def _refuse_loss(items: list[str | Loss]) -> None:
     if items:
-        raise RefusedError(f"the model would lose {'; '.join(items)}")
+        raise RefusedError(
+            f"the model would lose {'; '.join(i if isinstance(i, str) else i.text for i in items)}"
+        )
 
 
 def update(
@@ -51,7 +54,7 @@ def update(
     checkpoint: Checkpoint,
     *,
     in_place: bool,
-    lose: Callable[[list[str]], None] = _refuse_loss,
+    lose: Callable[[list[str | Loss]], None] = _refuse_loss,
 ) -> Packing | None:
     """Change a plain graph's weights where they are, or replace all the initializers.
 

@@ -107,7 +107,7 @@ def _read_tensors(
     file = folder.member(name)
     if folder.verify:
         _check(name, words.digest(file.blob.chunks()), manifest.get("tensors_digest"))
-    archive = npz.FORMAT.read(file)
+    archive = npz.FORMAT.read_result(file).checkpoint
     rows = manifest["tensors"]
     if archive.state or sorted(row["key"] for row in rows) != sorted(archive.weights):
         raise InvalidFileError(f"{name} doesn't hold the arrays that {words.MANIFEST} lists")

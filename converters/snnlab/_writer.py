@@ -15,7 +15,7 @@ from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.flat import slot_name, tree_name
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._storage.files import FileBlob
-from ckptfmt._storage.loss import of_optimizer
+from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt.converters.snnlab import _vocabulary as words
@@ -34,7 +34,9 @@ _FILES = {
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
     state = dict(checkpoint.state)
-    lost = [f"the tie of {name!r} to {first!r}" for name, first in checkpoint.aliases.items()]
+    lost: list[str | Loss] = [
+        f"the tie of {name!r} to {first!r}" for name, first in checkpoint.aliases.items()
+    ]
     position = state.get("data_state")
     if checkpoint.epoch is not None:
         if type(position) is dict and "epoch" in position:
@@ -49,7 +51,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     folder.write(output)
 
 
-def _slots(checkpoint: Checkpoint, lost: list[str]) -> Mapping[str, Mapping[str, Any]]:
+def _slots(checkpoint: Checkpoint, lost: list[str | Loss]) -> Mapping[str, Mapping[str, Any]]:
     """snnlab has one optimizer, of which it keeps only the slots."""
     kept = "main" if "main" in checkpoint.optimizers else next(iter(checkpoint.optimizers), None)
     lost += [
@@ -76,7 +78,7 @@ def _slots(checkpoint: Checkpoint, lost: list[str]) -> Mapping[str, Mapping[str,
 class _Folder:
     """One folder's contents. What it cannot hold is added to `lost`."""
 
-    def __init__(self, parts: Any, prefix: str, lost: list[str]) -> None:
+    def __init__(self, parts: Any, prefix: str, lost: list[str | Loss]) -> None:
         _check_parts(parts)
         self._prefix = prefix
         self._arrays: dict[str, Tensor] = {}

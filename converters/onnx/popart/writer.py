@@ -15,7 +15,7 @@ from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import path_text
 from ckptfmt._model.variant import FIXED_SLOTS, UNEXPLAINED
 from ckptfmt._native.packing import Carrier, Packing
-from ckptfmt._storage.loss import of_optimizer
+from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt.converters.onnx.popart import names as _names
 from ckptfmt.converters.onnx.popart.algorithms import ALGORITHMS, STORED_AS
 from ckptfmt.converters.onnx.popart.arithmetic import ADVANCING, Encoding, Encodings, is_read_from
@@ -24,9 +24,11 @@ from ckptfmt.converters.onnx.popart.names import ADVANCED, FRAMEWORK, STEP, STOR
 _STATE_DTYPES = (DType.FLOAT32, DType.FLOAT16)
 
 
-def packed(checkpoint: Checkpoint, carrier: Carrier, lose: Callable[[list[str]], None]) -> Packing:
+def packed(
+    checkpoint: Checkpoint, carrier: Carrier, lose: Callable[[list[str | Loss]], None]
+) -> Packing:
     """Weights and accumulators alone are tensors, since PopART refuses any that it doesn't know."""
-    lost: list[str] = []
+    lost: list[str | Loss] = []
     trainers = [n for n, own in checkpoint.optimizers.items() if own.algorithm != AVERAGING]
     chosen = "main" if "main" in trainers else next(iter(trainers), None)
     optimizers = {}
@@ -97,7 +99,7 @@ def _stored_names(optimizer: Optimizer) -> Mapping[str, str]:
 
 
 def _stored(
-    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor], lost: list[str]
+    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor], lost: list[str | Loss]
 ) -> Optimizer:
     if _names.is_stored(optimizer):
         return optimizer
@@ -142,7 +144,7 @@ def _stored(
     return replace(optimizer, slots=slots, roles=roles)
 
 
-def _plain_group(group: Group, lost: list[str]) -> Group:
+def _plain_group(group: Group, lost: list[str | Loss]) -> Group:
     settings = {
         key: value.numpy().item() if isinstance(value, Tensor) and value.size == 1 else value
         for key, value in group.hyperparameters.items()
@@ -151,7 +153,7 @@ def _plain_group(group: Group, lost: list[str]) -> Group:
 
 
 def _plain(
-    tree: Mapping[Any, Any], what: str, lost: list[str], *, is_state: bool = False
+    tree: Mapping[Any, Any], what: str, lost: list[str | Loss], *, is_state: bool = False
 ) -> dict[Any, Any]:
     """The entries that fit into the manifest."""
     plain = {key: value for key, value in tree.items() if not _has_tensors(value)}
