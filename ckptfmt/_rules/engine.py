@@ -39,6 +39,7 @@ def _apply_one(rule: Rule, draft: Draft, outcome: Outcome, place: str) -> None:
     outcome.changes += changes
     outcome.dropped += mover.dropped
     outcome.stranded |= {name: f"{place}: {why}" for name, why in mover.stranded.items()}
+    outcome.stranded_parameters |= mover.stranded_parameters
     outcome.spent |= mover.spent
     has_wildcard = Pattern(listed(move.source)[0]).exact is None
     is_sweeping = has_wildcard and all(isinstance(step, Cast) for step in move.steps)

@@ -37,6 +37,7 @@ class Mover:
         self.spent: set[object] = set()
         self.dropped: list[str] = []
         self.stranded: dict[str, str] = {}
+        self.stranded_parameters: dict[str, str] = {}
 
     def run(self, jobs: list[Job]) -> list[Change]:
         if self._rule.to is None:
@@ -141,13 +142,14 @@ class Mover:
     def _leave_behind(
         self, name: str, optimizer: DraftOptimizer, parameters: list[str], why: str
     ) -> None:
-        names = [
-            slot_name(name, p, slot) for p in parameters for slot in optimizer.slots.get(p, {})
-        ]
+        names = {
+            slot_name(name, p, slot): p for p in parameters for slot in optimizer.slots.get(p, {})
+        }
         if self._rule.slots == "drop":
             self.dropped += names
         elif not self._rule.keep or optimizer.original.binding == "unbound":
             self.stranded |= dict.fromkeys(names, why)
+            self.stranded_parameters |= names
 
     def _take_away(self, name: str) -> None:
         if key := self._draft.slot_key(name):

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS as FUSING
 from ckptfmt._match.graph import proof
 from ckptfmt._match.graph.lookups import nearest_rows
 from ckptfmt._match.graph.structure import Structure
@@ -15,7 +16,6 @@ from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.graph import BOOKKEEPING, Graph, Place
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._reset.graph_checks import FUSING
 
 
 @dataclass(frozen=True)

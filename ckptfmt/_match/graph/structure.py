@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS as FUSING
 from ckptfmt._match.recipes import Recipe, Weights
 from ckptfmt._model.graph import Graph, Place, Use
-from ckptfmt._reset.graph_checks import FUSING
 from ckptfmt._rules.steps import Concatenate, FoldBatchNorm, Reorder, Reshape, Transpose
 
 _USUAL_EPS = 1e-5

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS as FUSING
 from ckptfmt._match.graph import structure
 from ckptfmt._match.graph.runs import Run, RunIndex, bits_of
 from ckptfmt._match.recipes import Recipe, Weights
@@ -17,7 +18,6 @@ from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.graph import Place
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._reset.graph_checks import FUSING
 from ckptfmt._rules import steps
 from ckptfmt._rules.steps import Step
 

@@ -1,0 +1,275 @@
+"""The terms in which a framework describes its layers: their names, layouts and connections.
+
+Each framework's `layers.py` fills in one `LayerConventions`, and `layer_registry.py` lists them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.tensor import Tensor
+
+CONVOLUTIONS = ("conv", "depthwise", "conv_transpose")
+RECURRENT_CELLS = ("lstm", "gru")
+
+
+# Layouts. Each is described by the reversible rearrangements that lead to it from the reference
+# layout, which is torch's. `_rules/layouts.py` turns them into steps, in either direction.
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """The axes are reversed."""
+
+
+@dataclass(frozen=True)
+class ChannelsLast:
+    """This axis is a flattened feature map, whose channels vary fastest instead of slowest."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class WindowFirst:
+    """A convolution's window comes first, and then its two channel axes in this order."""
+
+    channel_axes: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class WindowFlipped:
+    """The window, which is all but the last two axes, runs backwards."""
+
+
+@dataclass(frozen=True)
+class MultiplierAxis:
+    """The last two axes of a depthwise kernel are its inputs and its depth multiplier."""
+
+
+@dataclass(frozen=True)
+class HeadAxis:
+    """This axis is cut in two: the attention heads, and the size of one."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class GateOrder:
+    """The gates, which are equal blocks of the first axis, come in this order."""
+
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SeparateGates:
+    """Each of `tensors` tensors is cut into one tensor for each gate."""
+
+    gates: int
+    tensors: int = 1
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """This many vectors are the rows of one matrix."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class Summed:
+    """Each group of tensors, given by their positions, is one tensor: their sum."""
+
+    groups: tuple[tuple[int, ...], ...]
+
+
+Rearrangement = (
+    Transposed
+    | ChannelsLast
+    | WindowFirst
+    | WindowFlipped
+    | MultiplierAxis
+    | HeadAxis
+    | GateOrder
+    | SeparateGates
+    | Stacked
+    | Summed
+)
+
+
+@dataclass(frozen=True)
+class Form:
+    """One framework's layout of one kind of weight.
+
+    Attributes:
+        rearrangements: what leads to it from the reference layout, in order.
+        rank, count: the number of axes and of tensors in this layout, where those are fixed.
+    """
+
+    rearrangements: Sequence[Rearrangement] = ()
+    rank: int | None = None
+    count: int | None = None
+
+
+# The forms that frameworks share if they put inputs before outputs, and channels last.
+CHANNELS_LAST_FORMS = {
+    "dense": Form([Transposed()], rank=2),
+    "dense_after_flatten": Form([ChannelsLast(1), Transposed()], rank=2),
+    "dense_before_unflatten": Form([ChannelsLast(0), Transposed()], rank=2),
+    "flattened": Form([ChannelsLast(0)], rank=1),
+    "conv": Form([WindowFirst((1, 0))]),
+    "embedding": Form(rank=2),
+    "norm": Form(),
+    "attention_input": Form([Transposed(), HeadAxis(1)], rank=3),
+    "attention_bias": Form([HeadAxis(0)], rank=2),
+    "attention_output": Form([Transposed(), HeadAxis(0)], rank=3),
+}
+
+
+# Names.
+
+
+@dataclass(frozen=True)
+class Template:
+    """The names that a layer's tensors have within the layer.
+
+    Attributes:
+        kinds: all that a layer with these names can be.
+        parts: a part of the layer → the names of its tensors, with spaces between them. The parts
+            "kernel", "recurrent" and "output" are required where listed; the others, which are
+            "bias", "output_bias", "mean" and "var", may be absent. A norm's "kernel" is its gain.
+        is_half: whether it is one of two layers under one name, and so goes by its kernel's name.
+    """
+
+    kinds: tuple[str, ...]
+    parts: Mapping[str, str]
+    is_half: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A layer of a checkpoint.
+
+    Attributes:
+        kinds: all that it can be, as far as its file shows.
+        parts: a part of the layer, as in a `Template` → the full names of its tensors.
+    """
+
+    name: str
+    kinds: tuple[str, ...]
+    parts: Mapping[str, tuple[str, ...]]
+
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the tensors of all its parts."""
+        return [name for names in self.parts.values() for name in names]
+
+
+# Connections.
+
+
+class Effect(Enum):
+    """What a node does to the arrangement of its input."""
+
+    KEEPS = auto()  # It works element by element, or only passes on another node's result.
+    FLATTENS = auto()
+    MAKES_FEATURES = auto()  # Its result is no feature map, and never was one.
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer, with or without weights, in a file's account of its model.
+
+    Attributes:
+        inputs: the paths of the nodes whose results it takes.
+        input_shape: empty if it is unknown.
+        obstacle: why no other framework's layer can take its place, if that is so.
+    """
+
+    inputs: Sequence[str]
+    effect: Effect
+    input_shape: Sequence[int | None] = ()
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a model's layers are connected. It is empty where the file doesn't say.
+
+    Attributes:
+        nodes: by their paths, in which "/" parts a nested model from its layers.
+        classes: the path of a layer with weights → the name of its class.
+        is_channels_last: whether every layer has its channels on the last axis.
+    """
+
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    classes: Mapping[str, str] = field(default_factory=dict)
+    is_channels_last: bool = True
+
+    def enclosing(self, layer: str) -> str | None:
+        """Return the path of the node that a layer is, or is within."""
+        while layer and layer not in self.nodes:
+            layer = layer.rpartition("/")[0]
+        return layer or None
+
+    def ancestors(self, path: str) -> set[str]:
+        """Return the paths of all the nodes whose results flow into this one."""
+        ancestors: set[str] = set()
+        waiting = [path]
+        while waiting:
+            if node := self.nodes.get(waiting.pop()):
+                new = set(node.inputs) - ancestors
+                ancestors |= new
+                waiting += new
+        return ancestors
+
+    def feeder(self, path: str) -> Node | None:
+        """Return the one node that last arranged this node's input, if the wiring shows it."""
+        node = self.nodes.get(path)
+        for _ in self.nodes:  # A damaged file may have a cycle.
+            if node is None or len(node.inputs) != 1:
+                break
+            node = self.nodes[node.inputs[0]]
+            if node.effect is not Effect.KEEPS:
+                return node
+        return None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LayerConventions:
+    """What one framework calls its layers' weights, and how it lays them out.
+
+    Attributes:
+        name: what a `layout` step calls the framework.
+        separator: what stands between the segments of a weight's name.
+        telltale: a regular expression that is found in names which only this framework gives.
+        templates: of these, a tensor belongs to the first that fits.
+        forms: a `layout` step's kind → this framework's layout of it.
+        alternative_layouts: a kind of layer → the framework whose layout it has instead under an
+            option that no file records.
+        class_kinds: a regular expression for the name of a layer's class → what it can be. Where
+            the wiring has no class, the last segment of the layer's name stands for it.
+        saves_in_order: whether it saves layers in the order in which the model made them.
+        flattens_by_channel: whether it flattens a feature map channel by channel.
+        has_unbiased_variance: whether its BatchNorm gathers the unbiased variance.
+        respell: turns a weight's name into the form that the templates have.
+        without_lookalikes: removes the layers that only seem to be what their names say.
+        read_wiring: reads what a checkpoint says of how its layers are connected.
+    """
+
+    name: str
+    separator: str
+    telltale: str
+    templates: Sequence[Template]
+    forms: Mapping[str, Form]
+    alternative_layouts: Mapping[str, str] = field(default_factory=dict)
+    class_kinds: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    saves_in_order: bool = False
+    flattens_by_channel: bool = False
+    has_unbiased_variance: bool = False
+    respell: Callable[[str], str] = lambda name: name
+    without_lookalikes: Callable[[list[Layer], Mapping[str, Tensor]], list[Layer]] = (
+        lambda layers, weights: layers
+    )
+    read_wiring: Callable[[Checkpoint], Wiring] = lambda checkpoint: Wiring()
