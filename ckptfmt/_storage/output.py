@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ckptfmt._model.blob import Bytes
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError, storage_error
+from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage import destinations
 from ckptfmt._storage.files import Location, check_stream, is_url, name_of, path_of
@@ -32,6 +34,7 @@ class WriteOptions:
     # The file whose structure a reset keeps.
     template: Source | None = None
     progress: Progress | None = None
+    sources: tuple[str, ...] = ()
 
 
 class Output:
@@ -103,7 +106,7 @@ class Output:
         self.lost += declared
         if self.lost and not self.options.allow_loss:
             listed = "".join(f"\n  {loss.text}" for loss in self.lost)
-            advice = f"{remedy} Pass --allow-loss to write the rest.".lstrip()
+            advice = f"{remedy} Pass {option('allow_loss', True)} to write the rest.".lstrip()
             raise RefusedError(f"the output would lose:{listed}\nNothing was written. {advice}")
 
     def enter(self, member: str) -> None:
@@ -115,7 +118,9 @@ class Output:
         self._resources.enter_context(self._destination.holding(folder))
         self.path, self._is_in_folder = os.path.join(folder, member), True
 
-    def as_folder(self, owns: Callable[[str], bool]) -> None:
+    def as_folder(
+        self, owns: Callable[[str], bool], keeps: Callable[[str], bool] | None = None
+    ) -> None:
         """Make the output a folder of `member`s, which replaces an old one whole.
 
         `owns` is asked about each old file that has no successor. If it is not the old
@@ -158,6 +163,13 @@ class Output:
         side_file.leave_cache()
         side_file.discard()
         self._side_files.add(name)
+
+    def old_side_files(self, pattern: re.Pattern[str]) -> set[str]:
+        """Return the matching names beside the main file."""
+        if self.path is None or self.options.dry_run:
+            return set()
+        folder = os.path.dirname(self.path)
+        return set(filter(pattern.fullmatch, store_for(folder).list(folder)))
 
     def supersede(self, names: Iterable[str]) -> None:
         """Have side files of the old output deleted, once the new one is committed."""

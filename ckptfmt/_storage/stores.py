@@ -1,12 +1,15 @@
 """Where paths lead: to the local disk, or to whatever fsspec reaches."""
 
 import errno
+import fcntl
 import os
+import re
 import stat
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
+from ckptfmt._storage import destinations, temporary
 from ckptfmt._storage.files import OpenFile, open_path
 from ckptfmt._storage.files import is_url as is_url
 
@@ -21,6 +24,25 @@ class FileInfo(NamedTuple):
 
 class Store(ABC):
     """Files by their whole path or URL. A failure is an OSError, and nothing is cached."""
+
+    def stat(self, path: str) -> FileInfo | None:
+        return self.facts(path)
+
+    def list(self, folder: str) -> dict[str, FileInfo]:
+        return self.listing(folder)
+
+    def make_folders(self, folder: str) -> None:
+        if not is_url(folder):
+            temporary.make_folders(os.path.abspath(folder))
+
+    def remove_abandoned(self, folder: str, targets: re.Pattern[str]) -> None:
+        if not is_url(folder):
+            temporary.remove_abandoned(folder, targets)
+
+    def lock(self, folder: str, *, wait: bool = False) -> AbstractContextManager[bool | None]:
+        if wait and not is_url(folder):
+            return destinations._locked(folder, fcntl.LOCK_EX)
+        return destinations.try_lock(folder)
 
     @abstractmethod
     def facts(self, path: str) -> FileInfo | None:
