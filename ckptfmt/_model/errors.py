@@ -1,4 +1,4 @@
-"""Our errors. Each kind calls for a different response from the caller."""
+"""The errors and the warning. Each kind calls for a different response from the caller."""
 
 import sys
 import warnings
@@ -9,7 +9,11 @@ from typing import Any
 class CheckpointError(Exception):
     """The base of every error that ckptfmt raises.
 
+    A message of several lines is given as a list. A line break within a string may have come from
+    a file, so it is escaped, like all else that a terminal would act on.
+
     Attributes:
+        message: what went wrong, without the path and the rule.
         path: the file concerned, if there is one.
         rule: the identifier of the broken rule, for rules of the specification.
         tensor: the tensor concerned, if there is one.
@@ -17,22 +21,23 @@ class CheckpointError(Exception):
 
     def __init__(
         self,
-        message: str,
+        message: str | list[str],
         *,
         path: str | None = None,
         rule: str | None = None,
         tensor: str | None = None,
     ) -> None:
-        super().__init__(message)
-        self.message = message
+        lines = [message] if isinstance(message, str) else message
+        self.message = "\n".join(map(printable, lines))
+        super().__init__(self.message)
         self.path = path
         self.rule = rule
         self.tensor = tensor
 
     def __str__(self) -> str:
-        path = f"{self.path}: " if self.path else ""
+        path = f"{printable(self.path)}: " if self.path else ""
         rule = f" [{self.rule}]" if self.rule else ""
-        return "\n".join(map(printable, f"{path}{self.message}{rule}".split("\n")))
+        return f"{path}{self.message}{rule}"
 
 
 class InvalidFileError(CheckpointError, ValueError):
@@ -78,6 +83,7 @@ def warn(message: str) -> None:
 
 
 def storage_error(error: OSError, action: str, path: str) -> StorageError:
+    """Return our error for one that the system raised during an action such as "read"."""
     kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
     wrapped = kind(f"cannot {action}: {error.strerror or error}", path=path)
     wrapped.errno = error.errno
@@ -88,7 +94,7 @@ def printable(text: str) -> str:
     """Escape whatever a terminal would act on."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quote_names(names: Iterable[str], most: int = 8) -> str:
