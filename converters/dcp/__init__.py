@@ -1,11 +1,15 @@
-"""The folders that torch.distributed.checkpoint writes, read without torch."""
+"""The folders that torch.distributed.checkpoint writes, read without torch.
+
+`_metadata` reads the index of a folder's items, `_data` reads their values, and `_reader` hands
+those to `_frameworks.torch.flat_keys`, which knows what they mean.
+"""
 
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
 
 
 def _detect(source: Source) -> bool:
-    """By the data files too, so that an unfinished folder is refused for what it is."""
+    """Know a folder by its data files too, so that an unfinished one is refused as such."""
     names = source.listing()
     if any(name.endswith(".distcp") for name in names):
         return True

@@ -19,13 +19,13 @@ from ckptfmt._storage.source import Source, errors_at, parsing
 from ckptfmt.converters.torch import pickle_machine
 from ckptfmt.converters.torch.pickle_tree import Resolver
 
-METADATA = ".metadata"
+_METADATA = ".metadata"
 _FIELDS = {"state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"}
 
 
 @dataclass(frozen=True, slots=True)
-class Archive:
-    """What one call of torch.save added to a data file."""
+class Extent:
+    """The bytes that one call of torch.save added to a file: a whole archive."""
 
     file: str
     blob: Blob
@@ -33,9 +33,11 @@ class Archive:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """The box of a tensor that one rank saved."""
+
     offsets: Shape
     shape: Shape
-    archive: Archive
+    extent: Extent
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,40 +51,54 @@ class Sharded:
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One value of the flattened state dict: a tensor in chunks, or any object saved whole."""
+
     key: str
     path: Path
-    stored: Sharded | Archive
+    stored: Sharded | Extent
 
 
-def read_items(source: Source) -> list[Item]:
-    """In the order of the saved dict. Classes don't count, since trainers subclass them."""
-    blob = _pickle_of(source)
-    with parsing(METADATA):
+@dataclass(frozen=True)
+class Metadata:
+    """A folder's items, in the order of the saved dict, and what the user should know of them."""
+
+    items: list[Item]
+    notes: tuple[str, ...]
+    left_out: tuple[str, ...]
+
+
+def read_metadata(source: Source) -> Metadata:
+    """Read a folder's index. Its objects go by their fields, since trainers subclass them."""
+    blob = _open_pickle(source)
+    notes, left_out = [], []
+    with parsing(_METADATA):
         raw, _ = pickle_machine.run(io.BytesIO(blob.read()))
         fields = Resolver(blob.size).resolve(raw).state
-        if others := [name for name in fields if name not in _FIELDS and fields[name] is not None]:
-            source.left_out.append(f"the fields {quote_names(others)} of {METADATA}")
-        described, archives = fields["state_dict_metadata"], _archives(source, fields)
-        paths = _paths(fields.get("planner_data"), source)
-        if lacking := [key for key in paths if key not in described]:
-            raise InvalidFileError(
-                f"{METADATA} names {quote_names(lacking)}, but has no data for that"
+        if unknown := [name for name in fields if name not in _FIELDS and fields[name] is not None]:
+            left_out.append(f"the fields {quote_names(unknown)} of {_METADATA}")
+        descriptions = fields["state_dict_metadata"]
+        extents = _extents(source, fields["storage_data"])
+
+        # A key is its path joined with dots, which names have too. Other planners keep no paths.
+        paths = {}
+        planner_data = fields.get("planner_data")
+        if _is_table_of_paths(planner_data):
+            paths = dict(planner_data)
+        elif planner_data:
+            notes.append(
+                "its planner's data is of an unknown kind, so its keys were not taken apart"
             )
-        items = []
-        for key in paths | described:
-            if type(key) is not str:
-                raise TypeError("a key is not text")
-            stored = _stored(key, described[key].state or {}, archives[key])
-            items.append(Item(key, paths.get(key, (key,)), stored))
-        return items
+        items = _items(descriptions, paths, extents)
+    return Metadata(items, tuple(notes), tuple(left_out))
 
 
-def _pickle_of(source: Source) -> Blob:
+def _open_pickle(source: Source) -> Blob:
+    """Return the bytes of a folder's metadata, or say why it has none."""
     names = source.listing()
-    if METADATA in names:
-        blob = source.member(METADATA).blob
+    if _METADATA in names:
+        blob = source.member(_METADATA).blob
         if blob.size > limits.PICKLE_BYTES:
-            raise UnsupportedError(f"{METADATA} is longer than {limits.PICKLE_BYTES:,} bytes")
+            raise UnsupportedError(f"{_METADATA} is longer than {limits.PICKLE_BYTES:,} bytes")
         return blob
     if any(re.fullmatch(r"__\d+\.metadata", name) for name in names):
         raise UnsupportedError(
@@ -90,67 +106,92 @@ def _pickle_of(source: Source) -> Blob:
             "all of them finished; load it with torch, and save it with use_collectives=True"
         )
     raise InvalidFileError(
-        f"this distributed checkpoint is unfinished: it has no {METADATA}, which is written "
+        f"this distributed checkpoint is unfinished: it has no {_METADATA}, which is written "
         "last. If it was copied, the copy may have skipped that hidden file"
     )
 
 
-def _paths(planner_data: Any, source: Source) -> dict[Any, Path]:
-    """A key is its path joined with dots, which names have too. Other planners keep no paths."""
-    is_default = isinstance(planner_data, dict) and all(
-        type(path) is tuple and path and all(type(step) in (str, int) for step in path)
-        for path in planner_data.values()
-    )
-    if planner_data and not is_default:
-        source.note("its planner's data is of an unknown kind, so its keys were not taken apart")
-    return dict(planner_data) if is_default else {}
+def _is_table_of_paths(planner_data: Any) -> bool:
+    """Tell whether a planner's data is what the default planner keeps: key → path."""
+    return isinstance(planner_data, dict) and all(map(_is_path, planner_data.values()))
 
 
-def _archives(source: Source, fields: dict[str, Any]) -> dict[Any, dict[Shape, Archive]]:
-    """Key → a chunk's offsets → where it is."""
-    archives: dict[Any, dict[Shape, Archive]] = defaultdict(dict)
-    extents = []
-    for index, place in fields["storage_data"].items():
+def _is_path(path: Any) -> bool:
+    return type(path) is tuple and len(path) > 0 and all(type(key) in (str, int) for key in path)
+
+
+def _extents(source: Source, storage_data: dict[Any, Any]) -> dict[Any, dict[Shape, Extent]]:
+    """Return key → a chunk's offsets → where it is. An object that is saved whole is at ()."""
+    extents: dict[Any, dict[Shape, Extent]] = defaultdict(dict)
+    byte_ranges = []
+    for index, location in storage_data.items():
         key, offsets = index.state["fqn"], index.state.get("offset")
-        if transforms := place.state.get("transform_descriptors"):
+        if transforms := location.state.get("transform_descriptors"):
+            names = quote_names(transforms)
             raise UnsupportedError(
-                f"{key!r} was saved through the extension {quote_names(transforms)}; save it without"
+                f"{key!r} was saved through the extension {names}; save it without"
             )
-        name, start, length = (place.state[f] for f in ("relative_path", "offset", "length"))
-        if not type(start) is type(length) is int:
+        file_name = location.state["relative_path"]
+        start, length = location.state["offset"], location.state["length"]
+        if type(start) is not int or type(length) is not int:
             raise TypeError("an offset or a length is not an integer")
-        data, file = source.sibling(name), f"{source.name}/{name}"
+        data = source.sibling(file_name)
+        file = f"{source.name}/{file_name}"
         with errors_at(file):
-            archive = Archive(file, data.window(start, length))
-        archives[key][() if offsets is None else _size(offsets, key)] = archive
-        extents.append((name, start, start + length))
-    for (name, _, end), (next_name, start, _) in pairwise(sorted(extents)):
-        if name == next_name and start < end:
-            raise InvalidFileError(f"{METADATA} has two entries for the same bytes of {name!r}")
-    return archives
+            extent = Extent(file, data.window(start, length))
+        extents[key][() if offsets is None else _shape(offsets, key)] = extent
+        byte_ranges.append((file_name, start, start + length))
+    _check_disjoint(byte_ranges)
+    return extents
 
 
-def _stored(key: str, fields: dict[str, Any], archives: dict[Shape, Archive]) -> Sharded | Archive:
-    def archive_at(offsets: Shape) -> Archive:
-        if offsets not in archives:
-            raise InvalidFileError(f"{METADATA} doesn't say where all of {key!r} is")
-        return archives[offsets]
+def _check_disjoint(byte_ranges: list[tuple[str, int, int]]) -> None:
+    """Refuse ranges, each a file's name with a start and an end, of which two overlap."""
+    for (name, _, end), (next_name, next_start, _) in pairwise(sorted(byte_ranges)):
+        if name == next_name and next_start < end:
+            raise InvalidFileError(f"{_METADATA} has two entries for the same bytes of {name!r}")
 
-    if "chunks" not in fields:
-        return archive_at(())
+
+def _items(
+    descriptions: dict[Any, Any], paths: dict[Any, Path], extents: dict[Any, dict[Shape, Extent]]
+) -> list[Item]:
+    if lacking := [key for key in paths if key not in descriptions]:
+        raise InvalidFileError(
+            f"{_METADATA} names {quote_names(lacking)}, but has no data for that"
+        )
+    items = []
+    for key in paths | descriptions:  # The paths have the order of the saved dict.
+        if type(key) is not str:
+            raise TypeError("a key is not text")
+        stored = _stored(key, descriptions[key].state, extents[key])
+        items.append(Item(key, paths.get(key, (key,)), stored))
+    return items
+
+
+def _stored(key: str, fields: Any, extents: dict[Shape, Extent]) -> Sharded | Extent:
+    """Return where an item is, given the fields of its description. An object's has none."""
+
+    def extent_at(offsets: Shape) -> Extent:
+        if offsets not in extents:
+            raise InvalidFileError(f"{_METADATA} doesn't say where all of {key!r} is")
+        return extents[offsets]
+
+    if not fields or "chunks" not in fields:
+        return extent_at(())
     properties = fields["properties"].state
     # Older releases pickle the properties as a dict.
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if dtype not in DTYPES:
         raise UnsupportedError(f"tensor {key!r} is of the unknown type {str(dtype)!r}")
-    boxes = [
-        (_size(chunk.state["offsets"], key), _size(chunk.state["sizes"], key))
-        for chunk in fields["chunks"]
-    ]
-    chunks = [Chunk(at, shape, archive_at(at)) for at, shape in boxes if 0 not in shape]
-    return Sharded(DTYPES[dtype], _size(fields["size"], key), chunks)
+    chunks = []
+    for chunk in fields["chunks"]:
+        offsets = _shape(chunk.state["offsets"], key)
+        shape = _shape(chunk.state["sizes"], key)
+        if 0 not in shape:
+            chunks.append(Chunk(offsets, shape, extent_at(offsets)))
+    return Sharded(DTYPES[dtype], _shape(fields["size"], key), chunks)
 
 
-def _size(size: Any, key: str) -> Shape:
-    """A torch.Size, or a plain sequence."""
+def _shape(size: Any, key: str) -> Shape:
+    """Return the numbers in the record of a torch.Size, or in a plain sequence."""
     return checked_shape(size if type(size) in (tuple, list) else size.args[0], key)

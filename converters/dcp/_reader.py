@@ -1,61 +1,57 @@
-"""A folder as the dict that was saved, which is then split like any torch file."""
+"""The reader of a distributed checkpoint's folder."""
 
 from dataclasses import replace
 from typing import Any
 
-from ckptfmt._frameworks.torch.flat_keys import megatron_optimizers, nested, nested_counters
-from ckptfmt._frameworks.torch.layout import split
+from ckptfmt._frameworks.torch.flat_keys import to_checkpoint
 from ckptfmt._model import limits
-from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import UnsupportedError, quote_names
+from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import rebuild
+from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.dcp._archives import object_in
-from ckptfmt.converters.dcp._chunks import assembled
-from ckptfmt.converters.dcp._metadata import Archive, Item, Sharded, read_items
+from ckptfmt.converters.dcp._data import join_chunks, read_object
+from ckptfmt.converters.dcp._metadata import Extent, Item, Sharded, read_metadata
 
 # Where Megatron and Lightning put what is not sharded.
 _SIDE_FILES = ("common.pt", "meta.pt")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: Source) -> ReadResult:
     source.expect_to_read_all()
-    source.checksums = "crc32"
-    items = read_items(source)
-    values = _Values(source)
-    root = nested([(item.path, values.of(item)) for item in items], source.note)
-    root, unsplit = megatron_optimizers(root)
-    if unsplit:
-        source.note(
-            f"optimizer entries that name no weight were kept as state: {quote_names(unsplit)}"
-        )
-    for name in sorted({*_SIDE_FILES} & {*source.listing()}):
-        file = Archive(f"{source.name}/{name}", source.sibling(name))
-        saved = values.of(Item(name, (name,), file))
-        for key, value in saved.items() if isinstance(saved, dict) else [(name, saved)]:
-            if key in root:
-                unsplit[f"{name}/{key}"] = value
-            else:
-                root[key] = value
-    checkpoint = split(root, source.note)
-    return replace(checkpoint, state={**checkpoint.state, **unsplit}, **nested_counters(root))
+    metadata = read_metadata(source)
+    reader = _ItemReader(source)
+    values = [(item.path, reader.read(item)) for item in metadata.items]
+    side_files = {}
+    for name in _SIDE_FILES:
+        if name in source.listing():
+            extent = Extent(f"{source.name}/{name}", source.sibling(name))
+            side_files[name] = reader.read(Item(name, (name,), extent))
+    result = to_checkpoint(values, side_files)
+    return replace(
+        result,
+        notes=(*metadata.notes, *result.notes),
+        left_out=metadata.left_out,
+        checksums="crc32",
+    )
 
 
-class _Values:
-    """Reads items. Many small pickles together get no more allowance than a large one."""
+class _ItemReader:
+    """A reader of items, whose many small pickles together get the allowance of one large one."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._allowance = source, limits.PICKLE_VALUES_FREE
+        self._source = source
+        self._allowance = limits.PICKLE_VALUES_FREE
 
-    def of(self, item: Item) -> Any:
+    def read(self, item: Item) -> Any:
         verify = self._source.verify
         if isinstance(item.stored, Sharded):
-            return self._count(assembled(item.key, item.stored, verify=verify))
+            return self._charge(join_chunks(item.key, item.stored, verify=verify))
         self._allowance += limits.PICKLE_VALUES_PER_BYTE * item.stored.blob.size
-        return rebuild(object_in(item.stored, item.key, verify=verify), item.path, self._count)
+        return rebuild(read_object(item.stored, item.key, verify=verify), item.path, self._charge)
 
-    def _count(self, value: Any) -> Any:
+    def _charge(self, value: Any) -> Any:
+        """Count a value against the folder's limits, and return it."""
         if type(value) is Tensor:
             self._source.expect_expansion(value.nbytes, "its tensors")
             return value

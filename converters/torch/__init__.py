@@ -1,4 +1,15 @@
-"""What torch.save writes, read and written without torch."""
+"""The containers that torch.save writes, read and written without torch.
+
+This package goes between bytes and the tree that `torch.load` would return. What that tree means
+is in `_frameworks.torch`.
+
+- `_reader`: picks the container, which is an `archive`, a `_script` archive or `_legacy`.
+- `pickle_machine`, `pickle_tree`, `_tensors`: from a pickle's opcodes to a graph of inert records,
+  to a tree of bounded size, with lazy tensors.
+- `_writer`, `_pickler`: the archive, and the pickle in it.
+
+The format `dcp` uses the three modules whose names have no underscore.
+"""
 
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.format import Format, deferred

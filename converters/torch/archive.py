@@ -4,7 +4,7 @@ import io
 from typing import Any
 from zipfile import ZipInfo
 
-from ckptfmt._frameworks.torch import vocabulary as words
+from ckptfmt._frameworks.torch import vocabulary
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._storage import zip_reader
@@ -15,15 +15,22 @@ from ckptfmt.converters.torch.pickle_tree import Resolver
 
 
 class Archive:
-    """`listed` has the members by their names below the archive's root folder."""
+    """An archive whose members are opened on demand.
+
+    Attributes:
+        listed: the members, by their names below the archive's root folder.
+        has_crc: whether they have checksums.
+    """
 
     def __init__(self, source: Source, listed: dict[str, ZipInfo]) -> None:
-        self._source, self.listed = source, listed
+        self._source = source
+        self.listed = listed
         # With its CRCs turned off, torch writes zero for every member.
         self.has_crc = any(info.CRC for info in listed.values())
         self._opened: dict[str, zip_reader.Member] = {}
 
     def member(self, name: str) -> zip_reader.Member:
+        """Return a member's bytes, which are checked against its CRC as they are read."""
         if name not in self.listed:
             raise InvalidFileError(f"the archive lacks the member {name!r}")
         if name not in self._opened:
@@ -32,14 +39,22 @@ class Archive:
         return self._opened[name]
 
     def unpickle(self, name: str) -> tuple[Any, dict[Blob, str]]:
-        """A pickle's value, and the key of each tensor's storage in the folder of its name."""
-        has_order = words.BYTE_ORDER in self.listed
-        is_big = has_order and bytes(self.member(words.BYTE_ORDER).read()) == b"big"
+        """Read the pickle `<name>.pkl`, whose storages are in the folder `<name>`.
+
+        Returns:
+            Its value, and the blob of each of its tensors → the key of that tensor's storage.
+        """
+        big_endian = self._is_big_endian()
         pickled = self.member(f"{name}.pkl")
         pickle_machine.check_length(pickled.size)
         raw, _ = pickle_machine.run(io.BytesIO(pickled.read()))
         builder = TensorBuilder(
-            self._source, lambda key: self.member(f"{name}/{key}"), big_endian=is_big
+            self._source, lambda key: self.member(f"{name}/{key}"), big_endian=big_endian
         )
         value = Resolver(pickled.size, builder.persistent, builder.build).resolve(raw)
         return value, builder.storage_keys
+
+    def _is_big_endian(self) -> bool:
+        if vocabulary.BYTE_ORDER not in self.listed:
+            return False
+        return bytes(self.member(vocabulary.BYTE_ORDER).read()) == b"big"

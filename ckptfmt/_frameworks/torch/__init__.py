@@ -1,1 +1,29 @@
-"""What PyTorch's state dicts, layers and optimizers mean."""
+"""What PyTorch's state dicts, optimizers and layers mean. Nothing here imports torch.
+
+The converters (`torch`, `dcp`, `huggingface`) read and write containers. They hand over the
+*saved object*: the tree that `torch.load` would return, with lazy tensors, and inert records in
+place of objects. This package turns that tree into a `Checkpoint` and a *layout*, which says where
+each part was, and turns the two back into the tree.
+
+From a saved object to a checkpoint, in the order in which they run:
+
+- `layout`: the entry point, `to_checkpoint`. It also defines the layout.
+- `pickled_objects`, `modules`: replace pickled modules and optimizers by their state dicts.
+- `quantized`: replaces quantized tensors by plain ones.
+- `conventions`, `survey`: find the models, optimizers and counters in the tree.
+- `optimizers`: an optimizer's state dict, to and from an `Optimizer`.
+- `owners`: which weight each of an optimizer's positions stands for.
+- `flat_slots`: optimizers that keep one vector for all parameters.
+
+Back again:
+
+- `assembly`: the entry point, `assemble`. It undoes those steps, with the same modules.
+- `harmless_records`: which records are safe to write into a pickle.
+
+Besides:
+
+- `flat_keys`: the flattened state dicts of `torch.distributed.checkpoint`.
+- `algorithms`, `layers`: the tables of torch's optimizers, and of its layers.
+- `vocabulary`: the names that torch's pickles use.
+- `containers`, `placeholders`: helpers for paths in a tree, and for trees without their tensors.
+"""

@@ -17,7 +17,7 @@ class Convention:
         models: all the state dicts of weights; None if they are to be searched for.
         averages: the state dicts of averaged weights.
         step, epoch: the counters.
-        position: how many batches of the epoch have been used.
+        position: the number of batches of the epoch that have been used.
         flat_if: a path, and its value if the optimizer trains one vector of all parameters.
     """
 
@@ -56,14 +56,18 @@ _FAIRSEQ = Convention(
     flat_if=(("optimizer_history", -1, "optimizer_name"), "FP16Optimizer"),
 )
 _STEP_KEYS = ("global_step", "step", "num_updates", "iteration", "iter", "iter_num")
-_ANY = Convention(
+_GENERIC = Convention(
     name=FORMAT_NAME,
     step=(*((key,) for key in _STEP_KEYS), *_FAIRSEQ.step, ("optim", "_step"), ("meta", "iter")),
     epoch=(("epoch",), ("current_epoch",), _FAIRSEQ.epoch[0], ("meta", "epoch")),
 )
-CONVENTIONS = (_LIGHTNING, _FAIRSEQ, _ANY)
+CONVENTIONS = (_LIGHTNING, _FAIRSEQ, _GENERIC)
 
 
 def convention_of(root: Any) -> Convention:
-    keys = root.keys() if isinstance(root, dict) else set()
-    return next((own for own in CONVENTIONS if any(mark <= keys for mark in own.marks)), _ANY)
+    """Return the convention that a saved object's top-level keys point to."""
+    if isinstance(root, dict):
+        for convention in CONVENTIONS:
+            if any(mark <= root.keys() for mark in convention.marks):
+                return convention
+    return _GENERIC

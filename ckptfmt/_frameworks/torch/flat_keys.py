@@ -1,137 +1,199 @@
-"""From flat keys back to the dict that was saved, with its optimizers in torch's usual form."""
+"""The flattened state dicts of torch.distributed.checkpoint, in which each value has a path."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._frameworks.torch import layout
+from ckptfmt._frameworks.torch.containers import value_at
 from ckptfmt._frameworks.torch.conventions import convention_of
-from ckptfmt._frameworks.torch.layout import split
-from ckptfmt._frameworks.torch.survey import survey, value_at
+from ckptfmt._frameworks.torch.survey import survey
 from ckptfmt._model import limits
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import same
 from ckptfmt._model.counters import as_counter
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.errors import InvalidFileError, UnsupportedError, quote_names
 from ckptfmt._model.flat import tree_name
 from ckptfmt._model.tree import Path
+from ckptfmt._storage.format import ReadResult
 
-Note = Callable[[str], None]
-
+_FLATTENED_OPTIMIZER_KEY = re.compile(r"(state|param_groups)\..+\.")
 _MEGATRON_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
 _MEGATRON_SLOT = re.compile(r"((?:chained_\d+\.)?optimizer)\.state\.([^.]+)\.(.+)")
+# Entries whose counters count for the whole run, unlike a scheduler's or a loader's.
+_PROGRESS_KEYS = ("app", "train_state", "trainer_state", "training_state", "trainer", "state")
+
+Items = Iterable[tuple[Path, Any]]
+
+
+def checkpoint_of(items: Items) -> Checkpoint:
+    """Return the checkpoint in a state dict that torch's planner has flattened."""
+    return _root_to_checkpoint(_Unflattener().unflatten(items), {}).checkpoint
+
+
+def to_checkpoint(items: Items, side_files: Mapping[str, Any]) -> ReadResult:
+    """Return the checkpoint in a folder of any trainer's, with notes on what was assumed.
+
+    Args:
+        items: the flattened values, each with its path.
+        side_files: a file's name → the object in it, for what was saved without sharding.
+    """
+    unflattener = _Unflattener()
+    root, extra_state = _with_megatron_optimizers(unflattener.unflatten(items))
+    notes = []
+    if unflattener.has_regrouped:
+        notes.append(
+            "its optimizer was flattened, so parameters with equal settings were taken for a group"
+        )
+    if extra_state:
+        names = quote_names(extra_state)
+        notes.append(f"optimizer entries that name no weight were kept as state: {names}")
+
+    for file_name, saved in side_files.items():
+        entries = saved if isinstance(saved, dict) else {file_name: saved}
+        for key, value in entries.items():
+            if key in root:
+                extra_state[f"{file_name}/{key}"] = value
+            else:
+                root[key] = value
+
+    result = _root_to_checkpoint(root, extra_state)
+    return replace(result, notes=(*notes, *result.notes))
+
+
+def _root_to_checkpoint(root: dict[Any, Any], extra_state: dict[str, Any]) -> ReadResult:
+    """Read a dict as any saved object, but look for its counters inside stateful objects too."""
+    result = layout.to_checkpoint(root)
+    counters = _counters_in(root)
+    holder_keys = root if len(root) == 1 else _PROGRESS_KEYS
+    for key in holder_keys:
+        counters = _counters_in(root.get(key)) | counters
+    state = {**result.checkpoint.state, **extra_state}
+    return replace(result, checkpoint=replace(result.checkpoint, state=state, **counters))
+
+
+def _counters_in(saved: Any) -> dict[str, Any]:
+    paths = survey(saved, convention_of(saved)).counters
+    return {counter: as_counter(value_at(saved, path)) for counter, path in paths.items()}
 
 
 class _Branch(dict[Any, Any]):
     """A container that the paths imply, as against a dict that was saved whole."""
 
 
-def nested(values: Iterable[tuple[Path, Any]], note: Note) -> dict[Any, Any]:
-    root = _Branch()
-    for path, value in values:
-        if len(path) > limits.NESTING:
-            raise UnsupportedError(f"its keys are nested more than {limits.NESTING} deep")
-        holder = root
-        for key in path[:-1]:
-            holder = holder.setdefault(key, _Branch()) if type(holder) is _Branch else holder
-        if type(holder) is not _Branch or path[-1] in holder:
-            raise InvalidFileError(f"it has two entries for {tree_name(path)!r}")
-        holder[path[-1]] = value
-    return dict(_finished(root, note)) if root else {}
+class _Unflattener:
+    """The way from paths back to the dict that was saved, with optimizers in their usual form.
+
+    Attributes:
+        has_regrouped: whether the groups of a flattened optimizer had to be guessed.
+    """
+
+    def __init__(self) -> None:
+        self.has_regrouped = False
+
+    def unflatten(self, items: Items) -> dict[Any, Any]:
+        root = _Branch()
+        for path, value in items:
+            if len(path) > limits.NESTING:
+                raise UnsupportedError(f"its keys are nested more than {limits.NESTING} deep")
+            holder = root
+            for key in path[:-1]:
+                if type(holder) is _Branch:
+                    holder = holder.setdefault(key, _Branch())
+            if type(holder) is not _Branch or path[-1] in holder:
+                raise InvalidFileError(f"it has two entries for {tree_name(path)!r}")
+            holder[path[-1]] = value
+        return dict(self._to_containers(root)) if root else {}
+
+    def _to_containers(self, value: Any) -> Any:
+        """Return a tree with a list or a dict in place of each branch."""
+        if type(value) is not _Branch:
+            return value
+        items = {key: self._to_containers(child) for key, child in value.items()}
+        # Only lists give int keys. An empty dict in one leaves a gap.
+        if all(type(key) is int and 0 <= key < 8 * len(items) for key in items):
+            return [items.get(index) for index in range(max(items) + 1)]
+        optimizer = _unflattened_optimizer(items)
+        if optimizer is not None:
+            self.has_regrouped = True
+            return optimizer
+        return _with_integer_ids(items)
 
 
-def _finished(value: Any, note: Note) -> Any:
-    if type(value) is not _Branch:
-        return value
-    items = {key: _finished(child, note) for key, child in value.items()}
-    # Only lists give int keys. An empty dict in one leaves a gap.
-    if all(type(key) is int and 0 <= key < 8 * len(items) for key in items):
-        return [items.get(index) for index in range(max(items) + 1)]
-    return _with_ids(_unflattened(items, note))
+def _with_integer_ids(saved: dict[Any, Any]) -> dict[Any, Any]:
+    """Return an optimizer's state dict as it was before flattening, or another dict as it is.
 
-
-def _with_ids(saved: dict[Any, Any]) -> dict[Any, Any]:
-    """Flattening turns an optimizer's int keys into text, and drops its state if that is empty."""
+    Flattening turns the int keys of its state into text, and drops the state if it is empty.
+    """
     groups, state = saved.get("param_groups"), saved.get("state", {})
     if type(groups) is not list or type(state) is not dict:
         return saved
-    listed = [group.get("params") if type(group) is dict else None for group in groups]
-    ids = {
-        str(id): id
-        for own in listed
-        for id in (own if type(own) is list else ())
-        if type(id) is int and id.bit_length() <= 64
-    }
+    ids = {}
+    for group in groups:
+        if type(group) is dict and type(group.get("params")) is list:
+            for id in group["params"]:
+                if type(id) is int and id.bit_length() <= 64:
+                    ids[str(id)] = id
     return {**saved, "state": {ids.get(key, key): slots for key, slots in state.items()}}
 
 
-def _unflattened(saved: dict[Any, Any], note: Note) -> dict[Any, Any]:
-    """A flattened optimizer has "state.<name>.<slot>" and "param_groups.<name>.<setting>"."""
-    if not all(type(key) is str and re.match(r"(state|param_groups)\..+\.", key) for key in saved):
-        return saved
+def _unflattened_optimizer(saved: dict[Any, Any]) -> dict[str, Any] | None:
+    """Return the state dict of a flattened optimizer, or None for any other dict.
+
+    Its keys are "state.<parameter>.<slot>" and "param_groups.<parameter>.<setting>".
+    """
+    if not all(type(key) is str and _FLATTENED_OPTIMIZER_KEY.match(key) for key in saved):
+        return None
     settings: dict[str, dict[str, Any]] = {}
     for key, value in saved.items():
         if key.startswith("param_groups."):
-            name, _, setting = key.removeprefix("param_groups.").rpartition(".")
-            settings.setdefault(name, {})[setting] = value
+            parameter, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            settings.setdefault(parameter, {})[setting] = value
+
     state: dict[str, dict[str, Any]] = {}
     for key, value in saved.items():
         if key.startswith("state."):
             # A slot's name may have dots too, but no parameter lies inside another.
-            name = rest = key.removeprefix("state.")
-            while name and name not in settings:
-                name = name.rpartition(".")[0]
-            if not name:
-                return saved
-            state.setdefault(name, {})[rest[len(name) + 1 :]] = value
-    groups: list[tuple[dict[str, Any], list[str]]] = []
-    for name, own in settings.items():
-        own.pop("param_names", None)
-        if not groups or not same(groups[-1][0], own):
-            groups.append((own, []))
-        groups[-1][1].append(name)
-    note("its optimizer was flattened, so parameters with equal settings were taken for a group")
-    return {"state": state, "param_groups": [{**own, "params": names} for own, names in groups]}
+            parameter = key.removeprefix("state.")
+            while parameter and parameter not in settings:
+                parameter = parameter.rpartition(".")[0]
+            if not parameter:
+                return None
+            state.setdefault(parameter, {})[key[len(f"state.{parameter}.") :]] = value
+    return {"state": state, "param_groups": _regrouped(settings)}
 
 
-def megatron_optimizers(root: dict[Any, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
-    """Megatron keeps no paths, and calls a slot "optimizer.state.<slot>.<weight>".
+def _regrouped(settings: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a group for each run of parameters whose settings are the same."""
+    runs: list[tuple[dict[str, Any], list[str]]] = []
+    for parameter, values in settings.items():
+        values = {key: value for key, value in values.items() if key != "param_names"}
+        if not runs or not same(runs[-1][0], values):
+            runs.append((values, []))
+        runs[-1][1].append(parameter)
+    return [{**values, "params": parameters} for values, parameters in runs]
 
-    Returns the root with those as state dicts, and without the optimizers' other entries,
-    which come second: their flat buffers would pass for weights.
+
+def _with_megatron_optimizers(root: dict[Any, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Gather Megatron's slots, called "optimizer.state.<slot>.<weight>", into state dicts.
+
+    Returns:
+        The root with those state dicts, and the optimizers' other entries. These are taken out
+        of the root, since their flat buffers would pass for weights.
     """
-    rest, others = {}, {}
+    gathered, other_entries = {}, {}
     states: dict[str, dict[str, dict[str, Any]]] = {}
     for key, value in root.items():
         if type(key) is not str or not _MEGATRON_OPTIMIZER.match(key):
-            rest[key] = value
-        elif (found := _MEGATRON_SLOT.fullmatch(key)) and found[3] in root and found[1] not in root:
-            states.setdefault(found[1], {}).setdefault(found[3], {})[found[2]] = value
-        else:
-            others[key] = value
-    for name, state in states.items():
-        rest[name] = {"state": state, "param_groups": [{"params": list(state)}]}
-    return rest, others
-
-
-# Entries that count for the whole run, unlike a scheduler's or a loader's.
-_PROGRESS = ("app", "train_state", "trainer_state", "training_state", "trainer", "state")
-
-
-def checkpoint_of(items: Iterable[tuple[Path, Any]]) -> Checkpoint:
-    """From the values of a flattened state dict, each with its path."""
-    root = nested(items, lambda note: None)
-    return replace(split(root, lambda note: None), **nested_counters(root))
-
-
-def nested_counters(root: dict[Any, Any]) -> dict[str, Any]:
-    """The step and the epoch, from the top or else from inside a stateful object."""
-    found: dict[str, Any] = {}
-    for key in root if len(root) == 1 else _PROGRESS:
-        found = _counters(root.get(key)) | found
-    return found | _counters(root)
-
-
-def _counters(saved: Any) -> dict[str, Any]:
-    paths = survey(saved, convention_of(saved)).counters
-    return {name: as_counter(value_at(saved, path)) for name, path in paths.items()}
+            gathered[key] = value
+            continue
+        if match := _MEGATRON_SLOT.fullmatch(key):
+            optimizer, slot, weight = match.groups()
+            if weight in root and optimizer not in root:
+                states.setdefault(optimizer, {}).setdefault(weight, {})[slot] = value
+                continue
+        other_entries[key] = value
+    for optimizer, state in states.items():
+        gathered[optimizer] = {"state": state, "param_groups": [{"params": list(state)}]}
+    return gathered, other_entries

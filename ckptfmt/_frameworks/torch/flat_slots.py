@@ -1,9 +1,8 @@
 """Optimizers that train one flat copy of all the parameters, as fairseq's does in fp16."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -12,74 +11,94 @@ from ckptfmt._model.blob import Generated
 from ckptfmt._model.compare import same
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.optimizer import Group, Optimizer, position_name
+from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 
-_SHARED = "flat"
-_WHOLE = position_name(0)
+# The entry of `Optimizer.shared` that has the vectors which could not be split.
+_UNSPLIT = "flat"
+# The name of the one parameter that such an optimizer has.
+_FLAT_PARAMETER = position_name(0)
 _FAIRSEQ_BUFFER = re.compile(r"(^|\.)(version|_float_tensor)$")
 
 
 def is_flat(saved: dict[Any, Any]) -> bool:
-    ids = [id for group in saved.get("param_groups", ()) for id in group["params"]]
-    if len(ids) != 1 or len(saved["param_groups"]) != 1 or _SHARED in saved:
+    """Tell whether a state dict has one parameter, whose slots are vectors of one length."""
+    groups = saved.get("param_groups", ())
+    if len(groups) != 1 or len(groups[0]["params"]) != 1 or _UNSPLIT in saved:
         return False
-    slots = saved["state"].get(ids[0])
-    vectors = [v for v in slots.values() if _is_vector(v)] if isinstance(slots, dict) else []
-    shapes = {vector.shape for vector in vectors}
-    return len(shapes) == 1 and all(v.ndim == 1 and v.dtype.bits >= 8 for v in vectors)
+    slots = saved["state"].get(groups[0]["params"][0])
+    if not isinstance(slots, dict):
+        return False
+    arrays = [value for value in slots.values() if _is_array(value)]
+    if len({array.shape for array in arrays}) != 1:
+        return False
+    return all(array.ndim == 1 and array.dtype.bits >= 8 for array in arrays)
 
 
-def split(optimizer: Optimizer, models: Models, note: Callable[[str], None]) -> Optimizer:
-    """Each parameter gets its part, if their sizes add up. Otherwise the vectors are shared."""
-    slots = optimizer.slots.get(_WHOLE, {})
+def split(optimizer: Optimizer, models: Models) -> tuple[Optimizer, str]:
+    """Give each weight its part of the flat slots, or share them whole if the sizes don't add up.
+
+    Returns:
+        The optimizer, and a note that says which of the two was done.
+    """
+    flat_slots = optimizer.slots.get(_FLAT_PARAMETER, {})
     shapes = {
         name: shape
         for model in candidates(models, ())
         for name, shape in model
         if name and not _FAIRSEQ_BUFFER.search(name)
     }
-    ends = list(accumulate(map(prod, shapes.values()), initial=0))
-    if {value.size for value in slots.values() if _is_vector(value)} != {ends[-1]}:
-        note("the optimizer's flat slots don't span all the weights, so they are kept whole")
-        return replace(optimizer, slots={}, shared={**optimizer.shared, _SHARED: dict(slots)})
-    note("the optimizer's flat slots were split among the weights, in module order")
-    return replace(
-        optimizer,
-        groups=[Group(list(shapes), optimizer.groups[0].hyperparameters)],
-        slots={
-            name: {slot: _part(value, start, shape) for slot, value in slots.items()}
-            for (name, shape), start in zip(shapes.items(), ends, strict=False)
-        },
-        binding="inferred",
-    )
+    total_size = sum(map(prod, shapes.values()))
+    if {value.size for value in flat_slots.values() if _is_array(value)} != {total_size}:
+        shared = {**optimizer.shared, _UNSPLIT: dict(flat_slots)}
+        note = "the optimizer's flat slots don't span all the weights, so they are kept whole"
+        return replace(optimizer, slots={}, shared=shared), note
+
+    slots = {}
+    start = 0
+    for name, shape in shapes.items():
+        slots[name] = {slot: _part(value, start, shape) for slot, value in flat_slots.items()}
+        start += prod(shape)
+    groups = [Group(list(shapes), optimizer.groups[0].hyperparameters)]
+    note = "the optimizer's flat slots were split among the weights, in module order"
+    return replace(optimizer, groups=groups, slots=slots, binding="inferred"), note
 
 
 def join(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer of one flat parameter that `split` took apart."""
     shared = dict(optimizer.shared)
-    slots = shared.pop(_SHARED, None)
-    if slots is None:
-        parts = [optimizer.slots.get(name, {}) for name in optimizer.parameters]
-        names = dict.fromkeys(slot for own in parts for slot in own)
-        slots = {slot: _joined(slot, [own.get(slot) for own in parts]) for slot in names}
+    flat_slots = shared.pop(_UNSPLIT, None)
+    if flat_slots is None:
+        all_slots = [optimizer.slots.get(name, {}) for name in optimizer.parameters]
+        flat_slots = {}
+        for slot in dict.fromkeys(slot for slots in all_slots for slot in slots):
+            flat_slots[slot] = _joined(slot, [slots.get(slot) for slots in all_slots])
     if len(optimizer.groups) != 1:
         raise RefusedError("a flat optimizer has one group of parameters, and this has not")
-    groups = [Group([_WHOLE], optimizer.groups[0].hyperparameters)]
-    return replace(optimizer, groups=groups, slots={_WHOLE: slots} if slots else {}, shared=shared)
+    return replace(
+        optimizer,
+        groups=[Group([_FLAT_PARAMETER], optimizer.groups[0].hyperparameters)],
+        slots={_FLAT_PARAMETER: flat_slots} if flat_slots else {},
+        shared=shared,
+    )
 
 
-def _is_vector(value: Any) -> bool:
+def _is_array(value: Any) -> bool:
+    """Tell whether a slot is a tensor with axes, unlike a counter."""
     return type(value) is Tensor and value.ndim > 0
 
 
-def _part(value: Any, start: int, shape: tuple[int, ...]) -> Any:
-    if not _is_vector(value):
+def _part(value: Any, start: int, shape: Shape) -> Any:
+    """Return one weight's part of a flat slot. Of a counter, each weight gets the whole."""
+    if not _is_array(value):
         return value
     window = value._blob.window(value.dtype.nbytes((start,)), value.dtype.nbytes(shape))
     return Tensor._lazy(value.dtype, shape, window)
 
 
 def _joined(slot: str, parts: list[Any]) -> Any:
-    if not any(map(_is_vector, parts)) and all(same(part, parts[0]) for part in parts):
+    """Return the flat slot that has all the parameters' parts, or their common counter."""
+    if not any(map(_is_array, parts)) and all(same(part, parts[0]) for part in parts):
         return parts[0]
     if not all(type(part) is Tensor and part.dtype == parts[0].dtype for part in parts):
         raise RefusedError(

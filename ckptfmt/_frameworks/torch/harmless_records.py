@@ -7,18 +7,18 @@ which `weights_only=True` accepts as well.
 import re
 from typing import Any
 
-from ckptfmt._frameworks.torch import vocabulary as words
+from ckptfmt._frameworks.torch import vocabulary
 from ckptfmt._model.plain import TYPES
 from ckptfmt._model.records import Global, Record
 
 _CALLABLES = {
     Global("torch", "Size"),
     Global("torch", "device"),
-    words.REBUILD_QUANTIZED,
+    vocabulary.REBUILD_QUANTIZED,
     Global("torch._utils", "_rebuild_sparse_tensor"),
     Global("torch.serialization", "_get_layout"),
-    words.META,
-    words.REBUILD_V3,
+    vocabulary.META,
+    vocabulary.REBUILD_V3,
 }
 _CONSTANT = re.compile(
     r"(torch|numpy)\.(bool_?|b?float\d+(_e\w+)?|complex\d+|q?u?int\d+(x\d)?)"
@@ -27,12 +27,19 @@ _CONSTANT = re.compile(
 
 
 def is_harmless(value: Any) -> bool:
-    """Judges a name, or the call that a record makes. A record's parts are judged in turn."""
+    """Tell whether a name, or the call that a record makes, is safe to load.
+
+    A record's parts are not looked at: the caller asks about each in turn.
+    """
     if type(value) is Global:
         return value in TYPES or _CONSTANT.fullmatch(str(value)) is not None
     assert type(value) is Record
     if value.state is not None or value.items or value.entries or value.kwargs or value.new:
         return False
-    if value.cls == words.FROM_TYPE:  # With four arguments, it would call the first.
-        return len(value.args) == 3 and words.tensor_in(value) is not None
-    return value.cls in _CALLABLES or bool(words.storage_contents(value) or words.tensor_in(value))
+    if value.cls == vocabulary.FROM_TYPE:  # With four arguments, it would call the first.
+        return len(value.args) == 3 and vocabulary.tensor_in(value) is not None
+    return (
+        value.cls in _CALLABLES
+        or vocabulary.storage_contents(value) is not None
+        or vocabulary.tensor_in(value) is not None
+    )

@@ -1,4 +1,4 @@
-"""Finding the weight that each of an optimizer's positions stands for."""
+"""The weight that each of an optimizer's positions stands for: by identity, name or shape."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,100 +15,128 @@ from ckptfmt._model.tensor import Tensor
 Models = Mapping[str, Mapping[str, Tensor]]
 # For each position, its weight if that is known.
 Names = Sequence[str | None]
+# One position's slots, by their names.
+_Slots = Mapping[str, Any]
 
 _BUFFER = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|weight_u|_u|_v)$")
 _PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
+# What DistributedDataParallel and torch.compile put into a name.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _FACTORS = {"row_var", "col_var", "mu_product"}
 _FULL_SHAPED = {slot for roles in algorithms.ROLES.values() for slot in roles} - _FACTORS
 
 
 def by_identity(parameters: Sequence[Tensor], models: Models) -> Names:
-    """Where the file has the very tensors that the optimizer trains."""
-    first_names = _first_names(models)
+    """Find each position's weight, given the very tensors that the optimizer trains."""
+    first_names = _first_names(_all_weights(models))
     return [first_names.get(tensor._identity) for tensor in parameters]
 
 
-def by_shape(
-    groups: Sequence[Sequence[Mapping[str, Any]]], models: Models, strays: Sequence[Shape]
-) -> Names:
-    """`groups` has the slots of each position."""
-    shapes = [[_owner_shape(slots) for slots in group] for group in groups]
-    owners = possible_owners(shapes, candidates(models, strays))
-    return [own.pop() if len(own) == 1 else None for own in owners]
-
-
-def by_name(names: list[str], slots: list[dict[str, Any]], models: Models) -> Names:
-    """The weights that recorded names stand for, whatever prefix either side has."""
-    nameless = [None] * len(names)
+def by_name(names: list[str], slots: Sequence[_Slots], models: Models) -> Names:
+    """Find the weights that recorded names stand for, whatever prefix either side has."""
+    unknown = [None] * len(names)
     if len(set(names)) < len(names):
-        return nameless
-    weights = {name: tensor for own in models.values() for name, tensor in own.items()}
-    first_names = _first_names(models)
-    canonical = {name: first_names[tensor._identity] for name, tensor in weights.items()}
+        return unknown
+    weights = _all_weights(models)
+    first_names = _first_names(weights)
+
     # The optimizer was given the names of a whole model, or else those of one of its modules.
+    model_prefixes = {"", *models}
     ending = _unwrapped(names[0])
-    modules = {n.removesuffix(ending) for n in map(_unwrapped, weights) if n.endswith(f".{ending}")}
-    whole_models = {"", *models}
-    attempts: list[tuple[set[str], Callable[[str], str]]]
-    attempts = [(whole_models, str), (whole_models, _unwrapped), (modules, _unwrapped)]
-    for prefixes, spell in attempts:
-        known = {spell(name): first for name, first in canonical.items()}
-        readings = {tuple(known.get(spell(prefix + n)) for n in names) for prefix in prefixes}
-        whole = [
-            reading
-            for reading in readings
-            if len(set(reading) - {None}) == len(names)
-            and all(_all_fit(own, weights[n]) for own, n in zip(slots, reading, strict=True) if n)
-        ]
-        if whole:
-            return whole[0] if len(whole) == 1 else nameless
+    module_prefixes = {
+        name.removesuffix(ending)
+        for name in map(_unwrapped, weights)
+        if name.endswith(f".{ending}")
+    }
+    attempts: list[tuple[set[str], Callable[[str], str]]] = [
+        (model_prefixes, str),
+        (model_prefixes, _unwrapped),
+        (module_prefixes, _unwrapped),
+    ]
+    for prefixes, normalize in attempts:
+        lookup = {normalize(name): first_names[t._identity] for name, t in weights.items()}
+        readings = set()
+        for prefix in prefixes:
+            reading = tuple(lookup.get(normalize(prefix + name)) for name in names)
+            is_complete = None not in reading and len(set(reading)) == len(reading)
+            if is_complete and _slots_fit(slots, reading, weights):
+                readings.add(reading)
+        if len(readings) == 1:
+            return readings.pop()
+        if readings:
+            return unknown
+
     # The file may hold some of the weights, or none. The names are still what was recorded.
-    fitting = all(
-        _all_fit(own, weights[n]) for own, n in zip(slots, names, strict=True) if n in weights
-    )
-    return names if fitting and len(models) <= 1 else nameless
+    if len(models) <= 1 and _slots_fit(slots, names, weights):
+        return names
+    return unknown
 
 
-def _first_names(models: Models) -> dict[object, str]:
-    """A weight's identity → the first of its names."""
-    weights = [item for own in models.values() for item in own.items()]
-    return {tensor._identity: name for name, tensor in reversed(weights)}
+def by_shape(groups: Sequence[Sequence[_Slots]], models: Models, strays: Sequence[Shape]) -> Names:
+    """Find the weights that shapes and order leave no doubt about, given each position's slots."""
+    shapes = [[_owner_shape(slots) for slots in group] for group in groups]
+    possibilities = possible_owners(shapes, candidates(models, strays))
+    return [names.pop() if len(names) == 1 else None for names in possibilities]
+
+
+def candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]]:
+    """Return the tensors that an optimizer may train: a list of strays, and one for each model."""
+    lists: list[list[Candidate]] = [[(None, shape) for shape in strays]]
+    seen: set[object] = set()
+    for weights in models.values():
+        lists.append([])
+        for name, tensor in _trainable(weights).items():
+            if tensor.dtype.inexact and tensor._identity not in seen:
+                seen.add(tensor._identity)
+                lists[-1].append((name, tensor.shape))
+    return [tensors for tensors in lists if tensors]
+
+
+def _trainable(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a model's parameters if they are marked, and otherwise all but its known buffers."""
+    marked = {name: tensor for name, tensor in weights.items() if PARAMETER in tensor._tags}
+    # keep_vars=True marks every parameter. A few that were added by hand say nothing.
+    if marked and not any(_PARAMETER.search(name) for name in weights if name not in marked):
+        return marked
+    return {name: tensor for name, tensor in weights.items() if not _BUFFER.search(name)}
+
+
+def _all_weights(models: Models) -> dict[str, Tensor]:
+    return {name: tensor for weights in models.values() for name, tensor in weights.items()}
+
+
+def _first_names(weights: Mapping[str, Tensor]) -> dict[object, str]:
+    """Return a weight's identity → the first of the names that are tied to it."""
+    first_names: dict[object, str] = {}
+    for name, tensor in weights.items():
+        first_names.setdefault(tensor._identity, name)
+    return first_names
 
 
 def _unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _all_fit(slots: Mapping[str, Any], weight: Tensor) -> bool:
-    return all(fits(s.shape, weight.shape) for s in slots.values() if type(s) is Tensor)
+def _slots_fit(slots: Sequence[_Slots], names: Names, weights: Mapping[str, Tensor]) -> bool:
+    """Tell whether each position's slots fit its weight, wherever the file has that weight."""
+    for position_slots, name in zip(slots, names, strict=True):
+        if name is None or name not in weights:
+            continue
+        for value in position_slots.values():
+            if type(value) is Tensor and not fits(value.shape, weights[name].shape):
+                return False
+    return True
 
 
-def candidates(models: Models, strays: Sequence[Shape]) -> list[list[Candidate]]:
-    seen: set[object] = set()
-    found: list[list[Candidate]] = [[(None, shape) for shape in strays]]
-    for weights in models.values():
-        # keep_vars=True marks every parameter. A few that were added by hand say nothing.
-        unmarked = [name for name, tensor in weights.items() if PARAMETER not in tensor._tags]
-        marked = len(unmarked) < len(weights) and not any(map(_PARAMETER.search, unmarked))
-        own: list[Candidate] = []
-        for name, tensor in weights.items():
-            trainable = PARAMETER in tensor._tags if marked else not _BUFFER.search(name)
-            if trainable and tensor.dtype.inexact and tensor._identity not in seen:
-                seen.add(tensor._identity)
-                own.append((name, tensor.shape))
-        found.append(own)
-    return [own for own in found if own]
-
-
-def _owner_shape(slots: Mapping[str, Any]) -> Shape | None:
-    """The shape of the weight that these slots belong to, if they tell."""
-    shapes = {name: value.shape for name, value in slots.items() if type(value) is Tensor}
-    if full := [shapes[name] for name in shapes if name in _FULL_SHAPED]:
-        return full[0]
-    if "row_var" in shapes and "col_var" in shapes:
+def _owner_shape(slots: _Slots) -> Shape | None:
+    """Return the shape of the weight that these slots belong to, if they tell."""
+    shapes = {slot: value.shape for slot, value in slots.items() if type(value) is Tensor}
+    for slot, shape in shapes.items():
+        if slot in _FULL_SHAPED:
+            return shape
+    if "row_var" in shapes and "col_var" in shapes:  # torch's Adafactor
         return shapes["row_var"][:-1] + shapes["col_var"][-1:]
-    if "exp_avg_sq_row" in shapes and "exp_avg_sq_col" in shapes:
+    if "exp_avg_sq_row" in shapes and "exp_avg_sq_col" in shapes:  # fairseq's and transformers'
         return shapes["exp_avg_sq_row"] + shapes["exp_avg_sq_col"][-1:]
     distinct = set(shapes.values()) - {()}
     return distinct.pop() if len(distinct) == 1 else None

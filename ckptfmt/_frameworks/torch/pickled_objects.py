@@ -3,236 +3,286 @@
 An object that holds one, such as a trainer, becomes the dict of its attributes. Each object
 leaves a template in the layout. Elsewhere a reference stands for it, so that a scheduler comes
 back with the very optimizer that it drives.
+
+A template is a dict with the object's "path", its "record" with placeholders for its tensors, and
+its "kind": a "holder", a "module" with its state dict's "keys", or an "optimizer" with its
+"parameters".
 """
 
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptfmt._frameworks.torch.containers import children, emptied, item_at, refilled
-from ckptfmt._frameworks.torch.modules import Flattener, data_of, pickled_parts
-from ckptfmt._frameworks.torch.placeholders import MisfitError, filling, hole
+from ckptfmt._frameworks.torch.modules import Flattener, data_of, pickled_members
+from ckptfmt._frameworks.torch.placeholders import MisfitError, placeholder, resolved
 from ckptfmt._frameworks.torch.survey import may_hold_weights
 from ckptfmt._frameworks.torch.vocabulary import is_quantized
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.flat import Namer
-from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, fill_record, is_leaf, rebuild, walk
 
+# The class of a record that stands for the object at the path in its argument. Files hold it.
 _REFERENCE = Global("ckptfmt", "reference")
-_OWN = ("state", "param_groups")
+
+Template = dict[str, Any]
 
 
-@dataclass
-class Opened:
-    """A saved value with dicts in place of its objects.
+@dataclass(frozen=True)
+class PlainTree:
+    """A saved object with dicts in place of its modules, its optimizers and what holds them.
 
     Attributes:
-        root: the value.
+        root: the tree.
         kinds: a tensor's identity → "parameter" or "buffer".
-        owners: an optimizer's path → its parameters, in its order.
+        parameters: an optimizer's path → the tensors that it trains, in its order.
         unsaved: name → a tensor that an object holds, and its state dict doesn't.
-        templates: for each object, its "path", its "kind" and a "record" with holes.
+        templates: one for each object that was replaced.
+        notes: what to tell the user about that.
     """
 
     root: Any
     kinds: dict[object, str] = field(default_factory=dict)
-    owners: dict[Path, list[Tensor]] = field(default_factory=dict)
+    parameters: dict[Path, list[Tensor]] = field(default_factory=dict)
     unsaved: dict[str, Any] = field(default_factory=dict)
-    templates: list[dict[str, Any]] = field(default_factory=list)
+    templates: list[Template] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
 
 
-def as_dicts(root: Any, note: Callable[[str], None]) -> Opened:
-    opener = _Opener(root)
-    if not opener.objects:
-        return Opened(root)
-    names = quote_names(dict.fromkeys(str(record.cls) for record in opener.objects.values()))
-    note(f"pickled objects were read as dicts, and go back as such unless trusted: {names}")
-    return opener.opened()
+def as_dicts(root: Any) -> PlainTree:
+    """Replace the pickled modules and optimizers in a saved object by their state dicts."""
+    return _ObjectReplacer().replace(root)
 
 
-def _parameters_of(value: Any) -> list[Any] | None:
-    """What an optimizer trains; None for any other value."""
-    attributes = value.state if type(value) is Record else None
-    if not isinstance(attributes, dict) or not isinstance(attributes.get("state"), dict):
-        return None
-    groups = attributes.get("param_groups")
-    if type(groups) is not list:
-        return None
-    lists: Any = [group.get("params") if isinstance(group, dict) else None for group in groups]
-    if not lists or any(type(own) is not list for own in lists):
-        return None
-    parameters = [parameter for own in lists for parameter in own]
-    is_distinct = len(set(map(id, parameters))) == len(parameters)
-    return parameters if is_distinct and all(map(data_of, parameters)) else None
+class _ObjectReplacer:
+    """One run of `as_dicts`."""
 
-
-def _settings(group: dict[Any, Any]) -> dict[Any, Any]:
-    """A live group has its parameters first, and one in a state dict has them last."""
-    return {key: value for key, value in group.items() if key != "params"}
-
-
-def _is_holder(value: Any) -> bool:
-    return type(value) is Record and type(value.state) is dict
-
-
-class _Opener:
-    def __init__(self, root: Any) -> None:
-        self._root, self._flattener = root, Flattener(pickled_parts)
+    def __init__(self) -> None:
+        self._flattener = Flattener(pickled_members)
         self._state_dicts: dict[Path, Any] = {}
-        self._owners: dict[Path, list[Tensor]] = {}
-        self._templates: list[dict[str, Any]] = []
-        holders = self._search()
-        self._spine = {path[:end] for path in self._state_dicts for end in range(len(path))}
-        opened = self._spine | self._state_dicts.keys()
-        self.objects = {path: record for path, record in holders.items() if path in opened}
+        self._parameters: dict[Path, list[Tensor]] = {}
+        self._templates: list[Template] = []
 
-    def _search(self) -> dict[Path, Record]:
-        """Breadth first, so that an object goes by its shortest path."""
+    def replace(self, root: Any) -> PlainTree:
+        records = self._search(root)
+        if not self._state_dicts:
+            return PlainTree(root)
+        ancestors = {path[:end] for path in self._state_dicts for end in range(len(path))}
+        references = {
+            record: Record(_REFERENCE, (path,))
+            for record, path in records.items()
+            if path in ancestors or path in self._state_dicts
+        }
+
+        def refer(value: Any) -> Any:
+            return references.get(value, value) if type(value) is Record else value
+
+        root = self._with_state_dicts(root, (), ancestors)
+        root, templates = rebuild((root, self._templates), (), refer)
+        templates, unsaved = self._without_tensors(templates, root)
+        classes = quote_names(dict.fromkeys(str(record.cls) for record in references))
+        note = f"pickled objects were read as dicts, and go back as such unless trusted: {classes}"
+        return PlainTree(root, self._flattener.kinds, self._parameters, unsaved, templates, (note,))
+
+    def _search(self, root: Any) -> dict[Record, Path]:
+        """Make the state dict of each module and optimizer, and return the path of each record.
+
+        The search is breadth first, so that an object goes by its shortest path.
+        """
         paths: dict[Record, Path] = {}
-        pending: deque[tuple[Path, Any]] = deque([((), self._root)])
+        pending: deque[tuple[Path, Any]] = deque([((), root)])
         while pending:
             path, value = pending.popleft()
             if type(value) is Record:
                 if value in paths:
                     continue
                 paths[value] = path
-                if self._take(value, path) or not _is_holder(value):
+                if pickled_members(value) is not None:
+                    self._add_module(value, path)
+                    continue
+                if (parameters := _parameters_of(value)) is not None:
+                    self._add_optimizer(value, path, parameters)
+                    continue
+                if type(value.state) is not dict:
                     continue
                 value = value.state
-            pending += [
-                ((*path, key), child)
-                for key, child in children(value)
-                if not is_leaf(child)
-                if type(key) is int or (is_name(key) and may_hold_weights(key, child))
-            ]
-        return {path: record for record, path in paths.items()}
+            for key, child in children(value):
+                if not is_leaf(child) and may_hold_weights(key, child):
+                    pending.append(((*path, key), child))
+        return paths
 
-    def _take(self, record: Record, path: Path) -> bool:
-        if pickled_parts(record):
-            label = "".join(f"{key}." for key in path)
-            # One without weights, such as a loss, is left as it is.
-            if state_dict := self._flattener.state_dict(record, label):
-                self._state_dicts[path] = state_dict
-                self._add_template(path, "module", replace(record), keys=list(state_dict))
-            return True
-        parameters = _parameters_of(record)
-        if parameters is None:
-            return False
-        ids = {id(parameter): position for position, parameter in enumerate(parameters)}
-        state, groups = (record.state[key] for key in _OWN)
+    def _add_module(self, module: Record, path: Path) -> None:
+        state_dict = self._flattener.state_dict(module, "".join(f"{key}." for key in path))
+        if state_dict:  # One without weights, such as a loss, is left as it is.
+            self._state_dicts[path] = state_dict
+            self._add_template(path, "module", replace(module), keys=list(state_dict))
+
+    def _add_optimizer(self, optimizer: Record, path: Path, parameters: list[Any]) -> None:
+        positions = {id(parameter): position for position, parameter in enumerate(parameters)}
+        state = optimizer.state["state"]
+        groups = [
+            {**_settings(group), "params": [positions[id(tensor)] for tensor in group["params"]]}
+            for group in optimizer.state["param_groups"]
+        ]
         self._state_dicts[path] = {
-            "state": {ids.get(id(key), key): slots for key, slots in state.items()},
-            "param_groups": [
-                _settings(g) | {"params": [ids[id(p)] for p in g["params"]]} for g in groups
-            ],
+            "state": {positions.get(id(key), key): slots for key, slots in state.items()},
+            "param_groups": groups,
         }
-        self._owners[path] = list(filter(None, map(data_of, parameters)))
-        rest = {**record.state, "state": emptied(state), "param_groups": None}
-        self._add_template(path, "optimizer", replace(record, state=rest), parameters=parameters)
-        return True
+        self._parameters[path] = list(filter(None, map(data_of, parameters)))
+        attributes = {**optimizer.state, "state": emptied(state), "param_groups": None}
+        record = replace(optimizer, state=attributes)
+        self._add_template(path, "optimizer", record, parameters=parameters)
 
-    def _add_template(self, path: Path, kind: str, record: Record, **more: Any) -> None:
-        self._templates.append({"path": path, "kind": kind, "record": record, **more})
+    def _add_template(self, path: Path, kind: str, record: Record, **entries: Any) -> None:
+        self._templates.append({"path": path, "kind": kind, "record": record, **entries})
 
-    def _plain(self, value: Any, path: Path) -> Any:
+    def _with_state_dicts(self, value: Any, path: Path, ancestors: set[Path]) -> Any:
+        """Return a tree with the state dicts in their places, and dicts on the way to them."""
         if path in self._state_dicts:
             return self._state_dicts[path]
-        if path not in self._spine:
+        if path not in ancestors:
             return value
         if type(value) is Record:
             self._add_template(path, "holder", replace(value, state=None))
             value = value.state
-        return refilled(
-            emptied(value), [(k, self._plain(v, (*path, k))) for k, v in children(value)]
-        )
+        items = [
+            (key, self._with_state_dicts(child, (*path, key), ancestors))
+            for key, child in children(value)
+        ]
+        return refilled(emptied(value), items)
 
-    def opened(self) -> Opened:
-        references = {record: Record(_REFERENCE, (path,)) for path, record in self.objects.items()}
-
-        def refer(value: Any) -> Any:
-            return references.get(value, value) if type(value) is Record else value
-
-        root, templates = rebuild((self._plain(self._root, ()), self._templates), (), refer)
-        places: dict[object, Any] = {}
-        # A tensor's place is in a state dict if it can be, since that is where edits reach it.
-        tensors = _tensors_in(root)
-        for path in sorted(tensors, key=lambda p: (p[:-1] not in self._state_dicts, len(p))):
-            tensor = tensors[path]
-            places.setdefault(tensor._identity if type(tensor) is Tensor else tensor, path)
-        names = {
-            tensor._identity: name
-            for name, value in self._flattener.unsaved.items()
-            if (tensor := data_of(value))
-        }
+    def _without_tensors(
+        self, templates: list[Template], root: Any
+    ) -> tuple[list[Template], dict[str, Tensor]]:
+        """Return the templates with placeholders, and those of their tensors that `root` lacks."""
+        places = self._places_in(root)
+        member_names = {}
+        for name, member in self._flattener.unsaved.items():
+            if tensor := data_of(member):
+                member_names[tensor._identity] = name
         unsaved: dict[str, Tensor] = {}
         namer = Namer()
 
-        def hollow(value: Any) -> Any:
+        def to_placeholder(value: Any) -> Any:
+            if type(value) is Record and value in places:
+                return placeholder(places[value], value)
             if type(value) is not Tensor:
-                is_placed = type(value) is Record and value in places
-                return hole(places[value], value) if is_placed else value
+                return value
             if value._identity not in places:
-                name = namer.claim(names.get(value._identity, f"#{len(unsaved)}"))
-                unsaved[name], places[value._identity] = value._tagged(()), name
-            return hole(places[value._identity], value)
+                name = namer.claim(member_names.get(value._identity, f"#{len(unsaved)}"))
+                unsaved[name] = value._tagged(())
+                places[value._identity] = name
+            return placeholder(places[value._identity], value)
 
-        templates = rebuild(templates, (), hollow)
-        return Opened(root, self._flattener.kinds, self._owners, unsaved, templates)
+        return rebuild(templates, (), to_placeholder), unsaved
+
+    def _places_in(self, root: Any) -> dict[object, Any]:
+        """Return a tensor's identity, or a quantized tensor's record → the best of its paths."""
+
+        def preference(path: Path) -> tuple[bool, int]:
+            # A state dict comes first, since that is where edits reach a tensor.
+            return path[:-1] not in self._state_dicts, len(path)
+
+        tensors = _tensors_in(root)
+        places: dict[object, Any] = {}
+        for path in sorted(tensors, key=preference):
+            tensor = tensors[path]
+            places.setdefault(tensor._identity if type(tensor) is Tensor else tensor, path)
+        return places
+
+
+def _parameters_of(record: Record) -> list[Any] | None:
+    """Return what a pickled optimizer trains, or None for any other record."""
+    attributes = record.state
+    if not isinstance(attributes, dict) or not isinstance(attributes.get("state"), dict):
+        return None
+    groups = attributes.get("param_groups")
+    if type(groups) is not list or not groups:
+        return None
+    parameters = []
+    for group in groups:
+        if not isinstance(group, dict) or type(group.get("params")) is not list:
+            return None
+        parameters += group["params"]
+    are_distinct = len(set(map(id, parameters))) == len(parameters)
+    if are_distinct and all(map(data_of, parameters)):
+        return parameters
+    return None
+
+
+def _settings(group: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a group without "params", which a live group has first and a state dict's last."""
+    return {key: value for key, value in group.items() if key != "params"}
 
 
 def _tensors_in(root: Any) -> dict[Any, Any]:
-    return {
-        path: value
-        for path, value in walk(root, ())
-        if type(value) is Tensor or is_quantized(value)
-        if all(type(key) in (int, str) for key in path)
-    }
+    """Return path → each tensor, plain or quantized, whose path a placeholder can hold."""
+    tensors = {}
+    for path, value in walk(root, ()):
+        is_tensor = type(value) is Tensor or is_quantized(value)
+        if is_tensor and all(type(key) in (int, str) for key in path):
+            tensors[path] = value
+    return tensors
 
 
-def as_objects(root: Any, templates: list[dict[str, Any]], unsaved: dict[Any, Any]) -> Any:
-    """The objects again. Raises MisfitError if the dicts no longer fit them."""
+def as_objects(root: Any, templates: list[Template], unsaved: dict[Any, Any]) -> Any:
+    """Undo `as_dicts`: return the tree with its objects again.
+
+    Raises:
+        MisfitError: the dicts no longer fit the objects.
+    """
+    # Objects may refer to one another in a cycle, so all are made empty first, and filled last.
     objects = {template["path"]: Record(_REFERENCE) for template in templates}
+    made = set(objects.values())
     try:
         dicts = {path: item_at(root, path) for path in objects}
     except LookupError:
         raise MisfitError from None
-    by_dict = {id(dicts[path]): record for path, record in objects.items()}
-    finished, tensors = set(objects.values()), {**unsaved, **_tensors_in(root)}
+    object_for_dict = {id(dicts[path]): record for path, record in objects.items()}
+    tensors = {**unsaved, **_tensors_in(root)}
 
-    def change(value: Any) -> Any:
-        if type(value) is Record and value.cls == _REFERENCE and value not in finished:
+    def restore(value: Any) -> Any:
+        if _is_reference(value) and value not in made:
             return objects.get(value.args[0], value)
-        return by_dict.get(id(value)) or filling(value, tensors)
+        if id(value) in object_for_dict:
+            return object_for_dict[id(value)]
+        return resolved(value, tensors)
 
     def is_final(value: Any) -> bool:
-        return is_leaf(value) or (type(value) is Record and value in finished)
+        return is_leaf(value) or (type(value) is Record and value in made)
 
-    records = [_refilled_record(template, dicts[template["path"]]) for template in templates]
-    root, records = rebuild((root, records), (), change, is_final=is_final)
-    for record, contents in zip(objects.values(), records, strict=True):
-        fill_record(record, contents, lambda part, _: part)
+    contents = [_record_of(template, dicts[template["path"]]) for template in templates]
+    root, contents = rebuild((root, contents), (), restore, is_final=is_final)
+    for record, content in zip(objects.values(), contents, strict=True):
+        fill_record(record, content, lambda part, _: part)
     return root
 
 
-def without_references(root: Any, templates: list[dict[str, Any]]) -> Any:
-    """A further use of a module or an optimizer becomes a copy of its dict."""
+def without_references(root: Any, templates: list[Template]) -> Any:
+    """Return a tree in which each further use of a module or an optimizer is a copy of its dict."""
     paths = {template["path"] for template in templates if template["kind"] != "holder"}
 
-    def change(value: Any) -> Any:
-        if type(value) is Record and value.cls == _REFERENCE and value.args[0] in paths:
+    def dereference(value: Any) -> Any:
+        if _is_reference(value) and value.args[0] in paths:
             with suppress(LookupError):
                 return item_at(root, value.args[0])
         return value
 
-    return rebuild(root, (), change, is_final=lambda value: is_leaf(value) or type(value) is Record)
+    def is_final(value: Any) -> bool:
+        return is_leaf(value) or type(value) is Record
+
+    return rebuild(root, (), dereference, is_final=is_final)
 
 
-def _refilled_record(template: dict[str, Any], saved: Any) -> Record:
+def _is_reference(value: Any) -> bool:
+    return type(value) is Record and value.cls == _REFERENCE
+
+
+def _record_of(template: Template, saved: Any) -> Record:
+    """Return a template's record with what its dict now holds. Its placeholders remain."""
     record: Record = template["record"]
     if template["kind"] == "holder":
         return replace(record, state=dict(saved))
@@ -240,14 +290,19 @@ def _refilled_record(template: dict[str, Any], saved: Any) -> Record:
         if list(saved) != template["keys"]:
             raise MisfitError
         return record
-    parameters = dict(enumerate(template["parameters"]))
-    ids = [id for group in saved["param_groups"] for id in group["params"]]
-    if ids != list(parameters) or saved.keys() != {*_OWN}:
+    return _optimizer_record(record, template["parameters"], saved)
+
+
+def _optimizer_record(record: Record, parameters: list[Any], saved: Any) -> Record:
+    """Return a pickled optimizer with the settings and the slots of a state dict."""
+    by_position = dict(enumerate(parameters))
+    positions = [position for group in saved["param_groups"] for position in group["params"]]
+    if positions != list(by_position) or saved.keys() != {"state", "param_groups"}:
         raise MisfitError
     groups = [
-        {"params": [parameters[id] for id in g["params"]]} | _settings(g)
-        for g in saved["param_groups"]
+        {"params": [by_position[position] for position in group["params"]], **_settings(group)}
+        for group in saved["param_groups"]
     ]
-    slots = [(parameters.get(id, id), own) for id, own in saved["state"].items()]
-    state = refilled(record.state["state"], slots)
+    items = [(by_position.get(key, key), slots) for key, slots in saved["state"].items()]
+    state = refilled(record.state["state"], items)
     return replace(record, state={**record.state, "state": state, "param_groups": groups})

@@ -8,10 +8,14 @@ from ckptfmt._model.strides import Shape, c_strides
 from ckptfmt._model.tensor import Tensor
 
 FORMAT_NAME = "torch"
+
+# Members of an archive.
 PICKLE = "data.pkl"
 BYTE_ORDER = "byteorder"
 MANIFEST = "ckptfmt.json"
+STORAGE_FOLDER = "data/"
 
+# The tags of a tensor.
 PARAMETER = "parameter"
 REQUIRES_GRAD = "requires_grad"
 
@@ -60,7 +64,7 @@ STORAGE_ELEMENTS = {
     **dict.fromkeys(SUB_BYTE_STORAGES, DType.UINT8),
 }
 
-# One element of this type is two of ours, along the last axis.
+# One element of this type is two of DType.FLOAT4_E2M1FN, along the last axis.
 FLOAT4_PAIR = "float4_e2m1fn_x2"
 DTYPE_NAMES = {dtype: dtype.value for dtype in DType if dtype.bits >= 8}
 DTYPE_NAMES[DType.FLOAT4_E2M1FN] = FLOAT4_PAIR
@@ -68,17 +72,27 @@ DTYPES = {Global("torch", name): dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def storage_contents(value: Any) -> Tensor | None:
-    """A storage is a record whose one argument is a tensor of its elements."""
+    """Return a storage's elements, or None for any other value.
+
+    A storage is a record of its class, whose one argument is a tensor of its elements.
+    """
     if type(value) is not Record or len(value.args) != 1 or type(value.cls) is not Global:
         return None
     [contents] = value.args
-    fits = type(contents) is Tensor and contents.dtype == STORAGE_ELEMENTS.get(value.cls)
-    return contents if fits else None
+    if type(contents) is Tensor and contents.dtype == STORAGE_ELEMENTS.get(value.cls):
+        return contents
+    return None
+
+
+def check_view(offset: Any, strides: Any) -> None:
+    """Raise ValueError unless these can be the offset and the strides of a view of a storage."""
+    if not all(type(number) is int and number >= 0 for number in (offset, *strides)):
+        raise ValueError("it has a negative offset or stride")
 
 
 def contiguous_strides(shape: Shape) -> Shape:
-    """As torch has them, which counts an empty axis as one."""
-    return c_strides(tuple(length or 1 for length in shape))
+    """Return the strides of a contiguous tensor. torch counts an empty axis as of length one."""
+    return c_strides(tuple(max(length, 1) for length in shape))
 
 
 def is_quantized(value: Any) -> bool:
@@ -86,7 +100,7 @@ def is_quantized(value: Any) -> bool:
 
 
 def tensor_in(value: Any) -> Tensor | None:
-    """A tensor, whether bare or wrapped."""
+    """Return the tensor that a value is or wraps, or None."""
     if type(value) is Record and value.cls in (PARAMETER_WITH_STATE, FROM_TYPE) and value.args:
         value = value.args[0]
     return value if type(value) is Tensor else None
