@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ckptfmt._frameworks.torch import vocabulary
+from ckptfmt._frameworks.torch.memory_order import order_tags
 from ckptfmt._model.blob import Blob, mapped
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
@@ -136,8 +137,12 @@ class TensorBuilder:
             self._source.expect_expansion(tensor.nbytes, f"a view of storage {key!r}")
             if tensor.size:  # Empty tensors share no values, so they are no ties.
                 self._views[identity] = tensor
-        requires_grad = more[:1] == (True,)
-        return tensor._tagged([vocabulary.REQUIRES_GRAD] if requires_grad else [])
+        tags = []
+        if more[:1] == (True,):
+            tags.append(vocabulary.REQUIRES_GRAD)
+        if len(shape) > 1:
+            tags += order_tags(shape, strides)
+        return tensor._tagged(tags)
 
     def _view(
         self,

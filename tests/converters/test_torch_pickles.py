@@ -176,7 +176,7 @@ HIDING_PLACES = {
 @pytest.mark.parametrize("place", HIDING_PLACES)
 def test_a_call_is_not_passed_along_untrusted(tmp_path, place):
     source = torch_file(with_model(value=HIDING_PLACES[place](Call(print, "ran"))), tmp_path)
-    with pytest.raises(RefusedError, match="--trust-records"):
+    with pytest.raises(RefusedError, match="trust_records=True"):
         there_and_back(source)
     assert not (tmp_path / "back.pt").exists()
     assert b"builtins\nprint" not in there_and_back(source, allow_loss=True).read_bytes()

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import ckptfmt
-from ckptfmt import Checkpoint, InvalidFileError, UnsupportedError
+from ckptfmt import Checkpoint, Group, InvalidFileError, Optimizer, UnsupportedError
+from ckptfmt._frameworks.torch.memory_order import axis_order
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._storage import zip_writer
 from tests.converters.helpers import (
@@ -229,3 +230,33 @@ def test_zip64(tmp_path, monkeypatch, format, threshold):
     theirs = torch.load(convert(path, tmp_path / "out.pt"), mmap=True, weights_only=True)
     for name, tensor in checkpoint.weights.items():
         assert_is_torch_tensor(tensor, theirs["model"][name])
+
+
+@pytest.mark.parametrize("slots", [["exp_avg"], ["exp_avg", "grad"]])
+def test_the_pickle_and_the_manifest_share_the_slots(tmp_path, slots):
+    optimizer = Optimizer(
+        groups=[Group(["w"])],
+        slots={"w": {slot: np.full(64, 7, "uint8") for slot in slots}},
+        roles={"grad": "gradient"},
+    )
+    path = tmp_path / "run.pt"
+    ckptfmt.save(Checkpoint(weights={"w": np.ones(64)}, optimizers={"main": optimizer}), path)
+    with zipfile.ZipFile(path) as archive:
+        assert sum("/data/" in name for name in archive.namelist()) == 1 + len(slots)
+    assert list(torch.load(path)["optimizer"]["state"][0]) == ["exp_avg"]
+
+    # Opening reads no slot, and so can't see this damage.
+    path.write_bytes(path.read_bytes().replace(bytes([7]) * 64, bytes(64)))
+    with ckptfmt.load(path) as checkpoint, pytest.raises(ckptfmt.InvalidFileError, match="damaged"):
+        checkpoint.optimizers["main"].slots["w"]["exp_avg"].numpy()
+
+
+@both_containers
+def test_the_order_in_memory_is_recorded(tmp_path, options):
+    matrix = torch.arange(6.0).reshape(2, 3)
+    source = torch_file({"a.weight": matrix, "b.weight": matrix.clone().T}, tmp_path, **options)
+    for path in (source, there_and_back(source)):
+        with ckptfmt.load(path) as checkpoint:
+            assert axis_order(checkpoint.weights["a.weight"]) is None
+            assert axis_order(checkpoint.weights["b.weight"]) == (1, 0)
+            assert_is_torch_tensor(checkpoint.weights["b.weight"], matrix.T)

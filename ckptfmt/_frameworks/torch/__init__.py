@@ -24,6 +24,7 @@ Besides:
 
 - `flat_keys`: the flattened state dicts of `torch.distributed.checkpoint`.
 - `algorithms`, `layers`: the tables of torch's optimizers, and of its layers.
+- `memory_order`: the tag that says how a tensor's axes lay in memory.
 - `vocabulary`: the names that torch's pickles use.
 - `containers`, `placeholders`: helpers for paths in a tree, and for trees without their tensors.
 """

@@ -246,7 +246,7 @@ def to_state_dict(
     ids = _ids_of(optimizer, layout)
 
     shared = dict(optimizer.shared)
-    state = {}
+    state: dict[Any, Any] = {}
     if isinstance(shared.get("state"), dict):
         state |= shared.pop("state")
     for parameter, values in slots.items():

@@ -128,6 +128,13 @@ def test_unusual_state_goes_back_in_its_order_and_types(tmp_path, with_groups):
     assert_unbound(assert_returns_as_saved(saved, tmp_path).optimizers["main"])
 
 
+def test_named_state_without_any_group_is_no_optimizer(tmp_path):
+    saved = {"model": layers(2, 3).state_dict(), "other": {"state": {"a": 1}, "param_groups": []}}
+    checkpoint = assert_returns_as_saved(saved, tmp_path)
+    assert not checkpoint.optimizers
+    assert checkpoint.state["other"] == saved["other"]
+
+
 def test_a_frozen_parameter_holds_a_place_but_no_state(tmp_path):
     model = layers(3, 3, 3, 3)
     model[1].requires_grad_(False)
