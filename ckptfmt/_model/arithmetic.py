@@ -12,7 +12,10 @@ from ckptfmt._model.tensor import Tensor
 
 
 def derived(dtype: DType, shape: Shape, compute: Callable[..., Array], *inputs: Tensor) -> Tensor:
-    """The inputs are held whole while the result is read, and no longer."""
+    """Return a tensor that calls `compute` on the inputs' values each time that it is read.
+
+    The inputs are held whole meanwhile, and no longer.
+    """
 
     def generate() -> Iterator[memoryview]:
         return Tensor(compute(*(tensor.numpy() for tensor in inputs))).chunks()
@@ -21,12 +24,12 @@ def derived(dtype: DType, shape: Shape, compute: Callable[..., Array], *inputs: 
 
 
 def widened(array: Array) -> Array:
-    """Floats narrower than single precision, in single precision."""
+    """Return the array in single precision if it is narrower, and otherwise as it is."""
     return array if array.itemsize >= 4 else array.astype(np.float32)
 
 
 def cast(tensor: Tensor, dtype: DType, name: str = "a tensor") -> Tensor:
-    """Reading the result is refused where a value doesn't fit the new type."""
+    """Return a tensor in another dtype. Reading it is refused where a value doesn't fit."""
     if dtype == tensor.dtype:
         return tensor
 
@@ -43,6 +46,7 @@ def cast(tensor: Tensor, dtype: DType, name: str = "a tensor") -> Tensor:
 
 
 def rounded(values: Array, dtype: DType, name: str) -> Array:
+    """Round values to a dtype, or refuse the tensor of this name if one of them overflows."""
     with np.errstate(all="ignore"):
         result = (widened(values) if dtype.inexact else values).astype(dtype.numpy())
         lost = _out_of_range(values, result, dtype)
@@ -54,6 +58,7 @@ def rounded(values: Array, dtype: DType, name: str) -> Array:
 
 
 def _out_of_range(values: Array, result: Array, dtype: DType) -> Array:
+    """Return a mask of the values that the cast has done more to than round."""
     if not dtype.inexact:
         return np.asarray((result.astype(values.dtype) != values) | ((result < 0) != (values < 0)))
     before, after = widened(values), widened(result)
@@ -64,10 +69,12 @@ def _out_of_range(values: Array, result: Array, dtype: DType) -> Array:
 
 
 def is_uniform(tensor: Tensor) -> bool:
-    """Whether all its elements are the same, as a bias's or a norm's are before training."""
-    width, first = max(1, tensor.dtype.bits // 8), None
+    """Tell whether all its elements are the same, as a bias's or a norm's are before training."""
+    width = max(1, tensor.dtype.bits // 8)
+    first = None
     for chunk in tensor.chunks():
-        first = first or bytes(chunk[:width])
+        if first is None:
+            first = bytes(chunk[:width])
         if bytes(chunk) != first * (len(chunk) // width):
             return False
     return True

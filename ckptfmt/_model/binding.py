@@ -17,6 +17,9 @@ Candidate = tuple[str | None, Shape]
 # How far each group has got.
 Progress = tuple[int, ...]
 
+# The progress before a weight, the group that takes it if any does, and the progress after.
+Move = tuple[Progress, int | None, Progress]
+
 # Past these, so many partial assignments fit that a unique one is not worth looking for.
 _MOST_MODELS = 5
 _MOST_STEPS = 300_000
@@ -26,9 +29,9 @@ _STEPS_PER_WEIGHT = 20
 def possible_owners(
     groups: Sequence[Sequence[Shape | None]], models: Sequence[Sequence[Candidate]]
 ) -> list[set[str | None]]:
-    """For each position, the weights that it may belong to. A shape of None fits any weight.
+    """Return, for each position, the weights that it may belong to.
 
-    The sets are empty if nothing fits, or if too much does to tell.
+    A shape of None fits any weight. The sets are empty if nothing fits, or too much to tell.
     """
     owners: list[set[str | None]] = [set() for group in groups for _ in group]
     if len(models) > _MOST_MODELS:
@@ -44,7 +47,7 @@ def possible_owners(
 
 
 class _Search:
-    """Walks the weights in order, giving each to the next position of some group, or to none."""
+    """A walk over the weights, which gives each to the next position of some group, or to none."""
 
     def __init__(self, groups: Sequence[Sequence[Shape | None]], weights: list[Candidate]) -> None:
         self._groups, self._weights = groups, weights
@@ -57,19 +60,22 @@ class _Search:
                 self._needs[shape].setdefault(group, []).append(position)
 
     def links(self) -> set[tuple[int, str | None]] | None:
-        """Each position and weight that are paired in some complete assignment."""
-        left = Counter(shape for _, shape in self._weights)
+        """Return each position and weight that are paired in some complete assignment.
+
+        The result is None if there are too many assignments to look at.
+        """
+        shapes_left = Counter(shape for _, shape in self._weights)
         reached: set[Progress] = {(0,) * len(self._groups)}
-        layers: list[list[tuple[Progress, int | None, Progress]]] = []
+        layers: list[list[Move]] = []
         budget = _MOST_STEPS + _STEPS_PER_WEIGHT * len(self._weights)
         for index, (_, shape) in enumerate(self._weights):
-            left[shape] -= 1
+            shapes_left[shape] -= 1
             layer = []
             for before in reached:
                 for group, after in self._moves(before, shape):
                     budget -= 1 + len(after) // 8
-                    enough = self._total - sum(after) < len(self._weights) - index
-                    if enough and self._still_needed(after, shape) <= left[shape]:
+                    can_finish = self._total - sum(after) < len(self._weights) - index
+                    if can_finish and self._still_needed(after, shape) <= shapes_left[shape]:
                         layer.append((before, group, after))
                 if budget < 0:
                     return None
@@ -78,6 +84,7 @@ class _Search:
         return self._trace_back(layers, reached & {self._goal})
 
     def _moves(self, progress: Progress, shape: Shape) -> list[tuple[int | None, Progress]]:
+        """Return each group that can take a weight of this shape next, with the progress then."""
         moves: list[tuple[int | None, Progress]] = [(None, progress)]
         for group in self._needs[shape].keys() | self._needs[None].keys():
             at = progress[group]
@@ -86,16 +93,22 @@ class _Search:
         return moves
 
     def _still_needed(self, progress: Progress, shape: Shape) -> int:
-        needs = self._needs[shape].items()
-        return sum(len(at) - bisect_left(at, progress[group]) for group, at in needs)
+        """Count the positions still to come that need a weight of this shape."""
+        return sum(
+            len(positions) - bisect_left(positions, progress[group])
+            for group, positions in self._needs[shape].items()
+        )
 
     def _trace_back(
-        self, layers: list[list[tuple[Progress, int | None, Progress]]], alive: set[Progress]
+        self, layers: list[list[Move]], alive: set[Progress]
     ) -> set[tuple[int, str | None]]:
+        """Return the positions and weights that are paired on some way to the `alive` ends."""
         starts = [sum(self._goal[:group]) for group in range(len(self._goal))]
         links = set()
         for layer, (name, _) in zip(reversed(layers), reversed(self._weights), strict=True):
-            moves = [move for move in layer if move[2] in alive]
-            links |= {(starts[g] + before[g], name) for before, g, _ in moves if g is not None}
-            alive = {before for before, _, _ in moves}
+            moves = [(before, group) for before, group, after in layer if after in alive]
+            for before, group in moves:
+                if group is not None:
+                    links.add((starts[group] + before[group], name))
+            alive = {before for before, _ in moves}
         return links

@@ -17,12 +17,12 @@ Bytes = bytes | bytearray | memoryview
 
 
 def allocate(size: int) -> memoryview:
-    """A writable buffer that, unlike a bytearray, is not cleared first."""
+    """Return a writable buffer that, unlike a bytearray, is not cleared first."""
     return np.empty(size, np.uint8).data
 
 
 def bytes_of(array: Array) -> memoryview:
-    """An array's elements in C order, without a copy if they already lie that way."""
+    """Return an array's elements in C order, without a copy if they already lie that way."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -32,6 +32,7 @@ def copy(source: memoryview, target: memoryview) -> None:
 
 
 def next_chunk(offset: int) -> int:
+    """Return where the chunk after this offset's begins."""
     return offset - offset % CHUNK + CHUNK
 
 
@@ -52,7 +53,7 @@ class Blob(ABC):
         return False
 
     def boundary_after(self, offset: int) -> int:
-        """Where a read from here should stop, so that another thread's repeats none of its work."""
+        """Return where a read from here should stop, so that the next repeats none of its work."""
         return min(next_chunk(offset), self.size) if self.is_random_access else self.size
 
     @abstractmethod
@@ -60,7 +61,7 @@ class Blob(ABC):
         """Fill the buffer with the bytes from `offset` on, checked if there is a checksum."""
 
     def read(self, offset: int = 0, size: int | None = None) -> memoryview:
-        """Bytes that the caller must not change."""
+        """Return some or all of the bytes, which the caller must not change."""
         buffer = allocate(self.size - offset if size is None else size)
         self.read_into(buffer, offset)
         return buffer
@@ -78,7 +79,7 @@ class Blob(ABC):
         return bytes(self.read())
 
     def chunks(self) -> Iterator[memoryview]:
-        """All the bytes, CHUNK at a time.
+        """Yield all the bytes, CHUNK at a time.
 
         A checksum that covers the whole blob may fail as late as the last chunk.
         """
@@ -86,6 +87,7 @@ class Blob(ABC):
             yield self.read(offset, min(CHUNK, self.size - offset))
 
     def window(self, offset: int, size: int) -> "Blob":
+        """Return a part of the bytes, unread."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise InvalidFileError(
                 f"bytes {offset} to {offset + size} are needed, but there are only {self.size}; "
@@ -93,8 +95,14 @@ class Blob(ABC):
             )
         return self if size == self.size else _Window(self, offset, size)
 
+    def __reduce__(self) -> tuple[type["Blob"], tuple[bytes]]:
+        # A deep copy or a pickle holds the bytes themselves, and so outlives an open file.
+        return InMemory, (self.tobytes(),)
+
 
 class _Window(Blob):
+    """A part of another blob."""
+
     __slots__ = ("_offset", "_whole")
 
     def __init__(self, whole: Blob, offset: int, size: int) -> None:
@@ -190,6 +198,7 @@ class Generated(Blob):
                 raise
 
     def _advance(self, buffer: memoryview, offset: int) -> None:
+        """Run the generator until the buffer is full, from its start if it is past `offset`."""
         if self._run is None or offset < self._start:
             self._rewind()
             self._run = iter(self._generate())
@@ -211,10 +220,10 @@ class Generated(Blob):
 
 
 def computed(size: int, compute: Callable[[], Array]) -> Blob:
-    """The bytes of an array that is made when it is read, and not kept."""
+    """Return the bytes of an array that is made when it is read, and not kept."""
     return Generated(size, lambda: [bytes_of(compute())])
 
 
 def mapped(blob: Blob, size: int, convert: Callable[[memoryview], Array]) -> Blob:
-    """Another blob with a function applied to each chunk."""
+    """Return a blob with a function applied to each chunk."""
     return Generated(size, lambda: (bytes_of(convert(chunk)) for chunk in blob.chunks()))

@@ -1,13 +1,13 @@
 """The checkpoint: the one model that every format converts to and from."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from types import MappingProxyType
+from dataclasses import InitVar, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.errors import UsageError, quote_names
-from ckptfmt._model.optimizer import Group, Optimizer, assign, checked_counter, checked_name
+from ckptfmt._model.frozen import ReadOnlyDict, assign, assign_copied
+from ckptfmt._model.optimizer import Group, Optimizer, checked_counter, checked_name
 from ckptfmt._model.roles import ELEMENTWISE, role_of
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.tree import rebuild
@@ -33,7 +33,8 @@ class Checkpoint:
 
     It is immutable: `dataclasses.replace` makes a changed one. Arrays are not copied, so
     save it before they change. One that was loaded keeps its file open until it is closed,
-    leaves a `with` block or is collected.
+    leaves a `with` block or is collected. Those made from it share the file, and closing any
+    of them closes it. `copy.deepcopy` and `pickle` read all the values, and need it no longer.
 
     Attributes:
         weights: name → tensor. One array under several names is a tied weight.
@@ -52,6 +53,8 @@ class Checkpoint:
     epoch: int | None = None
     state: Mapping[Any, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    # As an InitVar it is no field, and yet `dataclasses.replace` passes it on.
+    _close: InitVar[Callable[[], None] | None] = None
 
     if TYPE_CHECKING:
 
@@ -67,7 +70,7 @@ class Checkpoint:
             origin: Origin | None = ...,
         ) -> None: ...
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _close: Callable[[], None] | None) -> None:
         for part in ("weights", "kinds", "optimizers", "state"):
             if not isinstance(getattr(self, part), Mapping):
                 raise UsageError(f"{part} must be a mapping, not {type(getattr(self, part))}")
@@ -79,25 +82,28 @@ class Checkpoint:
             raise UsageError(f"a weight's kind must be one of {KINDS}")
         with gc_paused(len(self.weights)):
             weights = _tensors(self.weights)
+        kinds = {name: kind for name, kind in self.kinds.items() if name in weights}
         assign(
             self,
-            weights=MappingProxyType(weights),
-            kinds=MappingProxyType({n: k for n, k in self.kinds.items() if n in weights}),
-            optimizers=MappingProxyType(dict(self.optimizers)),
+            weights=ReadOnlyDict(weights),
+            kinds=ReadOnlyDict(kinds),
+            optimizers=ReadOnlyDict(self.optimizers),
             step=checked_counter(self.step, "step"),
             epoch=checked_counter(self.epoch, "epoch"),
-            state=rebuild(dict(self.state), ("state",)),
+            state=ReadOnlyDict(rebuild(dict(self.state), ("state",))),
+            _close=_close,
         )
 
     @property
     def aliases(self) -> dict[str, str]:
         """Each further name of a tied weight → its first name."""
-        first: dict[object, str] = {}
-        return {
-            name: first[tensor._identity]
-            for name, tensor in self.weights.items()
-            if first.setdefault(tensor._identity, name) != name
-        }
+        first_names: dict[object, str] = {}
+        aliases = {}
+        for name, tensor in self.weights.items():
+            first_name = first_names.setdefault(tensor._identity, name)
+            if first_name != name:
+                aliases[name] = first_name
+        return aliases
 
     def bind(self, parameters: Iterable[str], optimizer: str = "main") -> "Checkpoint":
         """Name an optimizer's parameters, given in the optimizer's order, group after group."""
@@ -105,35 +111,55 @@ class Checkpoint:
             raise UsageError(
                 f"no optimizer {optimizer!r}; there are: {quote_names(self.optimizers)}"
             )
-        old, aliases = self.optimizers[optimizer], self.aliases
+        unbound, aliases = self.optimizers[optimizer], self.aliases
         names = [aliases.get(name, name) for name in parameters]
-        if not len(names) == len(set(names)) == len(old.parameters):
+        if not len(names) == len(set(names)) == len(unbound.parameters):
             raise UsageError(
-                f"optimizer {optimizer!r} has {len(old.parameters)} parameters, but "
+                f"optimizer {optimizer!r} has {len(unbound.parameters)} parameters, but "
                 f"{len(names)} names were given, {len(set(names))} of them distinct"
             )
-        renamed = dict(zip(old.parameters, names, strict=True))
-        for position, name in renamed.items() if self.weights else ():
-            if name not in self.weights:
-                raise UsageError(f"there is no weight named {name!r}")
-            for slot, value in old.slots.get(position, {}).items():
-                if isinstance(value, Tensor) and misfits(
-                    value, self.weights[name], role_of(old, slot)
-                ):
-                    raise UsageError(
-                        f"slot {slot!r} of parameter {position} is {describe(value)}, which "
-                        f"cannot belong to {name!r}, {describe(self.weights[name])}"
-                    )
-        bound = replace(rename_parameters(old, renamed), binding="recorded")
+        renamed = dict(zip(unbound.parameters, names, strict=True))
+        # An optimizer that was saved alone has no weights to check the names by.
+        if self.weights:
+            for parameter, name in renamed.items():
+                self._check_owner(unbound, parameter, name)
+        bound = replace(rename_parameters(unbound, renamed), binding="recorded")
         return replace(self, optimizers={**self.optimizers, optimizer: bound})
+
+    def _check_owner(self, optimizer: Optimizer, parameter: str, name: str) -> None:
+        """Refuse to give a parameter's slots to the weight of this name, unless they fit it."""
+        if name not in self.weights:
+            raise UsageError(f"there is no weight named {name!r}")
+        weight = self.weights[name]
+        for slot, value in optimizer.slots.get(parameter, {}).items():
+            if isinstance(value, Tensor) and misfits(value, weight, role_of(optimizer, slot)):
+                raise UsageError(
+                    f"slot {slot!r} of parameter {parameter} is {describe(value)}, which "
+                    f"cannot belong to {name!r}, {describe(weight)}"
+                )
 
     def close(self) -> None:
         """Close the files behind a loaded checkpoint. Its tensors can then not be read."""
-        vars(self).get("_close", lambda: None)()
+        close = vars(self)["_close"]
+        if close is not None:
+            close()
 
-    def _closing(self, close: Callable[[], None]) -> Self:
-        assign(self, _close=close)
-        return self
+    def _closing(self, close: Callable[[], None] | None) -> Self:
+        """Return the same checkpoint, which calls this when it is closed."""
+        twin = self.__copy__()
+        assign(twin, _close=close)
+        return twin
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        assign(twin, **vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_close": None}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        assign_copied(self, fields)
 
     def __enter__(self) -> Self:
         return self
@@ -149,19 +175,20 @@ class Checkpoint:
 
 
 def layout_of(checkpoint: Checkpoint, format: str) -> dict[Any, Any]:
-    """What a format's reader recorded, if the checkpoint came from that format."""
+    """Return what a format's reader recorded; nothing unless the checkpoint came from there."""
     origin = checkpoint.origin
-    ours = origin is not None and origin.format == format and type(origin.layout) is dict
-    return origin.layout if origin and ours else {}
+    if origin is None or origin.format != format or type(origin.layout) is not dict:
+        return {}
+    return origin.layout
 
 
 def fits(slot: tuple[int, ...], weight: tuple[int, ...]) -> bool:
-    """Whether a slot can belong to a weight. Only one of the weight's rank can be judged."""
+    """Tell whether a slot can belong to a weight. Only one of the weight's rank can be judged."""
     return len(slot) != len(weight) or all(s in (1, w) for s, w in zip(slot, weight, strict=True))
 
 
 def misfits(slot: Tensor, weight: Tensor, role: str | None) -> bool:
-    """Whether a slot surely doesn't belong to a weight."""
+    """Tell whether a slot surely doesn't belong to a weight."""
     if role in ELEMENTWISE:
         return slot.shape != weight.shape
     # An unknown slot may be factored, blockwise or of low rank, but is then the smaller.
@@ -169,6 +196,7 @@ def misfits(slot: Tensor, weight: Tensor, role: str | None) -> bool:
 
 
 def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optimizer:
+    """Return the optimizer with some parameters renamed, in its groups and its slots."""
     return replace(
         optimizer,
         groups=[
@@ -180,6 +208,7 @@ def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optim
 
 
 def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Wrap arrays as tensors. One array under several names becomes one tensor."""
     tensors = {}
     wrapped: dict[int, Tensor] = {}
     # Arrays are kept so that no id is reused, should the mapping make them on demand.

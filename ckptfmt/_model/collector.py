@@ -10,10 +10,10 @@ _MANY = 2_000
 
 @contextmanager
 def gc_paused(count: int) -> Iterator[None]:
-    """Around a short burst that makes objects for this many tensors, and no garbage.
+    """Pause the collector around a burst that makes objects for so many tensors, and no garbage.
 
-    The collector would walk the whole heap several times meanwhile, which takes as long as the
-    work itself.
+    It would walk the whole heap several times meanwhile. With torch imported, saving and loading
+    10,000 or 100,000 small tensors then takes a third longer.
     """
     if count < _MANY or not gc.isenabled():
         yield

@@ -10,21 +10,22 @@ from ckptfmt._model.tensor import Tensor, filled
 
 
 def as_counter(value: Any) -> int | None:
-    """The count that a value stands for, or None if it is not certainly one."""
+    """Return the count that a value stands for, or None if it is not certainly one."""
     if isinstance(value, Tensor):
         value = value.numpy() if value.size == 1 and value.dtype.in_numpy else None
     if isinstance(value, np.ndarray):
         value = value.reshape(-1)[0] if value.size == 1 else None
     if isinstance(value, float | np.floating):
         # A float counter stops growing where adding one no longer changes it.
-        value = int(value) if float(value).is_integer() and value + type(value)(1) > value else None
+        can_grow = value + type(value)(1) > value
+        value = int(value) if float(value).is_integer() and can_grow else None
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         return None
     return int(value) if 0 <= value < limits.COUNTER else None
 
 
 def counter_like(model: Any, count: int) -> Any:
-    """A count, held the way `model` holds its own."""
+    """Return a count, held the way `model` holds its own."""
     if isinstance(model, Tensor):
         return filled(model.dtype, model.shape, count)
     if isinstance(model, np.ndarray):
@@ -33,6 +34,6 @@ def counter_like(model: Any, count: int) -> Any:
 
 
 def shared_counter(counters: Iterable[int | None]) -> int | None:
-    """The value that all the counters have, or None if they differ."""
+    """Return the value that all the counters have, or None if they differ."""
     distinct = set(counters)
     return distinct.pop() if len(distinct) == 1 else None

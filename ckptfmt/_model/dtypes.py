@@ -62,11 +62,11 @@ class DType(StrEnum):
         return self.kind in ("float", "complex")
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """The size of a tensor of this type, with elements narrower than a byte packed."""
+        """Return the size of a tensor of this type, with elements narrower than a byte packed."""
         return (prod(shape) * self.bits + 7) // 8
 
     def numpy(self) -> np.dtype[Any]:
-        """The little-endian NumPy type, which gives narrow elements a byte each."""
+        """Return the little-endian NumPy type, which gives narrow elements a byte each."""
         return _to_numpy(self)
 
 
@@ -85,15 +85,15 @@ _SHORT_KINDS = {
 
 
 def dtype_named(name: Any) -> DType:
-    """A dtype as people and libraries spell it: "float16", "fp16", "F16" or "torch.float16"."""
+    """Return a dtype by any usual spelling: "float16", "fp16", "F16" or "torch.float16"."""
     text = str(getattr(name, "__name__", name)).strip().lower().rpartition(".")[2]
     if short := re.fullmatch(r"(fp?|bf|i|u|c)(\d.*)", text):
         text = _SHORT_KINDS[short[1]] + short[2]
     # safetensors leaves the suffix off where one type is meant.
-    found = BY_NAME.get(_NICKNAMES.get(text, text)) or BY_NAME.get(f"{text}fn")
-    if found is None:
-        raise UsageError(f"there is no dtype {name!r}; there are {', '.join(BY_NAME)}")
-    return found
+    for spelling in (_NICKNAMES.get(text, text), f"{text}fn"):
+        if spelling in BY_NAME:
+            return BY_NAME[spelling]
+    raise UsageError(f"there is no dtype {name!r}; there are {', '.join(BY_NAME)}")
 
 
 @cache
@@ -102,12 +102,13 @@ def _to_numpy(dtype: DType) -> np.dtype[Any]:
         return np.dtype(dtype.value).newbyteorder("<")
     import ml_dtypes
 
-    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.value))
-    return found
+    extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.value))
+    return extension
 
 
 @cache
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    """Return the dtype that a NumPy type stands for in either byte order, if there is one."""
     return BY_NAME.get(dtype.name)
 
 
@@ -123,5 +124,6 @@ def pack_bits(elements: Array, bits: int) -> Array:
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:
+    """Give each packed element a byte, the padding at the end included."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     return np.ravel((packed[:, None] >> shifts) & (2**bits - 1))

@@ -11,6 +11,8 @@ from ckptfmt._model.tree import Path, path_text, walk
 
 
 class Entry(Struct, gc=False):
+    """A tensor under its flat name. The last three fields tell where optimizer state belongs."""
+
     name: str
     tensor: Tensor
     part: Literal["weight", "slot", "optimizer", "state"]
@@ -20,7 +22,7 @@ class Entry(Struct, gc=False):
 
 
 class Namer:
-    """Hands out distinct names. A name that is taken gets "~2", or "~3" and so on."""
+    """A source of distinct names. A name that is taken gets "~2", or "~3" and so on."""
 
     def __init__(self, reserved: Container[str] = ()) -> None:
         self._reserved = reserved
@@ -30,6 +32,7 @@ class Namer:
         return name not in self._next_suffix and name not in self._reserved
 
     def claim(self, wanted: str) -> str:
+        """Take the wanted name, or else the first of its kind that is free."""
         name = wanted
         while name in self._next_suffix or name in self._reserved:
             suffix = self._next_suffix.get(wanted, 2)
@@ -40,38 +43,40 @@ class Namer:
 
 
 def slot_name(optimizer: str, parameter: str, slot: str) -> str:
+    """Return a slot's flat name."""
     return f"optimizers/{optimizer}/{parameter}/{slot}"
 
 
 def tree_name(path: Path) -> str:
+    """Return the flat name of a tensor in a tree, which must be valid UTF-8."""
     return path_text(path).encode(errors="replace").decode()
 
 
 def entries(checkpoint: Checkpoint) -> list[Entry]:
-    """Every weight under each of its names, then every slot, then all other tensors once."""
-    found = [Entry(name, tensor, "weight") for name, tensor in checkpoint.weights.items()]
+    """List every weight under each of its names, then every slot, then all other tensors once."""
+    listed = [Entry(name, tensor, "weight") for name, tensor in checkpoint.weights.items()]
     namer = Namer(checkpoint.weights)
     for name, optimizer in checkpoint.optimizers.items():
         for parameter, slots in optimizer.slots.items():
             for slot, value in slots.items():
                 if isinstance(value, Tensor):
                     flat = namer.claim(slot_name(name, parameter, slot))
-                    found.append(Entry(flat, value, "slot", name, parameter, slot))
-    seen = {entry.tensor._identity for entry in found}
+                    listed.append(Entry(flat, value, "slot", name, parameter, slot))
+    seen = {entry.tensor._identity for entry in listed}
     for root, tree in trees(checkpoint):
         for path, value in walk(tree, root, atoms=False):
             if isinstance(value, Tensor) and value._identity not in seen:
                 seen.add(value._identity)
                 flat = namer.claim(tree_name(path))
                 if root[0] == "optimizers":
-                    found.append(Entry(flat, value, "optimizer", root[1]))
+                    listed.append(Entry(flat, value, "optimizer", root[1]))
                 else:
-                    found.append(Entry(flat, value, "state"))
-    return found
+                    listed.append(Entry(flat, value, "state"))
+    return listed
 
 
 def trees(checkpoint: Checkpoint) -> Iterator[tuple[Path, Any]]:
-    """Every typed tree in a checkpoint, with the path that it goes by."""
+    """Yield every typed tree in a checkpoint, with the path that it goes by."""
     for name, optimizer in checkpoint.optimizers.items():
         root = ("optimizers", name)
         yield (*root, "variant"), optimizer.variant

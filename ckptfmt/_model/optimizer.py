@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from ckptfmt._model import limits
 from ckptfmt._model.errors import UsageError
+from ckptfmt._model.frozen import ReadOnlyDict, assign, assign_copied
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import rebuild
 
@@ -25,7 +25,10 @@ class Group:
     def __post_init__(self) -> None:
         names = tuple(checked_name(name, "a parameter") for name in self.parameters)
         settings = rebuild(dict(self.hyperparameters), ("hyperparameters",))
-        assign(self, parameters=names, hyperparameters=settings)
+        assign(self, parameters=names, hyperparameters=ReadOnlyDict(settings))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        assign_copied(self, fields)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -70,13 +73,17 @@ class Optimizer:
         }
         assign(
             self,
-            variant=rebuild(dict(self.variant), ("variant",)),
+            variant=ReadOnlyDict(rebuild(dict(self.variant), ("variant",))),
             groups=tuple(self.groups),
             step=checked_counter(self.step, "an optimizer's step"),
-            slots=MappingProxyType(slots),
-            roles=MappingProxyType(roles),
-            shared=rebuild(dict(self.shared), ("shared",)),
+            slots=ReadOnlyDict(slots),
+            roles=ReadOnlyDict(roles),
+            shared=ReadOnlyDict(rebuild(dict(self.shared), ("shared",))),
         )
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        slots = {parameter: ReadOnlyDict(values) for parameter, values in fields["slots"].items()}
+        assign_copied(self, {**fields, "slots": slots})
 
     @property
     def parameters(self) -> list[str]:
@@ -92,14 +99,17 @@ class Optimizer:
 
 
 def position_name(position: int) -> str:
+    """Return the name that a parameter goes by while its own is not known."""
     return f"#{position}"
 
 
 def is_array(value: Any) -> bool:
+    """Tell whether a value is an array of any library, and no scalar."""
     return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
 
 
 def _slots(parameter: str, values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Check and copy one parameter's slots, with its arrays as tensors."""
     if not isinstance(values, Mapping):
         raise UsageError(f"the slots of {parameter!r} must map slot names to values")
     slots = {}
@@ -112,21 +122,18 @@ def _slots(parameter: str, values: Mapping[str, Any]) -> Mapping[str, Any]:
             slots[name] = Tensor(value)
         else:
             slots[name] = rebuild(value, (parameter, name))
-    return MappingProxyType(slots)
-
-
-def assign(frozen: object, **fields: Any) -> None:
-    for name, value in fields.items():
-        object.__setattr__(frozen, name, value)
+    return ReadOnlyDict(slots)
 
 
 def is_name(name: Any) -> bool:
+    """Tell whether a value is a string that UTF-8 can hold."""
     return isinstance(name, str) and (
         name.isascii() or not any("\ud800" <= c <= "\udfff" for c in name)
     )
 
 
 def checked_name(name: Any, what: str) -> str:
+    """Return a name as a plain string, or refuse it. `what` is the thing that it names."""
     if type(name) is str and name.isascii():
         return name
     if not is_name(name):
@@ -135,6 +142,7 @@ def checked_name(name: Any, what: str) -> str:
 
 
 def checked_counter(value: Any, what: str) -> int | None:
+    """Return a counter as a plain int, or refuse it."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | np.integer):

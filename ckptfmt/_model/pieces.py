@@ -29,6 +29,7 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Shape) -> "Box":
+        """Return the box that covers a tensor of this shape."""
         return cls((0,) * len(shape), shape)
 
     @property
@@ -36,7 +37,7 @@ class Box(NamedTuple):
         return tuple(slice(at, at + length) for at, length in zip(*self, strict=True))
 
     def within(self, outer: "Box") -> "Box":
-        """What it shares with another box, counted from that one's corner."""
+        """Return its intersection with another box, counted from that one's corner."""
         corner, shape = [], []
         for at, length, start, extent in zip(*self, *outer, strict=True):
             corner.append(max(at - start, 0))
@@ -44,6 +45,7 @@ class Box(NamedTuple):
         return Box(tuple(corner), tuple(shape))
 
     def offset_in(self, shape: Shape) -> int:
+        """Return how many elements come before its corner, in a tensor of this shape."""
         return sum(at * stride for at, stride in zip(self.corner, c_strides(shape), strict=True))
 
 
@@ -59,34 +61,37 @@ class Grid:
 
     @classmethod
     def around(cls, shape: Shape, boxes: Sequence[Box]) -> "Grid":
-        """The fewest cuts that include the edges of all the boxes."""
+        """Return the fewest cuts that include the edges of all the boxes."""
         edges = [{0, length} for length in shape]
         for box in boxes:
-            for own, at, length in zip(edges, *box, strict=True):
-                own.update((at, at + length))
-        return cls(tuple(tuple(b - a for a, b in pairwise(sorted(own))) for own in edges))
+            for axis_edges, at, length in zip(edges, *box, strict=True):
+                axis_edges.update((at, at + length))
+        return cls(tuple(map(_lengths_between, edges)))
 
     @classmethod
     def in_runs(cls, shape: Shape, most: int) -> "Grid":
-        """Pieces of at most this many elements, each one run of the tensor."""
+        """Return cuts into pieces of at most this many elements, each one run of the tensor."""
         if prod(shape) <= most:
-            return cls(tuple((length,) * bool(length) for length in shape))
+            return cls(tuple((length,) if length else () for length in shape))
         lengths = []
         for length, stride in zip(shape, c_strides(shape), strict=True):
-            whole, rest = divmod(length, step := max(1, most // stride))
-            lengths.append((step,) * whole + (rest,) * bool(rest))
+            step = max(1, most // stride)
+            count, rest = divmod(length, step)
+            pieces = (step,) * count
+            lengths.append((*pieces, rest) if rest else pieces)
         return cls(tuple(lengths))
 
     @cached_property
     def _edges(self) -> list[Shape]:
-        return [(0, *accumulate(own)) for own in self.lengths]
+        return [(0, *accumulate(lengths)) for lengths in self.lengths]
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(own[-1] for own in self._edges)
+        return tuple(edges[-1] for edges in self._edges)
 
     @cached_property
     def counts(self) -> Shape:
+        """The number of pieces along each axis."""
         return tuple(map(len, self.lengths))
 
     @cached_property
@@ -96,25 +101,27 @@ class Grid:
         return not cut or self.counts[: cut[-1]] == self.shape[: cut[-1]]
 
     def number(self, cell: Cell) -> int:
-        """A cell's place in row-major order."""
+        """Return a cell's place in row-major order."""
         number = 0
         for index, count in zip(cell, self.counts, strict=True):
             number = number * count + index
         return number
 
     def box(self, cell: Cell) -> Box:
+        """Return the elements that a cell holds."""
         corner = tuple(edges[index] for edges, index in zip(self._edges, cell, strict=True))
-        return Box(corner, tuple(own[index] for own, index in zip(self.lengths, cell, strict=True)))
+        shape = tuple(lengths[index] for lengths, index in zip(self.lengths, cell, strict=True))
+        return Box(corner, shape)
 
     def spans(self, box: Box) -> list[range]:
-        """For each axis, the pieces that a box reaches into."""
+        """Return, for each axis, the pieces that a box reaches into."""
         return [
             range(bisect_right(edges, at) - 1, bisect_left(edges, at + length))
             for edges, at, length in zip(self._edges, *box, strict=True)
         ]
 
     def cells(self, box: Box | None = None) -> Iterator[Cell]:
-        """All of them, or those that a box reaches into, in row-major order."""
+        """Yield all the cells, or those that a box reaches into, in row-major order."""
         return product(*(map(range, self.counts) if box is None else self.spans(box)))
 
 
@@ -141,7 +148,7 @@ class Tiled(Blob):
     def chunks(self) -> Iterator[memoryview]:
         @cache
         def cursor(cell: Cell) -> Blob:
-            # A piece's own chunks don't line up with ours, and none is to be read twice.
+            # A piece's chunks don't line up with the tensor's, and none is to be read twice.
             piece = self._piece(cell)
             return piece if piece.size == self.size else Generated(piece.size, piece.chunks)
 
@@ -160,27 +167,25 @@ class Tiled(Blob):
         return min(start + next_chunk(offset - start), end)
 
     def cropped(self, box: Box) -> Blob:
-        """The bytes of a box, for which no other piece is touched."""
+        """Return the bytes of a box, for which no other piece is touched."""
         spans = self.grid.spans(box)
         inner = [self.grid.box(cell).within(box) for cell in self.grid.cells(box)]
 
-        def piece(own: Cell) -> Blob:
-            cell = tuple(span[index] for span, index in zip(spans, own, strict=True))
+        def piece(inner_cell: Cell) -> Blob:
+            cell = tuple(span[index] for span, index in zip(spans, inner_cell, strict=True))
             outer = self.grid.box(cell)
             return crop(self._piece(cell), self.itemsize, outer.shape, box.within(outer))
 
         grid = Grid.around(box.shape, inner)
         # Only whole rows of a piece are a plain window of it.
-        has_rows = all(
-            box.within(outer := self.grid.box(cell)).shape[1:] == outer.shape[1:]
-            for cell in self.grid.cells(box)
-        )
+        pieces = map(self.grid.box, self.grid.cells(box))
+        has_rows = all(box.within(outer).shape[1:] == outer.shape[1:] for outer in pieces)
         return Tiled(
             grid, self.itemsize, piece, is_random_access=self.is_random_access and has_rows
         )
 
     def _run_at(self, offset: int) -> tuple[Cell, int, int]:
-        """The piece that a byte is in, and where that starts and ends."""
+        """Return the piece that a byte is in, and where that starts and ends."""
         element = _position(self.grid.shape, offset // self.itemsize)
         cell = next(self.grid.cells(Box(element, (1,) * len(element))))
         box = self.grid.box(cell)
@@ -197,6 +202,7 @@ class Tiled(Blob):
             buffer, offset = buffer[end - offset :], end
 
     def _interleave(self, buffer: memoryview, offset: int, piece: Callable[[Cell], Blob]) -> None:
+        """Fill the buffer from pieces that lie side by side."""
         first, skipped = divmod(offset, self.itemsize)
         if skipped or len(buffer) % self.itemsize:
             whole = allocate(-(-(skipped + len(buffer)) // self.itemsize) * self.itemsize)
@@ -208,9 +214,9 @@ class Tiled(Blob):
             block = elements[run.offset_in(self.grid.shape) - first :][: prod(run.shape)]
             for cell in self.grid.cells(run):
                 # What a run of the tensor shares with a piece is a run of that piece.
-                own = self.grid.box(cell)
-                start = run.within(own).offset_in(own.shape) * self.itemsize
-                shared: Any = (*own.within(run).slices, ...)
+                box = self.grid.box(cell)
+                start = run.within(box).offset_in(box.shape) * self.itemsize
+                shared: Any = (*box.within(run).slices, ...)
                 _copy(piece(cell), start, block.reshape(run.shape)[shared])
 
 
@@ -231,7 +237,7 @@ class Part(Blob):
 
 
 def crop(blob: Blob, itemsize: int, shape: Shape, box: Box) -> Blob:
-    """The bytes of a box within a tensor."""
+    """Return the bytes of a box within a tensor."""
     if box.shape == shape or 0 in box.shape:
         return blob.window(0, prod(box.shape) * itemsize)
     if type(blob) is Tiled and (blob.grid.shape, blob.itemsize) == (shape, itemsize):
@@ -239,7 +245,12 @@ def crop(blob: Blob, itemsize: int, shape: Shape, box: Box) -> Blob:
     return strided(blob, itemsize, box.offset_in(shape), box.shape, c_strides(shape))
 
 
+def _lengths_between(edges: set[int]) -> Shape:
+    return tuple(end - start for start, end in pairwise(sorted(edges)))
+
+
 def _copy(piece: Blob, start: int, target: Array) -> None:
+    """Fill an array, which may be strided, with a piece's bytes from `start` on."""
     if target.flags.c_contiguous:
         piece.read_into(target.reshape(-1).view(np.uint8).data, start)
     else:
@@ -248,11 +259,12 @@ def _copy(piece: Blob, start: int, target: Array) -> None:
 
 
 def _position(shape: Shape, element: int) -> Shape:
+    """Return the index of an element, given its place in C order."""
     return tuple(element // n % length for n, length in zip(c_strides(shape), shape, strict=True))
 
 
 def _boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that make up these elements of a tensor, each the largest that can be."""
+    """Yield the few boxes that make up these elements of a tensor, each as large as can be."""
     strides = c_strides(shape)
     while start < stop:
         axis = next(a for a, n in enumerate(strides) if not start % n and n <= stop - start)

@@ -26,9 +26,9 @@ TYPES: dict[Global, type] = {
 _TYPE_NAMES = {cls: name for name, cls in TYPES.items()}
 
 _NDARRAY = Global("numpy", "ndarray")
-_RECONSTRUCT = Global("numpy._core.multiarray", "_reconstruct")
-_SCALAR = Global("numpy._core.multiarray", "scalar")
-_DTYPE = Global("numpy", "dtype")
+NUMPY_RECONSTRUCT = Global("numpy._core.multiarray", "_reconstruct")
+NUMPY_SCALAR = Global("numpy._core.multiarray", "scalar")
+NUMPY_DTYPE = Global("numpy", "dtype")
 
 # These go by name, so that their modules are imported only when they are met.
 _NAMESPACES = {Global("argparse", "Namespace"), Global("types", "SimpleNamespace")}
@@ -41,7 +41,7 @@ _PATHS = (type(pathlib.Path()), pathlib.PurePosixPath, pathlib.PureWindowsPath)
 
 
 def label(key: Any) -> str:
-    """A key's repr, which Python refuses to make of a very long integer."""
+    """Return a key's repr, or a stand-in where Python refuses one, as for a very long integer."""
     try:
         return repr(key)
     except ValueError:
@@ -76,7 +76,7 @@ def to_record(value: Any) -> Record | None:
 
 
 def from_record(record: Record) -> Any:
-    """The plain data that a record describes, or else the record itself."""
+    """Return the plain data that a record describes, or else the record itself."""
     build = _BUILDERS.get(record.cls) if isinstance(record.cls, Global) else None
     if build is None or record.kwargs:
         return record
@@ -90,11 +90,12 @@ def from_record(record: Record) -> Any:
 
 
 def is_plain_class(name: Global) -> bool:
+    """Tell whether records of this class may describe plain data."""
     return name in _BUILDERS
 
 
 def _class_named(name: Global) -> type:
-    """Only for the names in this module's own tables."""
+    """Import a class. Only the names in this module's tables may be given."""
     cls: type = getattr(import_module(name.module), name.name)
     return cls
 
@@ -105,11 +106,13 @@ def _is_among(cls: type, names: set[Global]) -> bool:
 
 
 def _require(condition: object) -> None:
+    """Give up building, so that the record stays a record, unless the condition holds."""
     if not condition:
         raise ValueError
 
 
 def _with_contents(value: Any, rest: Record) -> Any:
+    """Move into a new container whichever of a record's remaining parts it can hold."""
     if isinstance(value, dict):
         for key, item in rest.entries:
             value[key] = item
@@ -127,6 +130,8 @@ def _with_contents(value: Any, rest: Record) -> Any:
 
 
 def _constructor(cls: type | Global, *accepted: type) -> Callable[..., Any]:
+    """Return a builder that calls a class, if its arguments are all of the accepted types."""
+
     def build(rest: Record, *args: Any) -> Any:
         _require(all(type(arg) in accepted for arg in args))
         made = (_class_named(cls) if isinstance(cls, Global) else cls)(*args)
@@ -140,17 +145,18 @@ def _defaultdict(rest: Record, factory: Global | None = None) -> Any:
 
 
 def _numpy_record(value: Any) -> Record | None:
+    """Take a NumPy dtype, scalar or array apart as NumPy's pickles do."""
     if isinstance(value, np.dtype):
         if value.isbuiltin == 2:
-            return Record(_DTYPE, (Global("ml_dtypes", value.name),))
+            return Record(NUMPY_DTYPE, (Global("ml_dtypes", value.name),))
         parts: Any = value.__reduce__()
-        return Record(_DTYPE, parts[1], state=parts[2])
+        return Record(NUMPY_DTYPE, parts[1], state=parts[2])
     if isinstance(value, np.generic):
-        return Record(_SCALAR, (value.dtype, value.tobytes()))
+        return Record(NUMPY_SCALAR, (value.dtype, value.tobytes()))
     if type(value) is np.ndarray:
         data = list(value.flat) if value.dtype == object else value.tobytes()
         state = (1, value.shape, value.dtype, False, data)
-        return Record(_RECONSTRUCT, (_NDARRAY, (0,), b"b"), state=state)
+        return Record(NUMPY_RECONSTRUCT, (_NDARRAY, (0,), b"b"), state=state)
     return None
 
 
@@ -186,6 +192,7 @@ def _raw(data: Any) -> bytes:
 
 
 def array_from_bytes(data: Any, dtype: np.dtype[Any], shape: Any, order: Any = "C") -> Array:
+    """Copy bytes into a new array. Raise ValueError unless they are just what it holds."""
     raw = _raw(data)
     _require(isinstance(dtype, np.dtype) and not dtype.hasobject)
     _require(all(type(n) is int and n >= 0 for n in shape))
@@ -239,8 +246,8 @@ _BUILDERS: dict[Global, Callable[..., Any]] = {
         )
         for name in _VALUES
     },
-    _DTYPE: _dtype,
-    _RECONSTRUCT: _array,
-    _SCALAR: _scalar,
+    NUMPY_DTYPE: _dtype,
+    NUMPY_RECONSTRUCT: _array,
+    NUMPY_SCALAR: _scalar,
     Global("numpy._core.numeric", "_frombuffer"): _from_buffer,
 }

@@ -14,8 +14,10 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What a command found or did."""
+
     def to_dict(self) -> dict[str, Any]:
-        """What the command prints with `--json`."""
+        """Return what the command prints with `--json`."""
         return asdict(self)
 
 
@@ -32,7 +34,9 @@ def counting(progress: Progress | None, checkpoint: Checkpoint) -> Callable[[int
     """Turn a checkpoint's chunks, as they are done, into running totals."""
     if progress is None:
         return None
-    total, lock, done = sum(entry.tensor.nbytes for entry in entries(checkpoint)), Lock(), 0
+    total = sum(entry.tensor.nbytes for entry in entries(checkpoint))
+    lock = Lock()
+    done = 0
 
     def advance(count: int) -> None:
         nonlocal done
@@ -44,4 +48,5 @@ def counting(progress: Progress | None, checkpoint: Checkpoint) -> Callable[[int
 
 
 def counted(count: int, noun: str) -> str:
+    """Spell a count with its noun, as in "1 tensor" or "1,024 tensors"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

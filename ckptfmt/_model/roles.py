@@ -7,6 +7,8 @@ from ckptfmt._model.optimizer import Optimizer
 
 
 class Role(StrEnum):
+    """The roles that section 5.2 of the spec defines."""
+
     STEP = "step"
     MOMENTUM = "momentum"
     FIRST_MOMENT = "first_moment"
@@ -46,11 +48,12 @@ _NEEDED = {
 
 
 def is_average_name(name: str) -> bool:
-    """Whether a copy of a model that goes by this name is taken to be its average."""
+    """Tell whether a copy of a model that goes by this name is taken to be its average."""
     return bool(re.search(r"(?i)(^|[_/.])(ema|swa|avg|averaged?)([_/.]|$)", name))
 
 
 def role_of(optimizer: Optimizer, slot: str) -> str | None:
+    """Return what a slot means, if that is known."""
     return optimizer.roles.get(slot, Role.STEP if slot == "step" else None)
 
 

@@ -15,7 +15,10 @@ BINS = 12
 
 
 def runs(tensor: Tensor, advance: Callable[[int], None] | None = None) -> Iterator[Array]:
-    """Types that NumPy lacks, and float16, come as float32, which holds them exactly."""
+    """Yield a tensor's values, flat and a run at a time, and tell `advance` of the bytes read.
+
+    Types that NumPy lacks, and float16, come as float32, which holds them exactly.
+    """
     dtype, left = tensor.dtype, tensor.size
     is_narrow = not dtype.in_numpy or dtype == "float16"
     for chunk in tensor.chunks():
@@ -35,7 +38,7 @@ def runs(tensor: Tensor, advance: Callable[[int], None] | None = None) -> Iterat
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of the finite values, or of their magnitudes if they are complex.
+    """A summary of a tensor's finite values, or of their magnitudes if they are complex.
 
     Attributes:
         histogram: the counts in equal bins from `min` to `max`.
@@ -49,14 +52,18 @@ class Statistics:
 
 
 def statistics(tensor: Tensor) -> Statistics:
+    """Summarize a tensor, which is read twice."""
     low, high, count = np.inf, -np.inf, 0
     for run in _finite(tensor):
         low, high, count = min(low, run.min()), max(high, run.max()), count + run.size
     if not count:
         return Statistics(None, None, None, tensor.size, [])
     # Scaled, so that neither a square nor the range overflows.
-    scale, squares, counts = max(-low, high) or 1.0, 0.0, np.zeros(BINS, int)
-    width = (high / scale - low / scale) / BINS or 1.0
+    scale = 1.0 if low == high == 0 else max(-low, high)
+    width = (high / scale - low / scale) / BINS
+    if not width:  # One value throughout, which goes into the first bin.
+        width = 1.0
+    squares, counts = 0.0, np.zeros(BINS, int)
     for run in _finite(tensor):
         run /= scale
         squares += float(run @ run)
@@ -74,6 +81,7 @@ def statistics(tensor: Tensor) -> Statistics:
 
 
 def _finite(tensor: Tensor) -> Iterator[Array]:
+    """Yield the finite values or magnitudes, in double precision."""
     for run in runs(tensor):
         with np.errstate(all="ignore"):
             values = (np.abs(run) if run.dtype.kind == "c" else run).astype(float)

@@ -17,16 +17,17 @@ _GAP_WORTH_SKIPPING = 2**16
 
 
 def c_strides(shape: Shape) -> Shape:
+    """Return the strides, in elements, of an array of this shape in C order."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def element_type(itemsize: int) -> np.dtype[Any]:
-    """A type for moving elements of this size, whatever they mean."""
+    """Return a type for moving elements of this size, whatever they mean."""
     return np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")
 
 
 def blocks(shape: Shape, itemsize: int, limit: int = CHUNK) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut an array into consecutive C-order runs of at most `limit` bytes."""
+    """Yield indices that cut an array into consecutive C-order runs of at most `limit` bytes."""
     if prod(shape) * itemsize <= limit:
         yield tuple(slice(0, length) for length in shape)
         return
@@ -37,11 +38,11 @@ def blocks(shape: Shape, itemsize: int, limit: int = CHUNK) -> Iterator[tuple[sl
 
 
 def strided(storage: Blob, itemsize: int, offset: int, shape: Shape, strides: Shape) -> Blob:
-    """A view's bytes in C order. The offset and the strides count elements."""
+    """Return a view's bytes in C order. The offset and the strides count elements."""
     size = prod(shape) * itemsize
     if size == 0:
         return storage.window(0, 0)
-    if all(n == 1 or s == c for n, s, c in zip(shape, strides, c_strides(shape), strict=True)):
+    if _is_contiguous(shape, strides):
         return storage.window(offset * itemsize, size)
     span = storage.window(offset * itemsize, _span(shape, strides) * itemsize)
     element = element_type(itemsize)
@@ -57,7 +58,13 @@ def strided(storage: Blob, itemsize: int, offset: int, shape: Shape, strides: Sh
     return Generated(size, generate)
 
 
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    axes = zip(shape, strides, c_strides(shape), strict=True)
+    return all(length == 1 or actual == expected for length, actual, expected in axes)
+
+
 def _span(shape: Shape, strides: Shape) -> int:
+    """Count the elements of storage from a view's first to its last."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
@@ -67,7 +74,8 @@ def _gather(storage: Blob, out: Array, offset: int, strides: Shape) -> None:
     span = _span(out.shape, strides) * itemsize
     if span <= min(CHUNK, max(_GAP_WORTH_SKIPPING, 8 * out.nbytes)):
         data = storage.read(offset * itemsize, span)
-        steps = [s * itemsize if n > 1 else 0 for n, s in zip(out.shape, strides, strict=True)]
+        axes = zip(out.shape, strides, strict=True)
+        steps = [stride * itemsize if length > 1 else 0 for length, stride in axes]
         out[...] = np.ndarray(out.shape, out.dtype, data, strides=steps)
         return
     axis = max((a for a in range(out.ndim) if out.shape[a] > 1), key=strides.__getitem__)

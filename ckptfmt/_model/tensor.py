@@ -45,6 +45,7 @@ class Tensor:
 
     @classmethod
     def _lazy(cls, dtype: DType, shape: Shape, blob: Blob) -> Self:
+        """Make a tensor of a blob's bytes, which must be as many as it takes."""
         if blob.size != dtype.nbytes(shape):
             raise InvalidFileError(
                 f"{dtype}{list(shape)} takes {dtype.nbytes(shape)} bytes, not {blob.size}"
@@ -53,19 +54,20 @@ class Tensor:
 
     @classmethod
     def _unchecked(cls, dtype: DType, shape: Shape, blob: Blob) -> Self:
+        """Make a tensor of a blob whose size is known to be right."""
         tensor = object.__new__(cls)
         tensor._dtype, tensor._shape, tensor._blob = dtype, shape, blob
         tensor._identity, tensor._tags = object(), ()
         return tensor
 
     def _tagged(self, tags: Iterable[str]) -> "Tensor":
-        """Another use of the same tensor."""
+        """Return another use of the same tensor, with these tags."""
         other = self._untied()
         other._identity, other._tags = self._identity, tuple(tags)
         return other
 
     def _untied(self) -> "Tensor":
-        """An independent tensor with the same values."""
+        """Return an independent tensor with the same values."""
         other = Tensor._unchecked(self._dtype, self._shape, self._blob)
         other._tags = self._tags
         return other
@@ -91,10 +93,11 @@ class Tensor:
         return self._blob.size
 
     def chunks(self) -> Iterator[memoryview]:
-        """The little-endian, C-order bytes, a few megabytes at a time."""
+        """Yield the little-endian, C-order bytes, a few megabytes at a time."""
         return self._blob.chunks()
 
     def tobytes(self) -> bytes:
+        """Read all the little-endian, C-order bytes."""
         return self._blob.tobytes()
 
     def numpy(self) -> Array:
@@ -112,30 +115,28 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
-        basic = len(parts) <= self.ndim and all(
-            type(part) is int or (isinstance(part, slice) and (part.step or 1) > 0)
-            for part in parts
-        )
-        if not basic or self._dtype.bits < 8:
+        if len(parts) > self.ndim or not all(map(_is_forward, parts)) or self._dtype.bits < 8:
             return self.numpy()[index]
         parts += (slice(None),) * (self.ndim - len(parts))
-        chosen = [range(length)[part] for part, length in zip(parts, self._shape, strict=True)]
-        ranges = [own if isinstance(own, range) else range(own, own + 1) for own in chosen]
-        extents = tuple(own[-1] - own[0] + 1 if own else 0 for own in ranges)
-        box = self._box(Box(tuple(own.start for own in ranges), extents))
-        kept = [
-            (own, n)
-            for own, n in zip(chosen, c_strides(extents), strict=True)
-            if isinstance(own, range)
-        ]
-        shape, strides = tuple(len(own) for own, _ in kept), tuple(own.step * n for own, n in kept)
-        return box._view(0, shape, strides).numpy()[()]
+        selected = [range(length)[part] for part, length in zip(parts, self._shape, strict=True)]
+        # First the box around the selection, so that no other piece of the tensor is touched.
+        spans = [axis if isinstance(axis, range) else range(axis, axis + 1) for axis in selected]
+        extents = tuple(span[-1] - span[0] + 1 if span else 0 for span in spans)
+        box = self._box(Box(tuple(span.start for span in spans), extents))
+        shape, strides = [], []
+        for axis, stride in zip(selected, c_strides(extents), strict=True):
+            if isinstance(axis, range):  # An integer drops its axis.
+                shape.append(len(axis))
+                strides.append(axis.step * stride)
+        return box._view(0, tuple(shape), tuple(strides)).numpy()[()]
 
     def _box(self, box: Box) -> "Tensor":
+        """Return the elements within a box, unread."""
         blob = crop(self._blob, self._dtype.bits // 8, self._shape, box)
         return Tensor._lazy(self._dtype, box.shape, blob)
 
     def _view(self, offset: int, shape: Shape, strides: Shape) -> "Tensor":
+        """Return a strided view, unread. The offset and the strides count elements."""
         blob = strided(self._blob, self._dtype.bits // 8, offset, shape, strides)
         return Tensor._lazy(self._dtype, shape, blob)
 
@@ -143,17 +144,26 @@ class Tensor:
         return f"Tensor({describe(self)})"
 
 
+def _is_forward(index: Any) -> bool:
+    """Tell whether an index is an integer, or a slice with a positive step."""
+    if isinstance(index, slice):
+        return index.step is None or bool(index.step > 0)
+    return type(index) is int
+
+
 def describe(tensor: Tensor) -> str:
+    """Spell a tensor's dtype and shape, as in "float32[2, 3]"."""
     return f"{tensor.dtype}{list(tensor.shape)}"
 
 
 def has_whole_rows(tensor: Tensor) -> bool:
-    """Whether each run along the last axis fills whole bytes, as some formats require."""
+    """Tell whether each run along the last axis fills whole bytes, as some formats require."""
     bits = tensor._dtype.bits
     return bits >= 8 or (tensor.shape[-1] if tensor.ndim else 1) * bits % 8 == 0
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Tell whether two tensors have one dtype, one shape and the same bytes."""
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
     pairs = zip(a.chunks(), b.chunks(), strict=True)
@@ -161,11 +171,12 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def filled(dtype: DType, shape: Shape, value: float) -> Tensor:
+    """Return a tensor that has one value throughout, and takes no memory."""
     return Tensor(np.broadcast_to(np.array(value).astype(dtype.numpy()), shape))
 
 
 def byteswapped(blob: Blob, dtype: DType) -> Blob:
-    """Big-endian elements as little-endian ones."""
+    """Return big-endian elements as little-endian ones."""
     width = dtype.bits // (16 if dtype.kind == "complex" else 8)
     if width <= 1:
         return blob
@@ -173,18 +184,28 @@ def byteswapped(blob: Blob, dtype: DType) -> Blob:
 
 
 def checked_shape(shape: Iterable[Any], name: str) -> Shape:
-    """A shape from a file, refused if no real tensor could have it."""
+    """Return a shape from a file, or refuse it if no real tensor could have it."""
     dims = tuple(shape)
-    count = 1
-    for length in dims[: limits.RANK]:
-        count *= (length or 1) if type(length) is int and length >= 0 else limits.ELEMENTS
-    if len(dims) > limits.RANK or count >= limits.ELEMENTS:
+    if not _is_possible(dims):
         raise InvalidFileError(
             f"tensor {name!r} has an impossible shape: at most {limits.RANK} dimensions, "
             "none negative, and fewer than 2**56 elements are allowed",
             rule="tensor-shape",
         )
     return dims
+
+
+def _is_possible(dims: tuple[Any, ...]) -> bool:
+    if len(dims) > limits.RANK:
+        return False
+    # An empty axis is left out of the count, so that it can't excuse the others.
+    count = 1
+    for length in dims:
+        if type(length) is not int or length < 0:
+            return False
+        if length:
+            count *= length
+    return count < limits.ELEMENTS
 
 
 def _blob_of(array: Array, dtype: DType) -> Blob:
@@ -194,6 +215,7 @@ def _blob_of(array: Array, dtype: DType) -> Blob:
 
 
 def _rearranged(array: Array, dtype: DType) -> Blob:
+    """Return the bytes of an array that doesn't lie in memory as it would in a file."""
     size = dtype.nbytes(array.shape)
     if dtype.bits < 8:
         return computed(size, lambda: pack_bits(np.ascontiguousarray(array), dtype.bits))

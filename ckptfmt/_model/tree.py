@@ -8,6 +8,7 @@ import numpy as np
 
 from ckptfmt._model import limits
 from ckptfmt._model.errors import UsageError
+from ckptfmt._model.frozen import ReadOnlyDict
 from ckptfmt._model.plain import from_record, label, to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
@@ -15,9 +16,14 @@ from ckptfmt._model.tensor import Tensor
 Path = tuple[Any, ...]
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+# A tree's copy has an ordinary dict for each of these.
+DICTS = frozenset({dict, ReadOnlyDict, MappingProxyType})
+# No tree that `rebuild` made has a path this long, under any root. One that was changed since may.
+_LONGEST_PATH = 2 * limits.NESTING
 
 
 def is_leaf(value: Any) -> bool:
+    """Tell whether a value is one that a tree holds as it is, without looking inside."""
     cls = type(value)
     if cls in ATOMS or cls is Tensor or cls is Global:
         return True
@@ -25,11 +31,28 @@ def is_leaf(value: Any) -> bool:
 
 
 def path_text(path: Path) -> str:
+    """Spell a path, as in "state/history/0"."""
     return "/".join(key if type(key) is str else label(key) for key in path)
 
 
+def unstorable(value: Any, path: Path) -> UsageError:
+    """Return the error for a value that a tree cannot hold."""
+    cls = type(value)
+    return UsageError(
+        f"{path_text(path)} is a {cls.__module__}.{cls.__qualname__}, which a checkpoint "
+        "cannot hold; store its contents as plain data and arrays"
+    )
+
+
+def too_deep(path: Path) -> UsageError:
+    """Return the error for a path that is longer than a tree's may be."""
+    return UsageError(
+        f"{path_text(path[:4])}/... contains itself, or is nested more than {limits.NESTING} deep"
+    )
+
+
 def _has_only_atoms(value: Any) -> bool:
-    """As the long list of a random state has."""
+    """Tell whether a value is a sequence of atoms, as the long list of a random state is."""
     return type(value) in (list, tuple) and ATOMS.issuperset(map(type, value))
 
 
@@ -57,34 +80,37 @@ def rebuild(
         if is_final(value):
             return value
         if len(path) > limits.NESTING:
-            raise UsageError(
-                f"{path_text(path[:4])}/... contains itself, or is nested more than "
-                f"{limits.NESTING} deep"
-            )
+            raise too_deep(path)
         cls = type(value)
         if cls is list or cls is tuple:
             if (change is _unchanged or not atoms) and _has_only_atoms(value):
                 return cls(value)
             return cls([visit(item, (*path, index)) for index, item in enumerate(value)])
-        if cls is dict or cls is MappingProxyType:
+        if cls in DICTS:
             return {visit(k, (*path, k)): visit(v, (*path, k)) for k, v in value.items()}
         if cls is Record:
-            if id(value) not in records:
-                records[id(value)] = value, Record(value.cls)
-                fill_record(records[id(value)][1], value, lambda v, *k: visit(v, (*path, *k)))
-            return records[id(value)][1]
+            return visit_record(value, path)
+        return visit_plain_data(value, path)
+
+    def visit_record(record: Record, path: Path) -> Record:
+        if id(record) not in records:
+            copy = Record(record.cls)
+            # Noted first, since it may contain itself. The original is kept so that its id is.
+            records[id(record)] = record, copy
+            fill_record(copy, record, lambda part, key: visit(part, (*path, key)))
+        return records[id(record)][1]
+
+    def visit_plain_data(value: Any, path: Path) -> Any:
         parts = to_record(value)
         if parts is None:
-            raise UsageError(
-                f"{path_text(path)} is a {cls.__module__}.{cls.__qualname__}, which a checkpoint "
-                "cannot hold; store its contents as plain data and arrays"
-            )
-        # The classes that describe plain data are ours, and no part of the content.
-        ours = {id(part) for part in (parts.cls, *parts.args) if type(part) is Global}
-        copy = fill_record(
-            Record(parts.cls), parts, lambda v, *k: v if id(v) in ours else visit(v, path + k)
-        )
-        return from_record(copy)
+            raise unstorable(value, path)
+        # The classes that describe plain data are no part of the content.
+        class_ids = {id(part) for part in (parts.cls, *parts.args) if type(part) is Global}
+
+        def visit_part(part: Any, key: Any) -> Any:
+            return part if id(part) in class_ids else visit(part, (*path, key))
+
+        return from_record(fill_record(Record(parts.cls), parts, visit_part))
 
     return visit(tree, path)
 
@@ -102,7 +128,7 @@ def fill_record(copy: Record, record: Record, convert: Callable[..., Any]) -> Re
 
 
 def walk(tree: Any, path: Path, *, atoms: bool = True) -> Iterator[tuple[Path, Any]]:
-    """Every leaf and every record, with where it is. A record is entered only once.
+    """Yield every leaf and every record, with where it is. A record is entered only once.
 
     Without `atoms`, sequences of nothing else are passed over.
     """
@@ -120,17 +146,21 @@ def walk(tree: Any, path: Path, *, atoms: bool = True) -> Iterator[tuple[Path, A
                 continue
             seen.add(id(value))
             yield path, value
-        pending.extend(((*path, key), child) for key, child in reversed(_children(value)))
+        if len(path) > _LONGEST_PATH:
+            raise too_deep(path)
+        pending.extend(((*path, key), child) for key, child in reversed(_children(value, path)))
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
+def _children(value: Any, path: Path) -> list[tuple[Any, Any]]:
+    """Return a container's parts, each with its key. A dict's keys are parts too."""
     if type(value) in (list, tuple):
         return list(enumerate(value))
-    if type(value) in (dict, MappingProxyType):
+    if type(value) in DICTS:
         return [(key, child) for key, item in value.items() for child in (key, item)]
     record = value if type(value) is Record else to_record(value)
-    assert record is not None
+    if record is None:  # It was put into one of a checkpoint's containers afterwards.
+        raise unstorable(value, path)
     children: list[tuple[Any, Any]] = []
     fill_record(Record(record.cls), record, lambda child, key: children.append((key, child)))
-    # The class of plain data is ours, and no part of the content.
+    # The class of plain data is no part of the content.
     return children if record is value else children[1:]

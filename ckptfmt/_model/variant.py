@@ -14,6 +14,14 @@ INITIAL = "initial"
 EPSILON = "epsilon"
 UNEXPLAINED = "unexplained"
 WEIGHT_DECAY = "weight_decay"
+ASSUMED_SETTINGS = "assumed_settings"
+STORED_AS = "stored_as"
+NAME_INFIX = "accl_infix"
+
+# These tell how a file holds an optimizer, or what was known of it, and not how it trains.
+_ABOUT_THE_FILE = frozenset(
+    {FIXED_SLOTS, SESSION_SETTINGS, INITIAL, UNEXPLAINED, ASSUMED_SETTINGS, STORED_AS, NAME_INFIX}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +63,14 @@ class Variant:
             unexplained=tuple(map(str, fact(UNEXPLAINED, list, []))),
             weight_decay=fact(WEIGHT_DECAY, str),
         )
+
+
+def training_facts(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the variant facts that may affect training, as any that isn't known here may."""
+    facts = {key: fact for key, fact in optimizer.variant.items() if key not in _ABOUT_THE_FILE}
+    if Variant.of(optimizer).weight_decay == "unknown":
+        del facts[WEIGHT_DECAY]
+    return facts
 
 
 def what_to_assume(optimizer: Optimizer) -> str:
