@@ -22,7 +22,7 @@ def describe(checkpoint: Checkpoint) -> dict:
         "epoch": checkpoint.epoch,
         "weights": weights,
         "optimizers": {name: _optimizer(own) for name, own in checkpoint.optimizers.items()},
-        "state": _tree(checkpoint.state),
+        "state": _tree(dict(checkpoint.state)),
         "origin": origin and {"format": origin.format, "layout": _tree(origin.layout)},
     }
 
@@ -33,16 +33,19 @@ def _optimizer(optimizer):
         "step": optimizer.step,
         "binding": optimizer.binding,
         "roles": dict(optimizer.roles),
-        "variant": _tree(optimizer.variant),
+        "variant": _tree(dict(optimizer.variant)),
         "groups": [
-            {"parameters": list(group.parameters), "hyperparameters": _tree(group.hyperparameters)}
+            {
+                "parameters": list(group.parameters),
+                "hyperparameters": _tree(dict(group.hyperparameters)),
+            }
             for group in optimizer.groups
         ],
         "slots": {
             parameter: {slot: _tree(value) for slot, value in slots.items()}
             for parameter, slots in optimizer.slots.items()
         },
-        "shared": _tree(optimizer.shared),
+        "shared": _tree(dict(optimizer.shared)),
     }
 
 

@@ -1,6 +1,7 @@
 """The text, the code and the conformance files say the same."""
 
 import ast
+import dataclasses
 import json
 import re
 
@@ -8,10 +9,13 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_hexdigest as digest
 
-from ckptfmt import DType, Tensor
+from ckptfmt import Checkpoint, DType, Optimizer, Origin, Tensor
+from ckptfmt._frameworks.registry import framework_named
 from ckptfmt._model import limits
 from ckptfmt._model.blob import CHUNK
+from ckptfmt._model.file_names import file_names
 from ckptfmt._model.roles import Role
+from ckptfmt._model.variant import Variant
 from ckptfmt._native import container, schema, shards
 from ckptfmt._native.packing import stand_in
 from ckptfmt._storage.checksums import tensor_digest
@@ -62,6 +66,30 @@ def test_the_reading_procedure_checks_every_rule():
         section(f"Reading a {what}").strip().partition("\n\n")[0] for what in ("file", "folder")
     )
     assert set(re.findall(r"`([a-z-]+)`", steps)) - {"requires", "tensors"} == set(RULES)
+
+
+def test_the_variant_facts_are_read_under_these_keys_and_in_these_types():
+    samples = {"string": "text", "boolean": True, "dict": {"sum": 1}, "list": ["step"]}
+    rows = table("Variant facts")
+    assert [key for key, _, _ in rows] == [field.name for field in dataclasses.fields(Variant)]
+    absent = Variant.of(Optimizer())
+    for key, stated_type, _ in rows:
+        for sample_type, sample in samples.items():
+            facts = Variant.of(Optimizer(variant={key: sample}))
+            is_read = getattr(facts, key) != getattr(absent, key)
+            assert is_read == (sample_type == stated_type), (key, sample)
+
+
+def test_the_frameworks_that_it_names_are_known():
+    [row] = re.findall(r"(?m)^\| `framework` \|(.*)", section("Variant facts"))
+    names = re.findall(r"`(\w+)`", row)
+    assert [framework_named(name).name for name in names] == names != []
+
+
+def test_file_names_are_read_under_the_key_that_it_gives():
+    key = re.search(r"the key `(\w+)`", section("File names"))[1]
+    origin = Origin("any", {key: {"w": "kernel", "b": 1}})
+    assert file_names(Checkpoint(origin=origin)) == {"w": "kernel"}
 
 
 def test_dtype_table():
