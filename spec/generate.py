@@ -1,4 +1,4 @@
-"""Writes the JSON Schema and the conformance files: `python -m spec.generate`."""
+"""The generator of the JSON Schema and the conformance files: `python -m spec.generate`."""
 
 import json
 import shutil
@@ -14,14 +14,17 @@ _WIDTH = 100
 
 
 def files() -> dict[str, bytes]:
-    """Every generated file, by its path in this folder."""
+    """Return every generated file, by its path in this folder."""
     contents, index = {}, {"valid": {}, "invalid": {}}
 
     def add(kind, name, case, expected):
         is_folder = isinstance(case, dict)
         path = f"{kind}/{name}" + ("/" if is_folder else ".ckptfmt")
         index[kind][path] = expected
-        contents.update({path + own: case[own] for own in case} if is_folder else {path: case})
+        if is_folder:
+            contents.update({path + file: data for file, data in case.items()})
+        else:
+            contents[path] = case
 
     for name, (case, checkpoint) in (valid.cases() | valid_folders.cases()).items():
         add("valid", name, case, notation.describe(checkpoint))
@@ -45,7 +48,7 @@ def _json_schema():
 
 
 def _layout(value, indent="", label=""):
-    """JSON with each value on one line, where it fits or is mere arrays."""
+    """Return JSON with each value on one line, where it fits or is mere arrays."""
     line = indent + label + json.dumps(value)
     if len(line) < _WIDTH or not _has_members(value):
         return line

@@ -42,12 +42,12 @@ CODE_BITS = {code: bits for bits, code in DTYPES.values() if code}
 
 
 class Refused(Exception):
-    """Its argument is the rule that the file breaks."""
+    """A file breaks the rule that the argument names."""
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`values` has unsigned bit patterns if NumPy lacks the dtype. Tied tensors share it."""
+    """A tensor. `values` has bit patterns if NumPy lacks the dtype; tied tensors share it."""
 
     dtype: str
     values: np.ndarray
@@ -68,10 +68,13 @@ class Global:
 
 
 class Record(SimpleNamespace):
+    """An object as pickle describes it (6.1), equal only to itself."""
+
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 def read(path) -> dict:
+    """Return the checkpoint in a file or folder as a dict, or raise Refused."""
     path = Path(path)
     manifest, tensors = read_folder(path) if path.is_dir() else read_file(path)
     trees = Trees(tensors)
@@ -83,13 +86,14 @@ def read(path) -> dict:
         "kinds": {w["name"]: w["kind"] for w in manifest["weights"] if w.get("kind")},
         "optimizers": named((o["name"], read_optimizer(o, trees)) for o in manifest["optimizers"]),
         "state": trees.read(manifest["state"]),
-        "origin": origin and (origin["format"], trees.read(origin["layout"])),
+        "origin": (origin["format"], trees.read(origin["layout"])) if origin else None,
     }
     require(len(trees.used) == len(trees.tensors), "tensor-use")
     return checkpoint
 
 
 def read_file(path):
+    """Return a file's manifest and its stored tensors (11)."""
     metadata, stored = read_container(path.read_bytes())
     manifest = read_manifest(metadata.get("ckptfmt.manifest", "").encode(), "ckptfmt")
     has_grid = any(entry.get("grid") is not None for entry in manifest["tensors"])
@@ -101,6 +105,7 @@ def read_file(path):
 
 
 def read_folder(path):
+    """Return a folder's manifest and its stored tensors (13.5)."""
     file = path / "ckptfmt.json"
     require(file.is_file() and 0 < file.stat().st_size <= 1_000_000_000, "folder-manifest")
     manifest = read_manifest(file.read_bytes(), "ckptfmt-folder")
@@ -119,6 +124,7 @@ def read_folder(path):
 
 
 def read_shard(folder, name, size):
+    """Return a shard's code, shape and bytes for each key."""
     parts, path = re.fullmatch(SHARD_NAME, name), folder / name
     require(parts and path.is_file() and path.stat().st_size == size, "shard-file")
     file = path.read_bytes()
@@ -129,7 +135,7 @@ def read_shard(folder, name, size):
 
 
 def join_pieces(entry, grids, shards):
-    """Takes the tensor's pieces out of `shards`."""
+    """Put a tensor together, and take its pieces out of `shards`."""
     dtype, shape, size = form_of(entry)
     if DTYPES[dtype][0] < 8:
         dtype, shape = "uint8", [size]
@@ -140,11 +146,11 @@ def join_pieces(entry, grids, shards):
     cells = product(*(pairwise([0, *accumulate(axis)]) for axis in lengths))
     element, pieces = f"V{DTYPES[dtype][0] // 8}", []
     for home, cell in zip(homes, cells, strict=True):
-        own = [end - begin for begin, end in cell]
+        piece_shape = [end - begin for begin, end in cell]
         require(entry["key"] in shards[home], "shard-match")
         code, held, raw = shards[home].pop(entry["key"])
-        require((code, held) in held_as(dtype, own), "shard-match")
-        pieces.append((cell, np.frombuffer(raw, element).reshape(own)))
+        require((code, held) in held_as(dtype, piece_shape), "shard-match")
+        pieces.append((cell, np.frombuffer(raw, element).reshape(piece_shape)))
     whole = np.empty(shape if size else 0, element)
     for cell, piece in pieces:
         whole[(*(slice(*edges) for edges in cell), ...)] = piece
@@ -152,6 +158,7 @@ def join_pieces(entry, grids, shards):
 
 
 def read_container(file):
+    """Return a safetensors file's metadata, and its code, shape and bytes for each key (2)."""
     length = int.from_bytes(file[:8], "little")
     require(length <= min(100_000_000, len(file) - 8), "header-size")
     header, data = file[: 8 + length], file[8 + length :]
@@ -198,20 +205,21 @@ def read_tensor(entry, stored):
 
 
 def form_of(entry):
-    """A stored tensor's dtype, shape and size."""
+    """Return a stored tensor's dtype, shape and size."""
     dtype, shape = entry["dtype"], entry["shape"]
     require(dtype in DTYPES, "tensor-dtype")
     return dtype, shape, (count(shape) * DTYPES[dtype][0] + 7) // 8
 
 
 def held_as(dtype, shape):
-    """The code and shape of a tensor as it is, and those of its stand-in."""
+    """Return the code and shape of a tensor as it is, and those of its stand-in."""
     bits, code = DTYPES[dtype]
     size = (prod(shape) * bits + 7) // 8
     return (code, shape), (f"U{bits}", shape) if 8 <= bits <= 64 else ("U8", [size])
 
 
 def check_digests(runs, digests):
+    """Refuse runs of bytes unless these are the digests of their chunks."""
     chunks = [raw[start : start + CHUNK] for raw in runs for start in range(0, len(raw), CHUNK)]
     require(re.fullmatch(f"[0-9a-f]{{{16 * len(chunks)}}}", digests), "tensor-digests")
     require("".join(map(hexdigest, chunks)) == digests, "data-checksum")
@@ -226,20 +234,22 @@ def tensor_of(entry, raw):
 
 
 def read_optimizer(entry, trees):
-    def slots(own):
-        return named((slot, trees.read(node, depth=1)) for slot, node in own["values"])
+    def slots(owner):
+        return named((slot, trees.read(node, depth=1)) for slot, node in owner["values"])
 
     return {
         **{member: entry[member] for member in ("algorithm", "step", "binding")},
         "roles": named(entry["roles"]),
         "variant": trees.read(entry["variant"]),
         "groups": [(g["parameters"], trees.read(g["hyperparameters"])) for g in entry["groups"]],
-        "slots": named((own["parameter"], slots(own)) for own in entry["slots"]),
+        "slots": named((owner["parameter"], slots(owner)) for owner in entry["slots"]),
         "shared": trees.read(entry["shared"]),
     }
 
 
 class Trees:
+    """A reader of trees (6), which notes the stored tensors that they use."""
+
     def __init__(self, tensors):
         self.tensors, self.used, self.stored, self.records = tensors, set(), set(), {}
 
@@ -307,6 +317,7 @@ class Trees:
 
 
 def leaf(node):
+    """Return the value of a node that holds no other."""
     match node["type"]:
         case "int":
             return int(node["hex"], 16)
@@ -340,6 +351,7 @@ def numpy_type(name):
 
 
 def count(shape):
+    """Count a shape's elements, or refuse it."""
     is_sane = len(shape) <= 32 and min(shape, default=0) >= 0
     require(is_sane and prod(length or 1 for length in shape) < 2**56, "tensor-shape")
     return prod(shape)
@@ -350,6 +362,7 @@ def keys_of(entry):
 
 
 def is_sealed(text, at):
+    """Tell whether a text has its own checksum at this offset."""
     return text[at : at + 16] == hexdigest(text[:at] + b"0" * 16 + text[at + 16 :]).encode()
 
 
@@ -367,6 +380,7 @@ def parse_json(text, rule):
 
 
 def named(pairs, rule="unique-names"):
+    """Return pairs as a dict, or refuse them if a key is repeated."""
     pairs = list(pairs)
     require(len(dict(pairs)) == len(pairs), rule)
     return dict(pairs)

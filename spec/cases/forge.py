@@ -48,7 +48,7 @@ def optimizer(**members):
 def forge(
     *, entries=None, data=W, metadata=None, edit_manifest=str, edit_header=str, **members
 ) -> bytes:
-    """A file with the one weight `w`, but for what the arguments replace.
+    """Return a file with the one weight `w`, but for what the arguments replace.
 
     `members` are the manifest's. Each edit gets a JSON text before that is sealed.
     """
@@ -58,11 +58,13 @@ def forge(
 
 
 def _seal(text):
+    """Put a text's checksum in place of the blank one."""
     return text.replace(BLANK.encode(), digest(text).encode(), 1)
 
 
 def manifest(edit=str, /, **members) -> bytes:
-    own = {
+    """Return a sealed manifest of the one weight `w`, but for the members given."""
+    document = {
         "ckptfmt": 1,
         "checksum": BLANK,
         "requires": [],
@@ -76,21 +78,22 @@ def manifest(edit=str, /, **members) -> bytes:
         "origin": None,
         **members,
     }
-    return _seal(edit(compact(own)).encode())
+    return _seal(edit(compact(document)).encode())
 
 
 def header(metadata, entries, edit=str) -> bytes:
-    own = {"__metadata__": {"format": "pt", "ckptfmt.checksum": BLANK, **metadata}, **entries}
-    text = edit(compact(own)).encode(errors="surrogateescape")
+    """Return a sealed safetensors header, with its length."""
+    document = {"__metadata__": {"format": "pt", "ckptfmt.checksum": BLANK, **metadata}, **entries}
+    text = edit(compact(document)).encode(errors="surrogateescape")
     return _seal(struct.pack("<Q", len(text)) + text)
 
 
 def shard(pieces, *, metadata=None, edit_header=str) -> bytes:
-    """`pieces` has the code, the shape and the bytes of each key."""
+    """Return a shard. `pieces` has the code, the shape and the bytes of each key."""
     entries, data = {}, b""
-    for key, (code, shape, own) in pieces.items():
-        entries[key] = entry(code, shape, (len(data), len(data) + len(own)))
-        data += own
+    for key, (code, shape, piece) in pieces.items():
+        entries[key] = entry(code, shape, (len(data), len(data) + len(piece)))
+        data += piece
     digests = "".join(digest(pieces[key][2]) for key in sorted(pieces) if pieces[key][2])
     return header({"ckptfmt.shard": digests} | (metadata or {}), entries, edit_header) + data
 
@@ -100,7 +103,7 @@ def shard_name(label, file):
 
 
 def cut(key="w", dtype="float32", shape=(2,), grid=0, **members):
-    """A stored tensor of a folder."""
+    """Return a stored tensor of a folder."""
     return {"key": key, "dtype": dtype, "shape": shape, "xxh3": "", "grid": grid, **members}
 
 
@@ -112,18 +115,20 @@ HALVES = shard({"w": ("F32", [1], W[:4])}), shard({"w": ("F32", [1], W[4:])})
 
 
 def folder(files=HALVES, *, name=shard_name, edit_manifest=str, **members) -> dict[str, bytes]:
-    """A folder with the one weight `w` in two shards, but for what the arguments replace."""
+    """Return a folder with the weight `w` in two shards, but for what the arguments replace."""
     named = {name(number, file): file for number, file in enumerate(files)}
-    own = {
+    defaults = {
         "container": "ckptfmt-folder",
         "tensors": [cut()],
         "shards": [{"name": name, "size": len(file)} for name, file in named.items()],
         "grids": [grid([[1, 1]], [0, 1])],
     }
-    return {"ckptfmt.json": manifest(edit_manifest, **own | members), **named}
+    return {"ckptfmt.json": manifest(edit_manifest, **defaults | members), **named}
 
 
 def replacing(old, new):
+    """Return an edit that replaces a text, which must be there, once."""
+
     def edit(text):
         assert old in text, old
         return text.replace(old, new, 1)

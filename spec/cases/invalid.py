@@ -9,6 +9,7 @@ _W = {"name": "w", "tensor": 0}
 
 
 def cases() -> dict[str, bytes]:
+    """Return each invalid file, under a name that begins with the rule that it breaks."""
     return _container() | _manifest() | _tensors() | _names() | _trees()
 
 

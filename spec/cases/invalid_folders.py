@@ -10,11 +10,12 @@ _TWO_WEIGHTS = [{"name": "w", "tensor": 0}, {"name": "v", "tensor": 1}]
 
 
 def cases() -> dict[str, dict[str, bytes]]:
+    """Return each invalid folder's files, under a name that begins with the rule it breaks."""
     return _manifest() | _files() | _grids() | _pieces() | _shards()
 
 
 def _without(name):
-    return {own: data for own, data in folder().items() if own != name}
+    return {file: data for file, data in folder().items() if file != name}
 
 
 def _second(file, **members):

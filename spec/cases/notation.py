@@ -11,6 +11,7 @@ from ckptfmt._model.plain import to_record
 
 
 def describe(checkpoint: Checkpoint) -> dict:
+    """Return all that a checkpoint holds, as JSON values."""
     aliases, origin = checkpoint.aliases, checkpoint.origin
     weights = [
         {"name": name, **_tensor(tensor)}
@@ -21,10 +22,16 @@ def describe(checkpoint: Checkpoint) -> dict:
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
         "weights": weights,
-        "optimizers": {name: _optimizer(own) for name, own in checkpoint.optimizers.items()},
+        "optimizers": {
+            name: _optimizer(optimizer) for name, optimizer in checkpoint.optimizers.items()
+        },
         "state": _tree(dict(checkpoint.state)),
-        "origin": origin and {"format": origin.format, "layout": _tree(origin.layout)},
+        "origin": None if origin is None else _origin(origin),
     }
+
+
+def _origin(origin):
+    return {"format": origin.format, "layout": _tree(origin.layout)}
 
 
 def _optimizer(optimizer):
@@ -50,6 +57,7 @@ def _optimizer(optimizer):
 
 
 def _tree(root):
+    """Return a tree's notation. Records are numbered, so that one that recurs is seen to."""
     numbers = {}
 
     def show(value):
@@ -74,7 +82,7 @@ def _tree(root):
     def parts(record):
         return _present(
             cls=show(record.cls),
-            new=record.new or None,
+            new=True if record.new else None,
             args=show(list(record.args)),
             kwargs=pairs(record.kwargs.items()),
             state=show(record.state),
@@ -98,7 +106,8 @@ def _leaf(value):
         case bytes():
             return {"bytes": value.hex()}
         case float():
-            return {"float": "-" * (math.copysign(1, value) < 0) + repr(abs(value))}
+            sign = "-" if math.copysign(1, value) < 0 else ""  # A NaN has one too.
+            return {"float": sign + repr(abs(value))}
         case int() if abs(value) >= 2**53:
             return {"int": str(value)}
         case str() if not is_name(value):
@@ -107,8 +116,8 @@ def _leaf(value):
 
 
 def _tensor(tensor):
-    own = {"bytes": tensor.tobytes().hex(), **_present(tags=list(tensor._tags))}
-    return _array(tensor.numpy()) | own
+    stored = {"bytes": tensor.tobytes().hex(), **_present(tags=list(tensor._tags))}
+    return _array(tensor.numpy()) | stored
 
 
 def _array(array):
@@ -122,4 +131,5 @@ def _array(array):
 
 
 def _present(**members):
+    """Return the members that are neither None nor empty."""
     return {name: value for name, value in members.items() if value not in (None, [])}

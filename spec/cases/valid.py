@@ -13,6 +13,7 @@ from spec.cases.forge import W, entry, forge, mapping, node, replacing, tensor
 
 
 def cases() -> dict[str, tuple[bytes, Checkpoint]]:
+    """Return each valid file, with the checkpoint that it holds."""
     written = {
         "empty": Checkpoint(),
         "example": Checkpoint(weights={"w": floats(1, 2)}, step=7),
@@ -25,7 +26,8 @@ def cases() -> dict[str, tuple[bytes, Checkpoint]]:
         "records": _records(),
         "limits": _limits(),
     }
-    return {name: (_saved(own), own) for name, own in written.items()} | _unusual()
+    saved = {name: (_saved(checkpoint), checkpoint) for name, checkpoint in written.items()}
+    return saved | _unusual()
 
 
 def _saved(checkpoint):
@@ -162,7 +164,7 @@ def _limits():
 
 
 def _unusual():
-    """What is legal, though the library's writer never does it."""
+    """Forge what is legal, though the library's writer never does it."""
     weights = {"w": floats(1, 2)}
     record = Record(Global("trainer", "Config"))
     cls = node("global", module="trainer", name="Config")

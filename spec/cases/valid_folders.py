@@ -15,6 +15,7 @@ from spec.cases.valid import floats
 
 
 def cases() -> dict[str, tuple[dict[str, bytes], Checkpoint]]:
+    """Return each valid folder's files, with the checkpoint that they hold."""
     # Each with the most bytes of tensors in a shard.
     written = {
         "empty": (Checkpoint(), 1),
@@ -34,8 +35,11 @@ def cases() -> dict[str, tuple[dict[str, bytes], Checkpoint]]:
         "no-bytes": _no_bytes(),
         "unusual": _unusual(),
     }
-    found = {name: (_saved(own, limit), own) for name, (own, limit) in written.items()} | forged
-    return {f"folder-{name}": case for name, case in found.items()}
+    saved = {
+        name: (_saved(checkpoint, limit), checkpoint)
+        for name, (checkpoint, limit) in written.items()
+    }
+    return {f"folder-{name}": case for name, case in (saved | forged).items()}
 
 
 def _saved(checkpoint, limit):
@@ -49,7 +53,7 @@ def _weights(*names):
 
 
 def per_rank():
-    """Three ranks. The last one's mean is stale: the common mean has changed since."""
+    """Return a checkpoint of three ranks. The last one's mean is stale: the common one changed."""
 
     def change(*place, value, instead_of):
         text = f"float32[1, 2]{digest(_row(*instead_of).tobytes())}"
@@ -76,14 +80,14 @@ def _row(*values):
 
 
 def _matrices(lengths, homes):
-    """Tensors that share a grid whose pieces are not runs. Two are held as stand-ins."""
+    """Forge tensors that share a grid whose pieces are not runs. Two are held as stand-ins."""
     shape = [sum(axis) for axis in lengths]
     numbers = np.arange(np.prod(shape)).reshape(shape)
     arrays = {"a": numbers.astype("<i2"), "b": numbers.astype("<f4"), "c": numbers * (1 - 2j)}
     cells = product(*(pairwise([0, *accumulate(axis)]) for axis in lengths))
     files = {}
     for home, cell in zip(homes, cells, strict=True):
-        a, b, c = (own[tuple(slice(*edges) for edges in cell)] for own in arrays.values())
+        a, b, c = (array[tuple(slice(*edges) for edges in cell)] for array in arrays.values())
         files[home] = shard(
             {
                 "a": ("I16", a.shape, a.tobytes()),
@@ -93,7 +97,7 @@ def _matrices(lengths, homes):
         )
     case = folder(
         [files[home] for home in sorted(files)],
-        tensors=[cut(key, own.dtype.name, shape) for key, own in arrays.items()],
+        tensors=[cut(key, array.dtype.name, shape) for key, array in arrays.items()],
         grids=[grid(lengths, homes)],
         weights=_weights(*arrays),
     )
@@ -101,19 +105,19 @@ def _matrices(lengths, homes):
 
 
 def _narrow():
-    """Three bytes each, cut in the middle of a row."""
+    """Forge tensors of three bytes each, cut in the middle of a row."""
     arrays = {
         "int2": np.array([[1, -2, 0], [-1, 1, 1], [0, -2, -1]], DType.INT2.numpy()),
         "uint4": np.array([1, 2, 3, 4, 15], DType.UINT4.numpy()),
         "float4_e2m1fn": np.array([[1, 2, 3], [4, 6, -1]], DType.FLOAT4_E2M1FN.numpy()),
     }
-    packed = {key: Tensor(own).tobytes() for key, own in arrays.items()}
+    packed = {key: Tensor(array).tobytes() for key, array in arrays.items()}
     case = folder(
         [
-            shard({key: ("U8", [end - begin], own[begin:end]) for key, own in packed.items()})
+            shard({key: ("U8", [end - begin], data[begin:end]) for key, data in packed.items()})
             for begin, end in ((0, 1), (1, 3))
         ],
-        tensors=[cut(key, key, own.shape) for key, own in arrays.items()],
+        tensors=[cut(key, key, array.shape) for key, array in arrays.items()],
         grids=[grid([[1, 2]], [0, 1])],
         weights=_weights(*arrays),
     )
@@ -131,11 +135,11 @@ def _repeated_key():
 
 
 def _digest_order():
-    """The keys' order is not that of the header, of the data, of numbers or of UTF-16."""
+    """Forge keys whose order is not that of the header, of the data, of numbers or of UTF-16."""
     keys = ["\U0001f642", "a2", "\uff5e", "a10", "B", "a", ""]
     weights = {key: floats(number) for number, key in enumerate(keys)}
     case = folder(
-        [shard({key: ("F32", [1], own.tobytes()) for key, own in weights.items()})],
+        [shard({key: ("F32", [1], array.tobytes()) for key, array in weights.items()})],
         tensors=[cut(key, shape=[1]) for key in keys],
         grids=[grid([[1]], [0])],
         weights=_weights(*keys),
@@ -155,7 +159,7 @@ def _no_bytes():
 
 
 def _unusual():
-    """Equal shards, odd labels, an unused grid, white space, and files that are not listed."""
+    """Forge equal shards, odd labels, an unused grid, white space, and unlisted files."""
     half = shard({"w": ("F32", [1], W[:4])}, metadata={"comment": "passed over"})
     case = folder(
         [half, half],

@@ -39,8 +39,8 @@ def test_a_weight_keeps_its_name_and_the_slot_gives_way():
     name = "optimizers/main/w/m"
     optimizer = Optimizer(slots={"w": {"m": np.ones(1)}})
     weights = {name: np.ones(1), f"{name}~2": np.ones(1)}
-    found = entries(Checkpoint(weights=weights, optimizers={"main": optimizer}))
-    assert (found[-1].name, found[-1].part) == (f"{name}~3", "slot")
+    listed = entries(Checkpoint(weights=weights, optimizers={"main": optimizer}))
+    assert (listed[-1].name, listed[-1].part) == (f"{name}~3", "slot")
 
 
 def cyclic():

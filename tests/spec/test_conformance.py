@@ -62,12 +62,12 @@ def read_minimally(path):
             return array[()] if value.scalar else array
         return tensors.setdefault(id(value.values), Tensor(array))._tagged(value.tags)
 
-    found = convert(minimal.read(path))
-    for name, own in found["optimizers"].items():
-        own["groups"] = [Group(*group) for group in own["groups"]]
-        found["optimizers"][name] = Optimizer(**own)
-    found["origin"] = found["origin"] and Origin(*found["origin"])
-    return describe(Checkpoint(**found))
+    parts = convert(minimal.read(path))
+    for name, optimizer in parts["optimizers"].items():
+        optimizer["groups"] = [Group(*group) for group in optimizer["groups"]]
+        parts["optimizers"][name] = Optimizer(**optimizer)
+    parts["origin"] = parts["origin"] and Origin(*parts["origin"])
+    return describe(Checkpoint(**parts))
 
 
 @pytest.fixture
@@ -104,11 +104,11 @@ class TestValid:
             for shard in json.loads((FILES / name / "ckptfmt.json").read_bytes()).get("shards", []):
                 assert safetensors.deserialize((FILES / name / shard["name"]).read_bytes())
             return
-        found = dict(safetensors.deserialize((FILES / name).read_bytes()))
+        stored = dict(safetensors.deserialize((FILES / name).read_bytes()))
         keys = {"__metadata__": "__metadata__~2"} | ({"w": "key"} if "storage" in name else {})
         for weight in VALID[name]["weights"]:
             key = weight.get("tied_to", weight["name"])
-            assert found[keys.get(key, key)]["data"].hex() == weight["bytes"]
+            assert stored[keys.get(key, key)]["data"].hex() == weight["bytes"]
 
     def test_json_schema(self, name, schema_errors):
         assert schema_errors(FILES / name) == 0
@@ -133,9 +133,9 @@ class TestInvalid:
 
     def test_validate(self, name):
         report = ckptfmt.validate(FILES / name, format="ckptfmt")
-        found = [finding.id for finding in report.findings]
+        rules = [finding.id for finding in report.findings]
         # A bad shard is reported for each tensor that has a piece in it.
-        assert found == [INVALID[name]] * (max(len(found), 1) if name.endswith("/") else 1)
+        assert rules == [INVALID[name]] * (max(len(rules), 1) if name.endswith("/") else 1)
 
     def test_minimal_reader_or_json_schema(self, name, schema_errors):
         if INVALID[name] == "manifest-schema":
@@ -146,8 +146,8 @@ class TestInvalid:
 
 
 def test_a_slot_gives_way_to_a_weight_of_its_flat_name():
-    found = dict(safetensors.deserialize((FILES / "valid/names.ckptfmt").read_bytes()))
-    assert found["optimizers/main/w/m~2"]["data"] == np.float32(-1).tobytes()
+    stored = dict(safetensors.deserialize((FILES / "valid/names.ckptfmt").read_bytes()))
+    assert stored["optimizers/main/w/m~2"]["data"] == np.float32(-1).tobytes()
 
 
 @pytest.mark.parametrize("size", [CHUNK, CHUNK + 1])
@@ -170,9 +170,14 @@ def test_both_readers_cut_a_piece_into_chunks_from_its_own_start(tmp_path):
 
 def test_each_rank_gets_the_view_that_is_described():
     def seen(view):
-        own, main = view.checkpoint, view.checkpoint.optimizers["main"]
-        tensors = own.weights["mean"], main.slots["w"]["error"]
-        return dict(own.state), dict(main.shared), [t.numpy().tolist() for t in tensors], view.stale
+        checkpoint, main = view.checkpoint, view.checkpoint.optimizers["main"]
+        tensors = checkpoint.weights["mean"], main.slots["w"]["error"]
+        return (
+            dict(checkpoint.state),
+            dict(main.shared),
+            [t.numpy().tolist() for t in tensors],
+            view.stale,
+        )
 
     with ckptfmt.load(FILES / "valid/folder-per-rank") as checkpoint:
         views = [seen(for_rank(checkpoint, rank)) for rank in range(4)]

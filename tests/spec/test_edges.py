@@ -77,11 +77,11 @@ def test_both_readers_agree_on_shuffled_manifests(name, tmp_path):
             forge(entries=entries, data=file[start:], **manifest | {"checksum": BLANK})
         )
         # Contents may make no sense, and still break no rule of the format.
-        ours = {finding.id for finding in ckptfmt.validate(path).findings} & RULES
-        outcomes |= ours or {"valid"}
-        if not ours:
+        broken = {finding.id for finding in ckptfmt.validate(path).findings} & RULES
+        outcomes |= broken or {"valid"}
+        if not broken:
             minimal_reader.read(path)
-        elif ours.isdisjoint({"manifest-schema", "tree-keys"}):
+        elif broken.isdisjoint({"manifest-schema", "tree-keys"}):
             with pytest.raises(minimal_reader.Refused):
                 minimal_reader.read(path)
     assert {"valid", "manifest-schema"} < outcomes

@@ -127,8 +127,10 @@ def test_limits():
 
 
 def members(definition):
-    own = DEFINITIONS[definition]
-    return {name + "?" * (name not in own["required"]) for name in own["properties"]} - {"type"}
+    schema_object = DEFINITIONS[definition]
+    required = schema_object["required"]
+    names = schema_object["properties"].keys() - {"type"}
+    return {name if name in required else f"{name}?" for name in names}
 
 
 @pytest.mark.parametrize(
@@ -149,8 +151,8 @@ def test_members(title, definition):
 
 def test_node_types():
     in_schema = {
-        own["properties"]["type"]["enum"][0]: members(name)
-        for name, own in DEFINITIONS.items()
+        schema_object["properties"]["type"]["enum"][0]: members(name)
+        for name, schema_object in DEFINITIONS.items()
         if re.fullmatch(".+Node", name)
     }
     in_text = {kind: set(names.split(", ")) for kind, names, _ in table("Trees")}
