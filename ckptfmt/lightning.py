@@ -15,50 +15,48 @@ except ModuleNotFoundError as error:
         "ckptfmt.lightning needs Lightning: pip install lightning", name="lightning"
     ) from error
 import torch
-from lightning.fabric.plugins import CheckpointIO as _Base
+from lightning.fabric.plugins import CheckpointIO as _LightningCheckpointIO
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ckptfmt
-from ckptfmt._frameworks.torch.assembly import assemble
-from ckptfmt._frameworks.torch.containers import emptied, refilled
-from ckptfmt._frameworks.torch.layout import split
 from ckptfmt._model.errors import UsageError, warn
-from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.files import is_remote, path_of
 from ckptfmt._storage.stores import store_for
-from ckptfmt.torch import _pipeline, _rng, _tensors
+from ckptfmt.torch import interop
 
 __all__ = ["CheckpointIO", "ExactResume"]
 
-_NAMES = "param_names"
+# Where torch has the names of a group's parameters.
+_PARAMETER_NAMES = "param_names"
 
 
-class CheckpointIO(_Base):
-    """Saves in the native format, whatever the suffix, and loads any format. Nothing is run."""
+class CheckpointIO(_LightningCheckpointIO):
+    """A plug-in that saves in the native format, whatever the suffix, and loads any format."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
+        """Save Lightning's dict, straight from the live tensors."""
         if storage_options is not None:
             raise UsageError("ckptfmt's CheckpointIO takes no storage_options")
-        if "state_dict" in checkpoint:
-            checkpoint = {**checkpoint, "state_dict": _tied(checkpoint["state_dict"])}
-        native = split(_tensors.to_tree(checkpoint, ()), lambda note: None)
+        view = interop.checkpoint_from(checkpoint, "state_dict")
         if not is_remote(path):
             Path(path_of(path) or "").parent.mkdir(parents=True, exist_ok=True)
-        ckptfmt.save(native, path, format="ckptfmt")
+        ckptfmt.save(view, path, format="ckptfmt")
         _forget_listings(path)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Tensors are on the CPU, unless `map_location` is a device and they were on one."""
-        device = torch.device(
-            map_location if isinstance(map_location, str | torch.device) else "cpu"
-        )
+        """Load Lightning's dict, without running anything in the file.
+
+        Tensors are on the CPU, unless `map_location` is a device and they were on one.
+        """
+        is_device = isinstance(map_location, str | torch.device)
+        device = torch.device(map_location if is_device else "cpu")
         with ckptfmt.load(path) as checkpoint:
-            saved: dict[str, Any] = _tensors.from_tree(assemble(checkpoint), (), device)
+            saved: dict[str, Any] = interop.as_loaded(checkpoint, device)
         return saved
 
     def remove_checkpoint(self, path: str | Path) -> None:
@@ -68,24 +66,13 @@ class CheckpointIO(_Base):
 
 
 def _forget_listings(path: str | Path) -> None:
-    """Lightning looks for checkpoints with a client of its own, which caches what it has seen."""
+    """Clear the cache of the client with which Lightning looks for checkpoints."""
     if is_remote(path):
         get_filesystem(path).invalidate_cache()
 
 
-def _tied(state_dict: Mapping[str, Any]) -> Any:
-    """Entries that share their memory become one tensor."""
-    tensors: dict[object, Tensor] = {}
-    items = dict(state_dict)
-    for name, value in state_dict.items():
-        if _tensors.is_dense(value):
-            place = _tensors.place_in_memory(value)
-            items[name] = tensors.setdefault(place, _tensors.to_tree(value, (name,)))
-    return refilled(emptied(state_dict), items.items())
-
-
 class ExactResume(pl.Callback):
-    """Adds what Lightning leaves out: parameter names, random generators and the data's order.
+    """A callback that saves what Lightning doesn't: parameter names, generators and data order.
 
     It notes the generators' states as each epoch begins. A run that is resumed mid-epoch starts
     that epoch's data from them, and discards the batches already used.
@@ -93,6 +80,7 @@ class ExactResume(pl.Callback):
 
     def __init__(self) -> None:
         self._trainer: pl.Trainer | None = None
+        # The generators' states before the loader was made, and as the epoch began.
         self._before_loader: Any = None
         self._epoch_start: Any = None
         # What a checkpoint had, until the run has got that far.
@@ -100,22 +88,24 @@ class ExactResume(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._trainer, self._pending = trainer, None
-        self._before_loader = _rng.global_state()
+        self._before_loader = interop.global_generators()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return every rank's random states."""
         if self._trainer is None:
             return {}
-        own = self._pending or {
+        local = self._pending or {
             "now": _generators(self._trainer),
             "before_loader": self._before_loader,
             "epoch_start": self._epoch_start,
         }
-        ranks = [own] * self._trainer.world_size
+        ranks = [local] * self._trainer.world_size
         if len(ranks) > 1:
-            torch.distributed.all_gather_object(ranks, own)
+            torch.distributed.all_gather_object(ranks, local)
         return {"ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep this rank's random states, to be set as the resumed run gets to each."""
         trainer, ranks = self._trainer, state_dict["ranks"]
         if trainer is None or trainer.state.fn != "fit":
             return
@@ -124,45 +114,48 @@ class ExactResume(pl.Callback):
             return
         self._pending = ranks[trainer.global_rank]
         self._before_loader = self._pending["before_loader"]
-        _rng.set_global_state(self._before_loader)
+        interop.set_global_generators(self._before_loader)
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Add the parameters' names to the optimizers' groups."""
         names = {id(parameter): name for name, parameter in pl_module.named_parameters()}
         named = []
         for index, optimizer in enumerate(trainer.optimizers):
-            saved = checkpoint["optimizer_states"][index].get("param_groups", [])
-            groups = [[names.get(id(p)) for p in g["params"]] for g in optimizer.param_groups]
-            fits = [len(group["params"]) for group in saved] == list(map(len, groups))
-            if fits and all(map(all, groups)) and not any(_NAMES in group for group in saved):
-                saved[:] = [{**g, _NAMES: own} for g, own in zip(saved, groups, strict=True)]
+            state_dict = checkpoint["optimizer_states"][index]
+            groups = _named_groups(state_dict.get("param_groups", []), optimizer, names)
+            if groups is not None:
+                state_dict["param_groups"][:] = groups
                 named.append(index)
         checkpoint["callbacks"][self.state_key]["named"] = named
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        own = checkpoint.get("callbacks", {}).get(self.state_key)
-        if own is None:
+        """Take out the names that were added, or warn if this callback did not save the run."""
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if state is None:
             if trainer.state.fn == "fit":
                 warn("the checkpoint has no random state, so the run won't resume exactly")
             return
         # An optimizer that has names refuses a further group without them.
-        for index in own["named"]:
+        for index in state["named"]:
             for group in checkpoint["optimizer_states"][index]["param_groups"]:
-                group.pop(_NAMES, None)
+                group.pop(_PARAMETER_NAMES, None)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Note or set the global generators, before the loader is made."""
         # The first epoch's iterator is made as the loader is set up, before any epoch's hook.
         if trainer.train_dataloader is not None:
             return
         if self._pending:
-            _rng.set_global_state(self._before_loader)
+            interop.set_global_generators(self._before_loader)
         else:
-            self._before_loader = _rng.global_state()
+            self._before_loader = interop.global_generators()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Have the epoch loop call `_begin_epoch`."""
         # No hook comes between the last one that may draw and the making of the iterator.
         loop: Any = trainer.fit_loop.epoch_loop
 
@@ -173,7 +166,8 @@ class ExactResume(pl.Callback):
         loop.on_run_start = on_run_start
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._pending:  # The module's own hook follows, and may draw.
+        """Set the generators of a resumed run, before the module's hook can draw from them."""
+        if self._pending:
             _set_generators(trainer, self._pending["now"])
             self._pending = {**self._pending, "now": None}
 
@@ -182,6 +176,7 @@ class ExactResume(pl.Callback):
             del trainer.fit_loop.epoch_loop.on_run_start
 
     def _begin_epoch(self, trainer: pl.Trainer, fetcher: Any) -> None:
+        """Note the generators' states or, in a resumed run, bring the data to where it was."""
         pending, self._pending = self._pending, None
         if pending is None:
             self._epoch_start = _generators(trainer)
@@ -212,7 +207,24 @@ class ExactResume(pl.Callback):
             _set_generators(trainer, now)
 
 
+def _named_groups(
+    saved_groups: list[dict[str, Any]], optimizer: Any, names: Mapping[int, str]
+) -> list[dict[str, Any]] | None:
+    """Return a state dict's groups with their parameters' names; None if none are to be added."""
+    if not saved_groups or len(saved_groups) != len(optimizer.param_groups):
+        return None
+    groups = []
+    for saved, live in zip(saved_groups, optimizer.param_groups, strict=True):
+        group_names = [names.get(id(parameter)) for parameter in live["params"]]
+        fits = len(group_names) == len(saved["params"]) and None not in group_names
+        if not fits or _PARAMETER_NAMES in saved:
+            return None
+        groups.append({**saved, _PARAMETER_NAMES: group_names})
+    return groups
+
+
 def _works_between_epochs(trainer: pl.Trainer) -> bool:
+    """Tell whether any of the user's code runs between two epochs."""
     hooks = ("on_train_epoch_end", "on_train_epoch_start")
     overrides = any(is_overridden(hook, trainer.lightning_module) for hook in hooks)
     return overrides or trainer.enable_validation
@@ -224,11 +236,11 @@ def _loaders(trainer: pl.Trainer) -> list[Any]:
 
 
 def _generators(trainer: pl.Trainer) -> dict[str, Any]:
-    loaders = [_pipeline.generator_states(loader) for loader in _loaders(trainer)]
-    return {"global": _rng.global_state(), "loaders": loaders}
+    """Return the states of the global generators, and of those in the training loaders."""
+    loaders = interop.loader_generators(_loaders(trainer))
+    return {"global": interop.global_generators(), "loaders": loaders}
 
 
 def _set_generators(trainer: pl.Trainer, state: Mapping[str, Any]) -> None:
-    _rng.set_global_state(state["global"])
-    for loader, own in zip(_loaders(trainer), state["loaders"], strict=False):
-        _pipeline.set_generator_states(loader, own)
+    interop.set_global_generators(state["global"])
+    interop.set_loader_generators(_loaders(trainer), state["loaders"])

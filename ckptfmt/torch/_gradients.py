@@ -10,17 +10,17 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._tensors import Writes
 
-# Where the state has those of the weights that no optimizer's slots cover.
+# Where a checkpoint's state has the gradients of the weights that are in no optimizer.
 KEY = "pending_gradients"
 
 
 def load(holder: torch.Tensor, value: Any, writes: Writes, undo: Undo) -> None:
-    """`value` is a saved gradient, dense or sparse, or None."""
-    old = holder.grad
-    undo.append(partial(setattr, holder, "grad", old))
+    """Give a tensor its saved gradient, which is dense, sparse or None."""
+    gradient, device = holder.grad, holder.device
+    undo.append(partial(setattr, holder, "grad", gradient))
     if type(value) is not Tensor:
-        holder.grad = _tensors.from_tree(value, (KEY,), holder.device)
-    elif old is not None and _tensors.can_hold(old, value):
-        writes.append((value, old))  # DDP may have made the gradient a view of its bucket.
+        holder.grad = _tensors.from_tree(value, (KEY,), device, default_device=device)
+    elif gradient is not None and _tensors.can_hold(gradient, value):
+        writes.append((value, gradient))  # DDP may have made the gradient a view of its bucket.
     else:
-        holder.grad = _tensors.read_like(value, holder)
+        holder.grad = _tensors.read_like(value, holder, device)

@@ -1,4 +1,4 @@
-"""Continuing a data loader in the middle of an epoch."""
+"""A data loader that continues in the middle of an epoch."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -14,7 +14,7 @@ Batch = TypeVar("Batch")
 
 
 class ResumableLoader(Generic[Batch]):
-    """Wraps a DataLoader, or any iterable, so that a restored run continues mid-epoch.
+    """A wrapper for a DataLoader, or any iterable, with which a restored run continues mid-epoch.
 
     It notes the random generators' states as each epoch begins. After a restore it starts the
     epoch from those and discards the batches already used, which brings the shuffle and every
@@ -60,6 +60,7 @@ class ResumableLoader(Generic[Batch]):
         self.position, self._epoch_start, self._batches = 0, None, None
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position, and the generators' states now and at the epoch's start."""
         return {
             "position": self.position,
             "epoch_start": self._epoch_start,
@@ -68,19 +69,19 @@ class ResumableLoader(Generic[Batch]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position. The epoch is replayed when the next batch is asked for."""
         if state["epoch_start"] is not None and state["extent"] != self._extent():
             raise RefusedError(
                 f"the loader was saved mid-epoch with {state['extent']}, and now has "
                 f"{self._extent()}; leave it out of the restore to begin the epoch again"
             )
         set_generator_states(self.loader, state)
-        self.position, self._epoch_start, self._batches = (
-            state["position"],
-            state["epoch_start"],
-            None,
-        )
+        self.position = state["position"]
+        self._epoch_start = state["epoch_start"]
+        self._batches = None
 
     def _extent(self) -> dict[str, int | None]:
+        """Return what must stay the same for a position to keep its meaning."""
         try:
             batches = len(self)
         except TypeError:
@@ -88,6 +89,7 @@ class ResumableLoader(Generic[Batch]):
         return {"batches": batches, "batch_size": getattr(self.loader, "batch_size", None)}
 
     def _begin(self) -> Iterator[Batch]:
+        """Return the wrapped loader's iterator: for a new epoch, or at the saved position."""
         now = {"global": _rng.global_state(), **generator_states(self.loader)}
         if self._epoch_start is None:
             self._epoch_start = now
@@ -120,10 +122,10 @@ def is_loader(value: Any) -> bool:
 
 
 class _OrderWatch:
-    """Finds the global generators that a loader draws its order from as the epoch goes on.
+    """A watch on the global generators while an epoch's first batches are replayed.
 
     Attributes:
-        drawn: their names.
+        drawn: the names of those that the loader draws its order from as the epoch goes on.
     """
 
     def __init__(self) -> None:
@@ -145,8 +147,9 @@ class _OrderWatch:
             vars(batches)["_sampler_iter"] = indices
 
     def _watched(self, items: Iterator[Any]) -> Iterator[Any]:
-        before = _rng.global_state()
+        """Yield the items, and note the generators that move while each is made."""
+        before = _rng.cpu_state()
         for item in items:
             self.drawn |= _rng.moved_since(before)
             yield item
-            before = _rng.global_state()
+            before = _rng.cpu_state()

@@ -1,7 +1,7 @@
 """A module's tensors, under the names that it would have without wrappers."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,55 +10,73 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptfmt.torch._tensors import is_dense
 
+_WRAPPERS = (nn.DataParallel, DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
+
 
 class LiveModule:
     """One module's state dict.
 
     Attributes:
-        tensors: name → tensor. Most are the module's own, but a hook may derive one.
+        live: the module.
+        tensors: name → dense tensor. Most are parameters and buffers, but a hook may derive one.
         others: name → any other entry, such as extra state.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.live = module
-        wrappers = {f"{path}.".lstrip("."): inner for path, inner in _wrappers(module)}
-        saved = module.state_dict(keep_vars=True)
-        self._metadata = getattr(saved, "_metadata", None)
-        self._keys = {_unwrapped(key, wrappers): key for key in saved}
-        entries = {name: saved[key] for name, key in self._keys.items()}
+        wrappers = _find_wrappers(module)
+        state_dict = module.state_dict(keep_vars=True)
+        self._metadata = getattr(state_dict, "_metadata", None)
+        self._keys = {_without_wrappers(key, wrappers): key for key in state_dict}
+        entries = {name: state_dict[key] for name, key in self._keys.items()}
         self.tensors = {name: value for name, value in entries.items() if is_dense(value)}
-        self.others = {name: v for name, v in entries.items() if name not in self.tensors}
+        self.others = {name: value for name, value in entries.items() if name not in self.tensors}
         self._parameters = {id(parameter) for parameter in module.parameters()}
         self._buffers = {id(buffer) for buffer in module.buffers()}
 
     def kind(self, tensor: torch.Tensor) -> str | None:
-        """None for a derived tensor, which only `load` can set."""
+        """Return "parameter" or "buffer"; None for a derived tensor, which only `load` can set."""
         if id(tensor) in self._parameters:
             return "parameter"
         return "buffer" if id(tensor) in self._buffers else None
 
+    def shapes(self) -> dict[str, torch.Size]:
+        """Return the shape of each tensor but the scalars, such as an average's count."""
+        return {name: tensor.shape for name, tensor in self.tensors.items() if tensor.ndim}
+
+    def treat_as_state(self, name: str) -> None:
+        """Move a tensor that is no weight to `others`."""
+        self.others[name] = self.tensors.pop(name)
+
     def load(self, entries: Mapping[str, Any]) -> None:
-        """Set entries by way of the module's own loading code."""
-        whole: Any = OrderedDict(self.live.state_dict())
-        whole.update({self._keys[name]: value for name, value in entries.items()})
-        whole._metadata = self._metadata
-        self.live.load_state_dict(whole)
+        """Set some entries by way of the module's `load_state_dict`."""
+        state_dict: Any = OrderedDict(self.live.state_dict())
+        state_dict.update({self._keys[name]: value for name, value in entries.items()})
+        state_dict._metadata = self._metadata
+        self.live.load_state_dict(state_dict)
 
 
-def _wrappers(module: nn.Module) -> Iterator[tuple[str, str]]:
-    """Each wrapper's path, and its name for what it wraps. A "module" of the user's stays."""
-    for path, inner in module.named_modules(remove_duplicate=False):
-        if isinstance(
-            inner, nn.DataParallel | DistributedDataParallel | torch.optim.swa_utils.AveragedModel
-        ):
-            yield path, "module"
-        elif "_orig_mod" in inner._modules:
-            yield path, "_orig_mod"
+def _find_wrappers(module: nn.Module) -> dict[str, str]:
+    """Return each wrapper's key prefix → its name for what it wraps.
+
+    They are known by their class, since a user's layer may be called "module" too.
+    """
+    wrappers = {}
+    for path, submodule in module.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if isinstance(submodule, _WRAPPERS):
+            wrappers[prefix] = "module"
+        elif "_orig_mod" in submodule._modules:  # It is from torch.compile.
+            wrappers[prefix] = "_orig_mod"
+    return wrappers
 
 
-def _unwrapped(key: str, wrappers: Mapping[str, str]) -> str:
-    kept, path = [], ""
-    for part in key.split(".") if wrappers else [key]:
-        kept += [part] * (wrappers.get(path) != part)
-        path += f"{part}."
+def _without_wrappers(key: str, wrappers: Mapping[str, str]) -> str:
+    if not wrappers:
+        return key
+    kept, prefix = [], ""
+    for part in key.split("."):
+        if wrappers.get(prefix) != part:
+            kept.append(part)
+        prefix += f"{part}."
     return ".".join(kept)

@@ -14,60 +14,71 @@ from ckptfmt.torch import _rng
 
 _GENERATORS = "generators"
 # A longer list is judged by its first item, since it may be the data itself.
-_SHORT = 64
+_MOST_SEARCHED_ITEMS = 64
 
 
 def generator_states(loader: Any) -> dict[str, Any]:
+    """Return the states of a loader's generators, as an entry for its state dict."""
     return {_GENERATORS: [get() for get, _ in _generators(loader)]}
 
 
 def set_generator_states(loader: Any, state: Mapping[str, Any]) -> None:
-    generators = _generators(loader)
-    saved = state.get(_GENERATORS, [get() for get, _ in generators])
+    """Set a loader's generators, if the state dict has an entry for them."""
+    if _GENERATORS not in state:
+        return
+    generators, saved = _generators(loader), state[_GENERATORS]
     if len(saved) != len(generators):
         raise RefusedError(f"the loader had {len(saved)} generators, and now has {len(generators)}")
-    for (_, put), own in zip(generators, saved, strict=True):
-        put(own)
+    for (_, put), generator_state in zip(generators, saved, strict=True):
+        put(generator_state)
 
 
 def _generators(loader: Any) -> list[Accessors]:
-    found, seen, pending = [], {id(loader)}, deque([loader])
+    """Search a loader's pipeline breadth first. Saved states are paired by this order."""
+    generators, seen, pending = [], {id(loader)}, deque([loader])
     while pending:
         for part in _parts(pending.popleft()):
-            if id(part) not in seen:
-                seen.add(id(part))
-                if accessors := _rng.accessors(part):
-                    found.append(accessors)
-                else:
-                    pending.append(part)
-    return found
+            if id(part) in seen:
+                continue
+            seen.add(id(part))
+            if accessors := _rng.accessors(part):
+                generators.append(accessors)
+            else:
+                pending.append(part)
+    return generators
 
 
 def _parts(stage: Any) -> Iterator[Any]:
-    """The generators and the further stages that a stage of the pipeline refers to."""
-    if isinstance(stage, partial):
-        values = [stage.func, *stage.args, *stage.keywords.values()]
-    else:
-        values = [stage.__self__] if isinstance(stage, MethodType) else _attributes(stage)
-    if isinstance(stage, DataLoader):  # Its iterator comes and goes.
-        yield from filter(_is_part, values)
+    """Yield the generators and the further stages that a stage of the pipeline refers to."""
+    if isinstance(stage, DataLoader):  # Its iterator comes and goes, and so is not looked into.
+        yield from filter(_is_part, _attributes(stage))
         return
-    for value in values:
+    for value in _referents(stage):
         if _is_part(value):
             yield value
         elif isinstance(value, list | tuple | dict):
             items = value.values() if isinstance(value, dict) else value
-            if len(items) <= _SHORT or _is_part(next(iter(items))):
+            if len(items) <= _MOST_SEARCHED_ITEMS or _is_part(next(iter(items))):
                 yield from filter(_is_part, items)
         else:  # Going deeper into any object would lead through the whole program.
             yield from filter(_rng.accessors, _attributes(value))
 
 
+def _referents(stage: Any) -> list[Any]:
+    if isinstance(stage, partial):
+        return [stage.func, *stage.args, *stage.keywords.values()]
+    if isinstance(stage, MethodType):
+        return [stage.__self__]
+    return _attributes(stage)
+
+
 def _attributes(value: Any) -> list[Any]:
-    is_code = isinstance(value, type | ModuleType)
-    return [] if is_code else list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, type | ModuleType):
+        return []
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def _is_part(value: Any) -> bool:
+    """Tell whether a value is a generator, or a stage that may hold one."""
     is_stage = isinstance(value, Dataset | Sampler | DataLoader) or callable(value)
     return is_stage or _rng.accessors(value) is not None

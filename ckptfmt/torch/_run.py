@@ -1,4 +1,4 @@
-"""The live objects of a training run, sorted by what they are, and seen as a checkpoint."""
+"""The live objects of a torch training run, sorted by what they are, and seen as a checkpoint."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -14,8 +14,9 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role, is_average_name, role_of
 from ckptfmt._model.tensor import Tensor
 from ckptfmt.torch import _sharding, _tensors, _wrappers
+from ckptfmt.torch._masters import find_masters, settle_ties
+from ckptfmt.torch._memory import synchronize
 from ckptfmt.torch._modules import LiveModule
-from ckptfmt.torch._naming import find_masters, settle_ties
 from ckptfmt.torch._optimizers import LiveOptimizer, Parameter
 from ckptfmt.torch._wrappers import is_optimizer
 
@@ -23,7 +24,7 @@ MODEL = "model"
 
 
 class Run:
-    """The arguments of `save` or `restore`.
+    """The modules, optimizers and other objects that were passed to torch's `save` or `restore`.
 
     Args:
         saved: the checkpoint that is to set the optimizers. It settles names that are in doubt.
@@ -32,8 +33,8 @@ class Run:
         modules: keyword → the module, and the prefix of its weights' names.
         weights: name → live tensor.
         averages: keyword → weight name → live tensor, for modules that average a model.
-        objects: all else that was passed by keyword, and the optimizers whose state dict has
-            a form of its own.
+        optimizers: name → optimizer, for those whose state dict has torch's usual form.
+        objects: the other optimizers, and all else that was passed by keyword.
     """
 
     def __init__(
@@ -48,6 +49,22 @@ class Run:
         self.averages: dict[str, dict[str, torch.Tensor]] = {}
         self.objects: dict[str, Any] = {}
         self._kinds: dict[str, str] = {}
+        self._add_models(model)
+        optimizers = self._sort_arguments(optimizer, objects)
+        # A lone optimizer is "main" however it was passed, unless the source knows its name.
+        if len(optimizers) == 1 and not (saved and optimizers.keys() & saved.optimizers.keys()):
+            optimizers = {"main": next(iter(optimizers.values()))}
+        if clashes := optimizers.keys() & self.averages.keys():
+            raise UsageError(f"{clashes.pop()!r} names both an optimizer and an averaged model")
+        # A device may also still be copying into CPU memory, as it does for an offloaded state.
+        for device in {weight.device for weight in self.weights.values()}:
+            synchronize(device)
+        parameters = self._name_parameters(optimizers, saved)
+        self.optimizers = {
+            name: LiveOptimizer(name, live, parameters) for name, live in optimizers.items()
+        }
+
+    def _add_models(self, model: Any) -> None:
         if isinstance(model, nn.Module):
             self._add_module(MODEL, model, "")
         elif isinstance(model, Mapping) and all(isinstance(m, nn.Module) for m in model.values()):
@@ -55,9 +72,15 @@ class Run:
                 self._add_module(key, module, f"{key}.")
         else:
             raise UsageError(f"the model must be a module or a dict of them, not {type(model)}")
-        optimizers = _named_optimizers(optimizer)
-        for name in [name for name, live in optimizers.items() if _wrappers.is_opaque(live)]:
-            self.objects["optimizer" if name == "main" else name] = optimizers.pop(name)
+
+    def _sort_arguments(self, optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the modules, weights and objects, and return the optimizers of torch's usual form."""
+        optimizers = {}
+        for name, live in _checked_optimizers(optimizer).items():
+            if _wrappers.is_opaque(live):
+                self.objects["optimizer" if name == "main" else name] = live
+            else:
+                optimizers[name] = live
         for key, value in objects.items():
             is_taken = key in self.modules or key in self.objects
             if is_taken or (key in optimizers and is_optimizer(value)):
@@ -70,85 +93,105 @@ class Run:
                 optimizers[key] = value
             else:
                 self.objects[key] = value
-        if len(optimizers) == 1 and not (saved and optimizers.keys() & saved.optimizers.keys()):
-            optimizers = {"main": next(iter(optimizers.values()))}
-        if clashes := optimizers.keys() & self.averages.keys():
-            raise UsageError(f"{clashes.pop()!r} names both an optimizer and an averaged model")
-        parameters = self._parameters(optimizers, saved)
-        self.optimizers = {n: LiveOptimizer(n, live, parameters) for n, live in optimizers.items()}
+        return optimizers
 
-    def _add_module(self, key: str, module: nn.Module, prefix: str) -> None:
-        live = LiveModule(module)
-        self.modules[key] = live, prefix
-        is_average = isinstance(module, torch.optim.swa_utils.AveragedModel) or is_average_name(key)
-        if is_average and prefix and (owner := self._averaged_model(live)) is not None:
-            self.modules[key] = live, owner
-            self.averages[key] = {}
-            for name in list(live.tensors):
-                if owner + name in self.weights:
-                    self.averages[key][owner + name] = live.tensors[name]
-                else:
-                    live.others[name] = live.tensors.pop(name)
+    def _add_module(self, key: str, live: nn.Module, prefix: str) -> None:
+        module = LiveModule(live)
+        is_average = isinstance(live, torch.optim.swa_utils.AveragedModel) or is_average_name(key)
+        model_prefix = self._prefix_of_original(module) if is_average and prefix else None
+        if model_prefix is not None:
+            self._add_average(key, module, model_prefix)
             return
-        for name, tensor in live.tensors.items():
-            self._add_weight(prefix + name, tensor, live.kind(tensor))
+        self.modules[key] = module, prefix
+        for name, tensor in module.tensors.items():
+            self._add_weight(prefix + name, tensor, module.kind(tensor))
 
-    def _averaged_model(self, average: LiveModule) -> str | None:
-        """The prefix of the one model that this is a copy of."""
-        shapes = {name: tensor.shape for name, tensor in average.tensors.items() if tensor.ndim}
-        owners = [
+    def _prefix_of_original(self, average: LiveModule) -> str | None:
+        """Return the prefix of the model that this is a copy of, if there is exactly one."""
+        prefixes = [
             prefix
             for key, (model, prefix) in self.modules.items()
-            if model is not average
-            and key not in self.averages
-            and shapes == {name: t.shape for name, t in model.tensors.items() if t.ndim}
+            if key not in self.averages and model.shapes() == average.shapes()
         ]
-        return owners[0] if len(owners) == 1 else None
+        return prefixes[0] if len(prefixes) == 1 else None
+
+    def _add_average(self, key: str, module: LiveModule, prefix: str) -> None:
+        """Add a module whose tensors are averages of the weights with this prefix."""
+        self.modules[key] = module, prefix
+        self.averages[key] = {}
+        for name in list(module.tensors):
+            if prefix + name in self.weights:
+                self.averages[key][prefix + name] = module.tensors[name]
+            else:
+                module.treat_as_state(name)
 
     def _add_weight(self, name: str, tensor: torch.Tensor, kind: str | None) -> None:
         if name in self.weights:
             raise UsageError(f"two weights would be named {name!r}; choose another keyword")
         self.weights[name] = tensor
-        self._kinds |= {name: kind} if kind else {}
+        if kind is not None:
+            self._kinds[name] = kind
 
-    def _parameters(
+    def _name_parameters(
         self, optimizers: Mapping[str, Any], saved: Checkpoint | None
     ) -> dict[int, Parameter]:
-        optimized = _optimized(optimizers.values())
-        named = {id(t): Parameter(n, t, t) for n, t in reversed(self.weights.items())}
-        strays = {key: tensor for key, tensor in optimized.items() if key not in named}
-        masters: dict[str, torch.Tensor] = {}
+        """Return a parameter for every optimized tensor, by its id().
+
+        Such a tensor is a weight or a weight's master copy. Any other becomes an unnamed weight.
+        """
+        parameters: dict[int, Parameter] = {}
+        for name, weight in self.weights.items():
+            if id(weight) not in parameters:  # A tied weight goes by its first name.
+                parameters[id(weight)] = Parameter(name, weight, weight)
+        optimized = _optimized_tensors(optimizers.values())
+        strays = {key: tensor for key, tensor in optimized.items() if key not in parameters}
+
+        masters = self._take_listed_masters(strays)
+        listed = set(map(id, masters.values()))
+        narrow = {
+            parameter.name: parameter.weight
+            for key, parameter in parameters.items()
+            if key not in optimized
+            and parameter.name not in masters
+            and _may_have_master(parameter.weight)
+        }
+        guessed = find_masters([t for key, t in strays.items() if key not in listed], narrow)
+        if saved is not None:
+            guessed = settle_ties(guessed, narrow, _master_order(saved, optimizers) or list(narrow))
+        for name, master in (masters | guessed).items():
+            parameters[id(master)] = Parameter(name, self.weights[name], master)
+
+        strays |= _optimized_tensors(filter(is_optimizer, self.objects.values()))
+        unnamed = [tensor for key, tensor in strays.items() if key not in parameters]
+        namer = Namer(self.weights)
+        for number, tensor in enumerate(unnamed):
+            name = namer.claim(f"unnamed.{number}")
+            self._add_weight(name, tensor, "parameter")
+            parameters[id(tensor)] = Parameter(name, tensor, tensor)
+        return parameters
+
+    def _take_listed_masters(self, strays: Collection[int]) -> dict[str, torch.Tensor]:
+        """Return weight name → master copy, as far as a dict that was passed by keyword tells.
+
+        A list or dict of an optimizer's tensors leaves `objects`, since they are saved with it.
+        """
+        masters = {}
         for key, value in list(self.objects.items()):
             members = list(value.values()) if isinstance(value, dict) else value
             if type(members) in (list, tuple) and members and all(id(m) in strays for m in members):
-                del self.objects[key]  # The optimizer's own tensors are saved with it.
+                del self.objects[key]
                 if isinstance(value, dict):
-                    masters |= {name: t for name, t in value.items() if name in self.weights}
-        claimed = set(map(id, masters.values()))
-        narrow = {
-            p.name: p.weight
-            for key, p in reversed(named.items())
-            if p.weight.requires_grad
-            and p.weight.element_size() < 4
-            and key not in optimized
-            and p.name not in masters
-        }
-        found = find_masters([t for key, t in strays.items() if key not in claimed], narrow)
-        if saved is not None:
-            found = settle_ties(found, narrow, _master_order(saved, optimizers) or list(narrow))
-        masters |= found
-        named |= {id(t): Parameter(name, self.weights[name], t) for name, t in masters.items()}
-        strays |= _optimized(filter(is_optimizer, self.objects.values()))
-        namer = Namer(self.weights)
-        for number, tensor in enumerate([t for key, t in strays.items() if key not in named]):
-            name = namer.claim(f"unnamed.{number}")
-            self._add_weight(name, tensor, "parameter")
-            named[id(tensor)] = Parameter(name, tensor, tensor)
-        return named
+                    masters |= {name: value[name] for name in value if name in self.weights}
+        return masters
 
     def loose_parameters(self) -> dict[str, torch.Tensor]:
-        """The weights whose gradients are in no optimizer's slots."""
-        seen = {id(p.weight) for o in self.optimizers.values() for g in o.groups for p in g}
+        """Return the parameters whose gradients are in no optimizer's slots."""
+        seen = {
+            id(parameter.weight)
+            for optimizer in self.optimizers.values()
+            for group in optimizer.groups
+            for parameter in group
+        }
         loose = {}
         for name, weight in self.weights.items():
             if self._kinds.get(name) == "parameter" and id(weight) not in seen:
@@ -157,40 +200,52 @@ class Run:
         return loose
 
     def checkpoint(self, *, gradients: bool = True) -> Checkpoint:
-        """The weights and optimizers, as views of the live tensors."""
+        """Return the weights and optimizers, as views of the live tensors."""
         tied: dict[object, Tensor] = {}
         weights = {}
         for name, live in self.weights.items():
             tensor = _tensors.lazy(live, name)
             weights[name] = tied.setdefault(_tensors.place_in_memory(live), tensor)
-        optimizers = {n: own.capture(gradients=gradients) for n, own in self.optimizers.items()}
+        optimizers = {
+            name: optimizer.capture(gradients=gradients)
+            for name, optimizer in self.optimizers.items()
+        }
+        slot = Role.AVERAGE.value
         for key, averages in self.averages.items():
+            slots = {name: {slot: _tensors.lazy(live, name)} for name, live in averages.items()}
             optimizers[key] = Optimizer(
-                algorithm=AVERAGING,
-                slots={n: {Role.AVERAGE.value: _tensors.lazy(t, n)} for n, t in averages.items()},
-                roles={Role.AVERAGE.value: Role.AVERAGE},
+                algorithm=AVERAGING, slots=slots, roles={slot: Role.AVERAGE}
             )
         return Checkpoint(weights=weights, kinds=self._kinds, optimizers=optimizers)
 
 
-def _optimized(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
-    return {id(p): p for o in optimizers for group in o.param_groups for p in group["params"]}
+def _checked_optimizers(given: Any) -> dict[str, Any]:
+    """Return the optimizers by name, with this rank's part in place of a partitioned one."""
+    optimizers = named_optimizers(given)
+    for optimizer in optimizers.values():
+        if not is_optimizer(optimizer):
+            raise UsageError(f"a {type(optimizer).__name__} is no optimizer; pass it by keyword")
+    return {name: _sharding.local_optimizer(optimizer) for name, optimizer in optimizers.items()}
+
+
+def _optimized_tensors(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+    """Return the tensors that these optimizers update, by their id()."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(tensor): tensor for group in groups for tensor in group["params"]}
+
+
+def _may_have_master(weight: torch.Tensor) -> bool:
+    return weight.requires_grad and weight.element_size() < 4
 
 
 def _master_order(saved: Checkpoint, live_names: Collection[str]) -> list[str]:
-    """The weights that have a saved master copy, in their optimizers' order."""
+    """Return the weights that have a saved master copy, in their optimizers' order."""
     names = [name for name in live_names if name in saved.optimizers] or list(saved.optimizers)
-    return [
-        parameter
-        for optimizer in (saved.optimizers[name] for name in names)
-        for parameter in optimizer.parameters
-        if any(role_of(optimizer, s) == Role.MASTER for s in optimizer.slots.get(parameter, ()))
-    ]
-
-
-def _named_optimizers(given: Any) -> dict[str, Any]:
-    named = named_optimizers(given)
-    for optimizer in named.values():
-        if not is_optimizer(optimizer):
-            raise UsageError(f"a {type(optimizer).__name__} is no optimizer; pass it by keyword")
-    return {name: _sharding.own_partition(optimizer) for name, optimizer in named.items()}
+    order = []
+    for name in names:
+        optimizer = saved.optimizers[name]
+        for parameter in optimizer.parameters:
+            slots = optimizer.slots.get(parameter, {})
+            if any(role_of(optimizer, slot) == Role.MASTER for slot in slots):
+                order.append(parameter)
+    return order

@@ -1,4 +1,4 @@
-"""DTensors, of which each rank holds one box. Nothing here talks to another rank."""
+"""DTensors, FSDP and ZeRO, as far as one rank sees them. Nothing here talks to another rank."""
 
 import sys
 from collections.abc import Iterator
@@ -12,22 +12,26 @@ from ckptfmt._model.pieces import Box
 
 
 def is_sharded(value: Any) -> bool:
-    # The module is slow to import, and is there already if any of its tensors is.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    """Tell whether a value is a DTensor."""
+    # The module is slow to import, and is there already if any of its tensors is. In torch 2.4 it
+    # has no such class.
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return dtensor is not None and isinstance(value, dtensor)
 
 
 def is_on_every_rank(live: Any) -> bool:
+    """Tell whether a DTensor's mesh is the whole world."""
     return bool(live.device_mesh.size() == torch.distributed.get_world_size())
 
 
 def local(live: Any) -> torch.Tensor:
-    """This rank's own memory of any tensor."""
-    own: torch.Tensor = live.detach().to_local() if is_sharded(live) else live
-    return own
+    """Return this rank's part of a DTensor, or any other tensor as it is."""
+    part: torch.Tensor = live.detach().to_local() if is_sharded(live) else live
+    return part
 
 
 def box_of(live: Any, name: str = "a tensor") -> Box:
+    """Return where this rank's part of a DTensor lies in the whole. It may be empty."""
     if any(placement.is_partial() for placement in live.placements):
         raise UnsupportedError(
             f"{name} is a partial sum on each rank; redistribute it first or, if it is a "
@@ -42,18 +46,24 @@ def box_of(live: Any, name: str = "a tensor") -> Box:
 
 
 def _is_interleaved(live: Any) -> bool:
-    """A strided shard is a block only once the later dimensions of the mesh have cut it."""
+    """Tell whether a DTensor has a strided shard that the mesh's later axes don't make a block."""
     cuts = list(zip(live.placements, live.device_mesh.shape, strict=True))
-    return any(
-        getattr(own, "split_factor", 1)
-        not in (1, prod(n for later, n in cuts[at + 1 :] if getattr(later, "dim", None) == own.dim))
-        for at, (own, _) in enumerate(cuts)
-        if hasattr(own, "dim")
-    )
+    for index, (placement, _) in enumerate(cuts):
+        split_factor = getattr(placement, "split_factor", 1)
+        if split_factor == 1:
+            continue
+        later_cuts = [
+            count
+            for later, count in cuts[index + 1 :]
+            if getattr(later, "dim", None) == placement.dim
+        ]
+        if split_factor != prod(later_cuts):
+            return True
+    return False
 
 
 def empty_like(template: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    """Sharded like the template if it has that shape, and otherwise replicated on its mesh."""
+    """Return a DTensor that is sharded like the template, or replicated if their shapes differ."""
     from torch.distributed.tensor import DTensor, Replicate
 
     if shape == template.shape:
@@ -63,11 +73,12 @@ def empty_like(template: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> tor
 
 
 def is_under_fsdp(module: torch.nn.Module) -> bool:
-    """Its parameters may not show it, for they are whole after a forward pass."""
+    """Tell whether `fully_shard` was applied. After a forward pass, parameters don't show it."""
     return hasattr(module, "_get_fsdp_state")
 
 
 def check_no_hidden_gradients(module: torch.nn.Module) -> None:
+    """Refuse a module for which FSDP holds gradients that a save would not see."""
     if any(_hidden_gradients(module)):
         raise UnsupportedError(
             "FSDP holds gradients that it has not reduced; save after a backward pass with "
@@ -76,28 +87,34 @@ def check_no_hidden_gradients(module: torch.nn.Module) -> None:
 
 
 def drop_hidden_gradients(module: torch.nn.Module) -> None:
+    """Clear the gradients that FSDP holds, which would be added to the restored run's."""
     for holder, attribute in _hidden_gradients(module):
         setattr(holder, attribute, None)
 
 
 def _hidden_gradients(module: Any) -> Iterator[tuple[Any, str]]:
-    """Where FSDP keeps the gradients that it has been told not to reduce yet."""
-    for state in (own._get_fsdp_state() for own in module.modules() if is_under_fsdp(own)):
+    """Yield each object and attribute in which FSDP has a gradient that it has not reduced yet."""
+    for submodule in module.modules():
+        if not is_under_fsdp(submodule):
+            continue
+        state = submodule._get_fsdp_state()
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             places = [(group, "_partial_reduce_output")]
             for parameter in getattr(group, "fsdp_params", ()):
                 whole = getattr(parameter, "_unsharded_param", None)
                 places += [(parameter, "unsharded_accumulated_grad"), (whole, "grad")]
-            yield from (own for own in places if getattr(*own, None) is not None)
+            for holder, attribute in places:
+                if getattr(holder, attribute, None) is not None:
+                    yield holder, attribute
 
 
 def is_partitioned(optimizer: Any) -> bool:
-    """Whether it is a ZeroRedundancyOptimizer, of which each rank has some parameters' slots."""
+    """Tell whether it is a ZeroRedundancyOptimizer: each rank has some parameters' slots."""
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
 
 
-def own_partition(optimizer: Any) -> Any:
-    """This rank's optimizer, with the settings that a scheduler has given to the whole."""
+def local_optimizer(optimizer: Any) -> Any:
+    """Return this rank's optimizer, with the settings that a scheduler has given to the whole."""
     if not is_partitioned(optimizer):
         return optimizer
     optimizer._sync_param_groups(optimizer.param_groups, optimizer.optim.param_groups)
@@ -105,6 +122,6 @@ def own_partition(optimizer: Any) -> Any:
 
 
 def share_settings(optimizer: Any) -> None:
-    """Give the whole the settings that were restored into this rank's optimizer."""
+    """Give a partitioned optimizer the settings that were restored into this rank's."""
     if is_partitioned(optimizer):
         optimizer._sync_param_groups(optimizer.optim.param_groups, optimizer.param_groups)

@@ -1,9 +1,16 @@
-"""torch's tensors and values, to and from the model's."""
+"""torch's tensors and values, to and from a checkpoint's.
 
+Throughout, `live` is a tensor of torch's, and `tensor` one of a checkpoint.
+"""
+
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ckptfmt._frameworks.torch import memory_order
+from ckptfmt._frameworks.torch.memory_order import AxisOrder
 from ckptfmt._frameworks.torch.vocabulary import DTYPE_NAMES
 from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
@@ -14,196 +21,119 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import ATOMS, Path, is_leaf, path_text, rebuild
 from ckptfmt._storage.parallel_reads import read_all, read_through
 from ckptfmt.torch import _sharding
-from ckptfmt.torch._memory import blob_of, is_plain, memory_of
+from ckptfmt.torch._memory import blob_of, is_plain, memory_of, synchronize
 
+# The tag of a tensor that was on a device.
 ON_ACCELERATOR = "accelerator"
-# The tag of a slot that is an ordinary tensor, though its parameter is sharded.
+# The tag of a slot that was in CPU memory, though its parameter was on a device.
+ON_HOST = "host"
+# The tag of a slot that was an ordinary tensor, though its parameter was sharded.
 UNSHARDED = "unsharded"
 
 # Values that are to go into live tensors, once nothing more can be refused.
 Writes = list[tuple[Tensor, torch.Tensor]]
 
-_TORCH_DTYPES = {d: getattr(torch, name) for d, name in DTYPE_NAMES.items() if hasattr(torch, name)}
-_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
+CPU = torch.device("cpu")
 
-# As torch pickles them, so that a torch file of ours loads in torch, and one of torch's here.
-_SIZE, _DEVICE = Global("torch", "Size"), Global("torch", "device")
+_TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items() if hasattr(torch, name)
+}
+_DTYPES = {torch_type: dtype for dtype, torch_type in _TORCH_DTYPES.items()}
+
+# As torch pickles them, so that a torch file written here loads in torch, and the other way round.
+_SIZE = Global("torch", "Size")
+_DEVICE = Global("torch", "device")
 _SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
 _LAYOUT = Global("torch.serialization", "_get_layout")
 _COO = "torch.sparse_coo"
+_TORCH_VALUES = (torch.Tensor, torch.Size, torch.device, torch.dtype)
 
 
 def is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
+def torch_dtype(dtype: DType) -> torch.dtype:
+    if dtype not in _TORCH_DTYPES:
+        raise UnsupportedError(f"torch has no dtype {dtype}")
+    return _TORCH_DTYPES[dtype]
+
+
+def place_in_memory(live: torch.Tensor) -> object:
+    """Return a key that is equal for two live tensors only if they are tied."""
+    if not live.numel() or _sharding.is_sharded(live) or not _has_address(live):
+        return id(live)
+    return live.device, live.data_ptr(), live.dtype, live.shape, live.stride()
+
+
+def _has_address(live: torch.Tensor) -> bool:
+    """Tell whether a tensor's storage has an address. On lazy and XLA devices, all are null."""
+    return live.data_ptr() not in (0, live.storage_offset() * live.element_size())
+
+
+def order_in_memory(live: torch.Tensor) -> AxisOrder:
+    if live.is_contiguous():
+        return memory_order.c_order(live.ndim)
+    return memory_order.order_of(live.shape, live.stride())
+
+
+def same_values(a: Any, b: Any) -> bool:
+    """Tell whether two live values agree in every bit."""
+    return same(*to_tree((a, b), ("state",)))
+
+
+# From live tensors
+
+
 def lazy(live: torch.Tensor, name: str) -> Tensor:
-    """A view of a live tensor, which is copied from its device only as it is read."""
+    """Return a view of a live tensor, which is copied from its device only as it is read."""
     is_ordinary = type(live) is torch.Tensor or type(live) is torch.nn.Parameter
     if live.is_meta or (not is_ordinary and torch.nn.parameter.is_lazy(live)):
         raise UnsupportedError(f"{name!r} has no storage yet; materialise the model first")
     if not is_ordinary and _sharding.is_sharded(live):
-        return _part(live, name)
+        return _lazy_sharded(live, name)
     dtype, shape = _DTYPES.get(live.dtype), tuple(live.shape)
     if dtype is None or not (is_ordinary or type(live.detach()) is torch.Tensor):
         raise UnsupportedError(
             f"{name!r} is a {type(live).__name__} of {live.dtype}, which can't be stored"
         )
-    if dtype.bits == 4:
+    if dtype.bits == 4:  # torch counts pairs.
         shape = (*shape[:-1], 2 * shape[-1])
     return Tensor._unchecked(dtype, shape, blob_of(live))
 
 
-def _part(live: torch.Tensor, name: str) -> Tensor:
-    box, own = _sharding.box_of(live, repr(name)), lazy(_sharding.local(live), name)
-    if own.dtype.bits < 8:
-        raise UnsupportedError(f"{name!r} is sharded, and {own.dtype} can be stored only whole")
-    part = Part(
-        own.dtype.nbytes(tuple(live.shape)),
-        box,
-        own._blob,
-        is_unique=_sharding.is_on_every_rank(live),
-    )
-    return Tensor._lazy(own.dtype, tuple(live.shape), part)
+def _lazy_sharded(live: torch.Tensor, name: str) -> Tensor:
+    """Return a tensor of a DTensor's whole shape, of which only this rank's box can be read."""
+    box = _sharding.box_of(live, repr(name))
+    local = lazy(_sharding.local(live), name)
+    if local.dtype.bits < 8:
+        raise UnsupportedError(f"{name!r} is sharded, and {local.dtype} can be stored only whole")
+    shape = tuple(live.shape)
+    is_unique = _sharding.is_on_every_rank(live)
+    part = Part(local.dtype.nbytes(shape), box, local._blob, is_unique=is_unique)
+    return Tensor._lazy(local.dtype, shape, part)
 
 
-def place_in_memory(live: torch.Tensor) -> object:
-    """Equal for two tensors that are tied."""
-    if not live.numel() or _sharding.is_sharded(live):
-        return id(live)
-    return live.device, live.data_ptr(), live.dtype, live.shape, live.stride()
+def placement_tags(live: torch.Tensor) -> list[str]:
+    """Return the tags that tell on what kind of device a tensor is, and in which memory order."""
+    tags = [] if live.is_cpu else [ON_ACCELERATOR]
+    if not live.is_contiguous() and not _sharding.is_sharded(live):
+        tags += memory_order.order_tags(live.shape, live.stride())
+    return tags
 
 
-def can_hold(live: Any, tensor: Tensor) -> bool:
-    if not is_dense(live) or _is_expanded(live):
-        return False
-    return (_DTYPES.get(live.dtype), live.shape) == (tensor.dtype, tensor.shape)
-
-
-def _is_expanded(live: torch.Tensor) -> bool:
-    strides = live.stride()
-    return 0 in strides and any(
-        not stride and size > 1 for stride, size in zip(strides, live.shape, strict=True)
-    )
-
-
-def _stored_part(live: torch.Tensor) -> tuple[slice, ...]:
-    """An expanded tensor has memory for only the first element along some axes."""
-    return tuple(slice(None if stride else 1) for stride in live.stride())
-
-
-def same_values(a: Any, b: Any) -> bool:
-    """Whether two live values agree in every bit."""
-    return same(*to_tree((a, b), ("state",)))
-
-
-def check_writes(writes: Writes) -> None:
-    """Raise whatever `write` would raise halfway."""
-    writes = _local(writes)
-    read_through(tensor for tensor, _ in writes)
-    for tensor, live in writes:
-        if _is_expanded(live):
-            _check_repeats(live, read(tensor))
-
-
-def _local(writes: Writes) -> Writes:
-    """Of a sharded tensor, only this rank's box is read."""
-    return [
-        (tensor._box(_sharding.box_of(live)), _sharding.local(live))
-        if _sharding.is_sharded(live)
-        else (tensor, live)
-        for tensor, live in writes
-        if _sharding.local(live).numel()
-    ]
-
-
-def _check_repeats(live: torch.Tensor, value: torch.Tensor) -> None:
-    if not same_values(value[_stored_part(live)].expand_as(value), value):
-        raise RefusedError(
-            f"a live tensor of shape {list(live.shape)} was made by expand(), and can't hold the "
-            "saved values, which don't repeat; clone() it first. Nothing was changed."
-        )
-
-
-def assign(live: torch.Tensor, value: torch.Tensor) -> None:
-    if _sharding.is_sharded(live):
-        is_whole = not _sharding.is_sharded(value)
-        value = value[_sharding.box_of(live).slices] if is_whole else _sharding.local(value)
-        live = _sharding.local(live)
-    if _is_expanded(live):
-        _check_repeats(live, value)
-    part = _stored_part(live)
-    live.detach()[part].copy_(value[part])
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    if dtype not in _TORCH_DTYPES:
-        raise UnsupportedError(f"torch has no dtype {dtype}")
-    found: torch.dtype = _TORCH_DTYPES[dtype]
-    return found
-
-
-def allocate(tensor: Tensor) -> torch.Tensor:
-    shape = tensor.shape if tensor.dtype.bits >= 8 else (*tensor.shape[:-1], tensor.shape[-1] // 2)
-    return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device="cpu")
-
-
-def write(writes: Writes) -> None:
-    """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
-    direct = []
-    for tensor, live in _local(writes):
-        if is_plain(live):
-            direct.append((tensor, live))
-        else:
-            assign(live, read(tensor))
-    read_all((tensor._blob, memory_of(live)) for tensor, live in direct)
-    for _, live in direct:  # So that autograd refuses a graph made with the old values.
-        torch.autograd.graph.increment_version(live)
-
-
-def read(tensor: Tensor) -> torch.Tensor:
-    live = allocate(tensor)
-    tensor._blob.read_into(memory_of(live), 0)
-    return live
-
-
-def read_like(tensor: Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """A new tensor on the parameter's device and, as fused kernels expect, with its strides."""
-    is_plain = UNSHARDED in tensor._tags or tensor.ndim == 0 < parameter.ndim
-    if _sharding.is_sharded(parameter) and not is_plain:
-        live = _sharding.empty_like(parameter, torch_dtype(tensor.dtype), tensor.shape)
-        write([(tensor, live)])
-        return live
-    live = read(tensor)
-    if parameter.shape == live.shape and not parameter.is_contiguous():
-        return torch.empty_like(parameter, dtype=live.dtype).copy_(live)
-    return live.to(parameter.device)
-
-
-def sharded_like(live: Any, state: Any) -> Any:
-    """A saved state, whose tensors are sharded wherever the live state's are."""
-    if _sharding.is_sharded(live) and is_dense(state):
-        assign(own := _sharding.empty_like(live, state.dtype, state.shape), state)
-        return own
-    if isinstance(live, dict) and isinstance(state, dict):
-        for key in live.keys() & state.keys():
-            state[key] = sharded_like(live[key], state[key])
-    elif (
-        isinstance(live, list | tuple) and type(state) in (list, tuple) and len(live) == len(state)
-    ):
-        return type(state)(map(sharded_like, live, state))
-    return state
-
-
-def to_tree(value: Any, path: Path) -> Any:
+def to_tree(
+    value: Any, path: Path, tags_of: Callable[[torch.Tensor], list[str]] = placement_tags
+) -> Any:
+    """Return a live value as a checkpoint holds it. Its tensors are views, tagged by `tags_of`."""
     name = path_text(path)
 
     def stored(value: Any) -> Any:
         if type(value) in ATOMS:
             return value
         if is_dense(value):
-            tensor = lazy(value, name)
-            return tensor if value.is_cpu else tensor._tagged([ON_ACCELERATOR])
+            tensor, tags = lazy(value, name), tags_of(value)
+            return tensor._tagged(tags) if tags else tensor
         if isinstance(value, torch.Tensor) and value.is_sparse:
             parts = (value._indices(), value._values(), value.shape, value.is_coalesced())
             return Record(_SPARSE, (Record(_LAYOUT, (_COO,)), parts))
@@ -218,34 +148,113 @@ def to_tree(value: Any, path: Path) -> Any:
     return rebuild(value, path, stored, atoms=False)
 
 
-def from_tree(tree: Any, path: Path, device: torch.device, *, keep_records: bool = False) -> Any:
-    """Tensors that were on an accelerator go to `device`."""
+# Into new tensors
+
+
+def read(tensor: Tensor) -> torch.Tensor:
+    """Read a tensor into new CPU memory, in C order."""
+    shape = tensor.shape
+    if tensor.dtype.bits < 8:  # torch counts pairs.
+        shape = (*shape[:-1], shape[-1] // 2)
+    live = torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=CPU)
+    tensor._blob.read_into(memory_of(live), 0)
+    return live
+
+
+def _read_onto(tensor: Tensor, device: torch.device, order: AxisOrder | None) -> torch.Tensor:
+    """Read a tensor into new memory on a device, in this memory order or else in C order."""
+    live = read(tensor)
+    if order is not None and order != memory_order.c_order(live.ndim):
+        live = torch.empty_permuted(live.shape, order, dtype=live.dtype, device=CPU).copy_(live)
+    if device.type != "cpu":
+        live = live.to(device)
+        synchronize(device)
+    return live
+
+
+def slot_order(tensor: Tensor, parameter: torch.Tensor) -> AxisOrder:
+    """Return the memory order that a saved slot or gradient is to have beside a live parameter.
+
+    That is the order that it was saved in. But fused kernels take a slot of the parameter's shape
+    to have its strides, and a model may have been changed to or from channels-last since.
+    """
+    saved = memory_order.axis_order(tensor)
+    if tensor.shape != parameter.shape:
+        return saved or memory_order.c_order(tensor.ndim)
+    if saved is None or memory_order.is_channels_last(tensor.shape, saved):
+        return order_in_memory(parameter)
+    return saved
+
+
+def read_like(tensor: Tensor, parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Read a parameter's slot or gradient into a new tensor, sharded and laid out to suit it."""
+    is_whole = UNSHARDED in tensor._tags or (tensor.ndim == 0 and parameter.ndim > 0)
+    if _sharding.is_sharded(parameter) and not is_whole:
+        live = _sharding.empty_like(parameter, torch_dtype(tensor.dtype), tensor.shape)
+        write([(tensor, live)])
+        return live
+    order = slot_order(tensor, parameter)
+    follows_parameter = tensor.shape == parameter.shape and order == order_in_memory(parameter)
+    if follows_parameter and not parameter.is_contiguous():
+        # Fused kernels also compare the strides of axes of length one, which an order leaves open.
+        live = torch.empty_like(parameter, dtype=torch_dtype(tensor.dtype), device=device)
+        assign(live, read(tensor))
+        return live
+    return _read_onto(tensor, device, order)
+
+
+def from_tree(
+    tree: Any,
+    path: Path,
+    device: torch.device,
+    *,
+    keep_records: bool = False,
+    default_device: torch.device = CPU,
+) -> Any:
+    """Return a checkpoint's value as a live one, with new tensors in their saved memory order.
+
+    Args:
+        device: where the tensors go that were on an accelerator.
+        keep_records: whether to keep the record of an unknown object, or to refuse it.
+        default_device: where the tensors go whose tags don't tell where they were.
+    """
+
+    def device_for(tensor: Tensor) -> torch.device:
+        if ON_ACCELERATOR in tensor._tags:
+            return device
+        return CPU if ON_HOST in tensor._tags else default_device
+
+    def convert(inner: Any) -> Any:
+        return from_tree(inner, path, device, default_device=default_device)
 
     def live(value: Any) -> Any:
         if type(value) is Tensor:
-            return read(value).to(device if ON_ACCELERATOR in value._tags else "cpu")
+            return _read_onto(value, device_for(value), memory_order.axis_order(value))
         if type(value) not in (Global, Record):
             return value
         try:
-            return _torch_value(value, lambda inner: from_tree(inner, path, device))
+            return _torch_value(value, convert)
         except (TypeError, ValueError, RuntimeError):
             if keep_records:
                 return value
         raise RefusedError(f"{path_text(path)} holds {value!r}, which is never instantiated")
 
     def is_final(value: Any) -> bool:
-        return is_leaf(value) or type(value) is Record or type(value).__module__ == "torch"
+        return is_leaf(value) or type(value) is Record or isinstance(value, _TORCH_VALUES)
 
     return rebuild(tree, path, live, is_final=is_final, atoms=False)
 
 
-def _torch_value(value: Global | Record, convert: Any) -> Any:
+def _torch_value(value: Global | Record, convert: Callable[[Any], Any]) -> Any:
+    """Build the dtype, size, device or sparse tensor that a record describes; else ValueError."""
     if isinstance(value, Global):
-        found = vars(torch).get(value.name) if value.module == "torch" else None
-        if isinstance(found, torch.dtype):
-            return found
-    elif value.cls in (_SIZE, _DEVICE):
-        return (torch.Size if value.cls == _SIZE else torch.device)(*value.args)
+        attribute = vars(torch).get(value.name)
+        if value == Global("torch", value.name) and isinstance(attribute, torch.dtype):
+            return attribute
+    elif value.cls == _SIZE:
+        return torch.Size(*value.args)
+    elif value.cls == _DEVICE:
+        return torch.device(*value.args)
     elif value.cls == _SPARSE:
         layout, parts = value.args
         if getattr(layout, "args", None) == (_COO,):
@@ -254,3 +263,104 @@ def _torch_value(value: Global | Record, convert: Any) -> Any:
                 indices, values, shape, is_coalesced=coalesced, check_invariants=True
             )
     raise ValueError
+
+
+def sharded_like(live: Any, state: Any) -> Any:
+    """Return a saved state whose tensors are sharded wherever those of the live state are."""
+    if _sharding.is_sharded(live) and is_dense(state):
+        sharded = _sharding.empty_like(live, state.dtype, state.shape)
+        assign(sharded, state)
+        return sharded
+    if isinstance(live, dict) and isinstance(state, dict):
+        result = copy.copy(state)  # It may be an OrderedDict with attributes.
+        for key in live.keys() & state.keys():
+            result[key] = sharded_like(live[key], state[key])
+        return result
+    if isinstance(live, list | tuple) and type(state) in (list, tuple) and len(live) == len(state):
+        return type(state)(map(sharded_like, live, state))
+    return state
+
+
+# Into live tensors
+
+
+def can_hold(live: Any, tensor: Tensor) -> bool:
+    """Tell whether a live value is a tensor with room for all of a saved one."""
+    if not is_dense(live) or _is_expanded(live):
+        return False
+    return _DTYPES.get(live.dtype) == tensor.dtype and live.shape == tensor.shape
+
+
+def check_writes(writes: Writes) -> None:
+    """Raise now whatever `write` would raise halfway."""
+    writes = _local_writes(writes)
+    read_through(tensor for tensor, _ in writes)
+    for tensor, live in writes:
+        if _is_expanded(live):
+            _check_repeats(live, read(tensor))
+
+
+def write(writes: Writes) -> None:
+    """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
+    direct = []
+    for tensor, live in _local_writes(writes):
+        if is_plain(live):
+            direct.append((tensor, live))
+        else:
+            assign(live, read(tensor))
+    read_all((tensor._blob, memory_of(live)) for tensor, live in direct)
+    for _, live in direct:  # So that autograd refuses a graph made with the old values.
+        torch.autograd.graph.increment_version(live)
+
+
+def assign(live: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy a value into a live tensor, which may be sharded, expanded or on a device."""
+    if _sharding.is_sharded(live):
+        if _sharding.is_sharded(value):
+            value = _sharding.local(value)
+        else:
+            value = value[_sharding.box_of(live).slices]
+        live = _sharding.local(live)
+    if _is_expanded(live):
+        _check_repeats(live, value)
+        stored = _stored_part(live)
+        live, value = live.detach()[stored], value[stored]
+    # Work on another stream must neither follow the copy if it was queued first, nor overtake it.
+    synchronize(live.device)
+    live.detach().copy_(value)
+    synchronize(live.device)
+
+
+def _local_writes(writes: Writes) -> Writes:
+    """Cut each write into a sharded tensor down to this rank's box, and drop the empty ones."""
+    local_writes = []
+    for tensor, live in writes:
+        local = _sharding.local(live)
+        if not local.numel():
+            continue
+        if _sharding.is_sharded(live):
+            tensor = tensor._box(_sharding.box_of(live))
+        local_writes.append((tensor, local))
+    return local_writes
+
+
+def _is_expanded(live: torch.Tensor) -> bool:
+    """Tell whether several elements share their memory, as after `expand()`."""
+    strides = live.stride()
+    if 0 not in strides:
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(strides, live.shape, strict=True))
+
+
+def _stored_part(expanded: torch.Tensor) -> tuple[slice, ...]:
+    """Return the index that takes only the first element along each axis that repeats."""
+    return tuple(slice(None) if stride else slice(1) for stride in expanded.stride())
+
+
+def _check_repeats(expanded: torch.Tensor, value: torch.Tensor) -> None:
+    """Refuse a value that differs along an axis on which the live tensor repeats."""
+    if not same_values(value[_stored_part(expanded)].expand_as(value), value):
+        raise RefusedError(
+            f"a live tensor of shape {list(expanded.shape)} was made by expand(), and can't hold "
+            "the saved values, which don't repeat; clone() it first. Nothing was changed."
+        )

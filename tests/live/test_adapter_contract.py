@@ -24,6 +24,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
     pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),
 ]
+STALE_SLOTS = pytest.mark.filterwarnings("ignore:.*gathered for the old weights")
 
 
 def matrix(rng):
@@ -139,7 +140,7 @@ class KerasRun(Run):
 
 
 class JaxRun(Run):
-    name = "{}/kernel"
+    name = "{}.kernel"
     is_in_place = False
 
     def build(self, order, rate):
@@ -264,7 +265,8 @@ def test_missing_tensors_are_refused_unless_kept(new):
 def test_an_ignored_optimizer_stays_as_it_is(new):
     source, target = new(0, steps=3), new(1, steps=1, rate=0.25)
     moments = target.moments()
-    target.restore(source.save(), optimizer="ignore")
+    with pytest.warns(CheckpointWarning, match='old weights.*optimizer="fresh"'):
+        target.restore(source.save(), optimizer="ignore")
     assert target.everything() == (source.weights(), moments, 1)
     assert target.rate() == 0.25
 
@@ -418,6 +420,7 @@ def test_an_object_with_a_state_dict_is_restored_in_place(new):
     assert (counter.count, listed[0].count) == (1, 2)
 
 
+@STALE_SLOTS
 @pytest.mark.parametrize("value", [np.random.default_rng(0), Counter(1)], ids=["rng", "object"])
 def test_a_saved_object_that_is_not_passed_is_warned_of(new, value):
     saved = new(0).save(sampler=value)
@@ -454,6 +457,7 @@ def draws():
     return random.random(), np.random.random()
 
 
+@STALE_SLOTS
 def test_the_global_generators_are_restored_only_for_a_resume(new):
     saved, target = new(0).save(), new(1)
     expected = draws()

@@ -7,6 +7,9 @@ from torch import nn
 
 from ckptfmt.torch import save
 
+# The fixtures `device` and `accelerator` change it.
+DEVICE = "cpu"
+
 
 class OwnAdamW(torch.optim.Optimizer):
     def __init__(self, params, lr=1e-2, betas=(0.9, 0.99), weight_decay=0.1):
@@ -26,13 +29,13 @@ class OwnAdamW(torch.optim.Optimizer):
 
 def mlp(seed, layers=2):
     torch.manual_seed(seed)
-    return nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+    return nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))).to(DEVICE)
 
 
 def train(model, optimizer, steps=3):
     for step in range(steps):
         optimizer.zero_grad()
-        inputs = torch.full((1, 2), step + 1.0, dtype=next(model.parameters()).dtype)
+        inputs = torch.full((1, 2), step + 1.0).to(next(model.parameters()))
         model(inputs).square().sum().backward()
         optimizer.step()
     return model, optimizer

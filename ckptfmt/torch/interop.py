@@ -1,0 +1,74 @@
+"""What the Lightning and Keras adapters use of this one. It is no part of the public API."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptfmt._frameworks.torch.assembly import assemble
+from ckptfmt._frameworks.torch.containers import emptied, refilled
+from ckptfmt._frameworks.torch.layout import to_checkpoint
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.tree import is_leaf, rebuild
+from ckptfmt.torch import _memory, _pipeline, _rng, _tensors
+
+
+def checkpoint_from(saved: Mapping[str, Any], weights_key: str) -> Checkpoint:
+    """Return a view of a dict that is meant for `torch.save`, as if it were read from that file."""
+    if weights_key in saved:
+        saved = {**saved, weights_key: _with_ties(saved[weights_key])}
+    return to_checkpoint(_tensors.to_tree(saved, ())).checkpoint
+
+
+def _with_ties(state_dict: Mapping[str, Any]) -> Any:
+    """Return a state dict of views, in which entries that share their memory are one tensor."""
+    tensors: dict[object, Tensor] = {}
+    entries = dict(state_dict)
+    for name, value in state_dict.items():
+        if _tensors.is_dense(value):
+            place = _tensors.place_in_memory(value)
+            entries[name] = tensors.setdefault(place, _tensors.to_tree(value, (name,)))
+    return refilled(emptied(state_dict), entries.items())
+
+
+def as_loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
+    """Return what `torch.load` would. The tensors that were on an accelerator go to `device`."""
+    return _tensors.from_tree(assemble(checkpoint), (), device)
+
+
+def reading(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Return the context in which a tensor may be copied from its device."""
+    return _memory.copying_from(tensor.device)
+
+
+def global_generators() -> dict[str, Any]:
+    """Return the states of Python's, NumPy's and torch's global generators."""
+    return _rng.global_state()
+
+
+def set_global_generators(state: Mapping[str, Any]) -> None:
+    """Set the global generators. Their states may have NumPy's arrays in place of tensors."""
+
+    def as_tensor(value: Any) -> Any:
+        return torch.tensor(value, device="cpu") if type(value) is np.ndarray else value
+
+    def is_final(value: Any) -> bool:
+        return is_leaf(value) or torch.is_tensor(value)
+
+    _rng.set_global_state(
+        rebuild(dict(state), ("state",), as_tensor, is_final=is_final, atoms=False)
+    )
+
+
+def loader_generators(loaders: Iterable[Any]) -> list[dict[str, Any]]:
+    """Return the states of the generators inside each data loader."""
+    return [_pipeline.generator_states(loader) for loader in loaders]
+
+
+def set_loader_generators(loaders: Iterable[Any], states: Iterable[Mapping[str, Any]]) -> None:
+    """Set the generators inside each data loader that has a saved state."""
+    for loader, state in zip(loaders, states, strict=False):
+        _pipeline.set_generator_states(loader, state)
