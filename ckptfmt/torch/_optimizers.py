@@ -279,10 +279,8 @@ def _slots_in(layers: list[Any], optimized: torch.Tensor, listed: Any) -> dict[s
     A wrapper's state dict may be that of an optimizer within it; `listed` is what it shows.
     """
     held: list[dict[str, Any]] = [o.state[optimized] for o in layers if optimized in o.state]
-    for slots in held:
-        if slots is listed:
-            return slots
-    return held[0] if held else None
+    shown = [slots for slots in held if slots is listed]
+    return next(iter(shown or held), None)
 
 
 def _was_altered(slot: str, value: Any, loaded: Mapping[str, Any]) -> bool:

@@ -175,7 +175,7 @@ class Run:
 
         A list or dict of an optimizer's tensors leaves `objects`, since they are saved with it.
         """
-        masters = {}
+        masters: dict[str, torch.Tensor] = {}
         for key, value in list(self.objects.items()):
             members = list(value.values()) if isinstance(value, dict) else value
             if type(members) in (list, tuple) and members and all(id(m) in strays for m in members):
