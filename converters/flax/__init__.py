@@ -1,4 +1,7 @@
-"""flax.serialization: a tree in MessagePack, with arrays as extension types."""
+"""flax.serialization: a tree in MessagePack, with arrays as extension types.
+
+What a tree means is in `ckptfmt._frameworks.flax`. The Orbax converter shares `decoder`.
+"""
 
 from ckptfmt._storage.format import Format, deferred
 

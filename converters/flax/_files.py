@@ -1,39 +1,71 @@
 """Reading and writing a flax file."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 from ckptfmt._frameworks.flax.from_tree import to_checkpoint
 from ckptfmt._frameworks.flax.paths import leaves
-from ckptfmt._frameworks.flax.to_tree import to_tree
-from ckptfmt._model.checkpoint import Checkpoint, layout_of
+from ckptfmt._frameworks.flax.skeleton import SKELETON, tree_layout
+from ckptfmt._frameworks.flax.to_tree import BuiltTree, to_target_tree, to_tree
+from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UnsupportedError
+from ckptfmt._model.options import Spelling
 from ckptfmt._model.tree import path_text
+from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import end_to_end, pump
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.flax._encoder import CHUNK_BYTES, Encoder
-from ckptfmt.converters.flax.decoder import Decoder
+from ckptfmt.converters.flax._encoder import encode
+from ckptfmt.converters.flax.decoder import ORBAX_PLACEHOLDER, decode
 
-# What stands in a tree for an array that is stored outside the file → the way out.
-_ELSEWHERE = {
-    "PLACEHOLDER://": "name the Orbax folder that this file is in",
+# The key of the origin's layout that has the size at which a file's large arrays were cut.
+_CHUNK_BYTES = "chunk_bytes"
+# Where flax cuts them, unless a program changed that.
+_USUAL_CHUNK_BYTES = 2**30
+
+# How the text starts that stands for an array outside the file → the way to read that array.
+_PLACEHOLDERS = {
+    ORBAX_PLACEHOLDER: "name the Orbax folder that this file is in",
     "//GDAPlaceholder:": "restore it with flax, and save it with Orbax",
 }
 
 
-def read(source: Source) -> Checkpoint:
-    decoder = Decoder(source.blob)
-    tree = decoder.tree()
+def read(source: Source) -> ReadResult:
+    tree, chunk_bytes = decode(source.blob)
+    _check_no_placeholders(tree)
+    layout = {_CHUNK_BYTES: chunk_bytes} if chunk_bytes else {}
+    result = to_checkpoint(tree, source.assumed, "flax", layout)
+    return replace(result, rewrite=partial(_rewrite, tree_layout(result.checkpoint)))
+
+
+def _check_no_placeholders(tree: Any) -> None:
     for path, value in leaves(tree):
-        for mark, remedy in _ELSEWHERE.items() if type(value) is str else ():
-            if value.startswith(mark):
+        if type(value) is not str:
+            continue
+        for start, remedy in _PLACEHOLDERS.items():
+            if value.startswith(start):
                 raise UnsupportedError(f"{path_text(path)!r} is stored outside the file; {remedy}")
-    layout = {"chunk_bytes": decoder.chunk_bytes} if decoder.chunk_bytes else {}
-    return to_checkpoint(tree, source, "flax", layout)
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
-    layout = layout_of(checkpoint, "flax") or layout_of(checkpoint, "orbax")
-    tree, lost = to_tree(checkpoint, layout, is_reset=output.options.template is not None)
-    size = layout.get("chunk_bytes")
-    encoder = Encoder(tree, size if type(size) is int and 0 < size < CHUNK_BYTES else CHUNK_BYTES)
-    output.lose([*lost, *encoder.lost], "--weights-only leaves out all but the weights.")
-    pump(output.main_file(), end_to_end(0, encoder.parts))
+    weights_only = Spelling("--weights-only", "ckptfmt.convert(..., weights_only=True)")
+    remedy = f"{weights_only} leaves out all but the weights."
+    _write_tree(to_tree(checkpoint), tree_layout(checkpoint), output, remedy)
+
+
+def _rewrite(layout: Mapping[str, Any], checkpoint: Checkpoint, output: Output) -> None:
+    """Write the result of a reset as the target's tree."""
+    _write_tree(to_target_tree(checkpoint, layout[SKELETON]), layout, output)
+
+
+def _write_tree(
+    built: BuiltTree, layout: Mapping[str, Any], output: Output, remedy: str = ""
+) -> None:
+    chunk_bytes = layout.get(_CHUNK_BYTES)
+    if type(chunk_bytes) is not int or not 0 < chunk_bytes < _USUAL_CHUNK_BYTES:
+        chunk_bytes = _USUAL_CHUNK_BYTES
+    encoded = encode(built.tree, chunk_bytes)
+    output.lose([*built.lost, *encoded.lost], remedy)
+    pump(output.main_file(), end_to_end(0, encoded.parts))

@@ -1,4 +1,7 @@
-"""Orbax: a folder of items, whose arrays are zarr, in an OCDBT store or in a folder each."""
+"""Orbax: a folder of items, whose arrays are zarr, in an OCDBT store or in a folder each.
+
+What a tree means is in `ckptfmt._frameworks.flax`.
+"""
 
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt.converters.orbax._folders import detect

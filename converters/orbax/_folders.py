@@ -1,4 +1,4 @@
-"""Telling Orbax's folders apart: a tree, a checkpoint of several items, a run of checkpoints."""
+"""The kinds of Orbax's folders: a tree, a checkpoint of several items, and a manager's run."""
 
 import os
 import re
@@ -10,60 +10,72 @@ CHECKPOINT_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
 # Before there was metadata, this file had the tree, and any array that was not stored apart.
 AGGREGATE = "checkpoint"
-OCDBT = "manifest.ocdbt"
+OCDBT_MANIFEST = "manifest.ocdbt"
 COMMITTED = "commit_success.txt"
+# In the name of a folder that is still being written.
 TEMPORARY = ".orbax-checkpoint-tmp"
+# The file that describes an array → tensorstore's driver for it.
 ZARR_METADATA = {".zarray": "zarr", "zarr.json": "zarr3"}
+
+_STEP_NAME = re.compile(r"(.*_)?\d+")
 
 
 def detect(source: Source) -> bool:
     if not source.is_folder or source.path is None:
         return False
-    folder = _Folder(source.path)
-    is_temporary = TEMPORARY in os.path.basename(os.path.realpath(source.path))
-    return is_temporary or folder.is_checkpoint() or bool(folder.steps())
+    if TEMPORARY in os.path.basename(os.path.realpath(source.path)):
+        return True
+    folder = Folder(source.path)
+    return folder.is_checkpoint() or bool(folder.steps())
 
 
-def is_tree(folder: str) -> bool:
-    return _Folder(folder).is_tree()
-
-
-def steps_in(folder: str) -> list[str]:
-    """The checkpoints in a manager's folder, finished or not."""
-    return _Folder(folder).steps()
-
-
-class _Folder:
-    """Listed once, since in an object store each look is a request."""
+class Folder:
+    """A folder's names, listed once, since in an object store each look is a request."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         try:
-            found = store_for(path).listing(path)
+            entries = store_for(path).list(path)
         except OSError:
-            found = {}
-        self._files = {name for name, facts in found.items() if not facts.is_folder}
-        self._names = sorted(name for name in found if not name.startswith("."))
+            entries = {}
+        self._files = {name for name, info in entries.items() if not info.is_folder}
+        self._names = sorted(name for name in entries if not name.startswith("."))
 
     def is_tree(self) -> bool:
-        if self._files & {TREE_METADATA, OCDBT}:
+        """Tell whether it holds one tree of arrays."""
+        if self._files & {TREE_METADATA, OCDBT_MANIFEST}:
             return True
-        return AGGREGATE in self._files and any(
-            self._below(name)._files & ZARR_METADATA.keys() for name in self._names
-        )
+        if AGGREGATE not in self._files:
+            return False
+        return any(self._subfolder(name)._is_array() for name in self._names)
 
     def is_checkpoint(self) -> bool:
-        if CHECKPOINT_METADATA in self._files or self.is_tree():
+        """Tell whether it holds one checkpoint: a tree, or items."""
+        if self._is_marked_as_checkpoint():
             return True
-        # An old one has nothing but its items.
+        # An old one has nothing but the folders of its items.
         items = [name for name in self._names if name != COMMITTED]
-        return self._files.isdisjoint(items) and any(self._below(n).is_tree() for n in items)
+        if not self._files.isdisjoint(items):
+            return False
+        return any(self._subfolder(name).is_tree() for name in items)
 
     def steps(self) -> list[str]:
-        if CHECKPOINT_METADATA in self._files or self.is_tree():
+        """Return the names of the checkpoints in a manager's folder, finished or not."""
+        if self._is_marked_as_checkpoint():
             return []
-        numbered = (n for n in self._names if re.fullmatch(r"(.*_)?\d+", n.partition(TEMPORARY)[0]))
-        return [n for n in numbered if TEMPORARY in n or self._below(n).is_checkpoint()]
+        return [name for name in self._names if self._is_step(name)]
 
-    def _below(self, name: str) -> "_Folder":
-        return _Folder(os.path.join(self._path, name))
+    def _is_step(self, name: str) -> bool:
+        final_name, mark, _ = name.partition(TEMPORARY)
+        if not _STEP_NAME.fullmatch(final_name):
+            return False
+        return bool(mark) or self._subfolder(name).is_checkpoint()
+
+    def _is_marked_as_checkpoint(self) -> bool:
+        return CHECKPOINT_METADATA in self._files or self.is_tree()
+
+    def _is_array(self) -> bool:
+        return not self._files.isdisjoint(ZARR_METADATA)
+
+    def _subfolder(self, name: str) -> "Folder":
+        return Folder(os.path.join(self._path, name))

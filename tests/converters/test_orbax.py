@@ -15,9 +15,9 @@ import pytest
 from flax import nnx, serialization
 
 import ckptfmt
-from ckptfmt import CheckpointError, InvalidFileError, UnsupportedError
+from ckptfmt import CheckpointError, InvalidFileError, StorageError, UnsupportedError
 from tests.converters.helpers import assert_same_array, read_all
-from tests.converters.jax_runs import PARAMETERS, adamw, assert_same_tree, start, train
+from tests.frameworks.flax.trees import PARAMETERS, adamw, assert_same_tree, start, train
 
 pytestmark = pytest.mark.xdist_group("jax")
 
@@ -112,6 +112,28 @@ def test_missing_data_is_not_read_as_zeros(tmp_path, layout, file):
     (saved({"w": W}, tmp_path / "run", layout) / file).unlink()
     with pytest.raises(InvalidFileError, match="'w'"):
         read_all(tmp_path / "run")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("accident", ["saved over", "pruned"])
+def test_a_folder_that_changes_while_it_is_open_gives_no_mixture(tmp_path, layout, accident):
+    folder = saved({"a": W, "b": W}, tmp_path / "run", layout)
+    with ckptfmt.load(folder) as checkpoint:
+        assert_same_array(checkpoint.weights["a"], W)
+        if accident == "pruned":
+            shutil.rmtree(folder)
+        else:
+            saved({"a": -W, "b": -W}, folder, layout, force=True)
+        with pytest.raises(StorageError, match="changed while it was open"):
+            checkpoint.weights["b"].numpy()
+
+
+def test_a_chunk_that_is_copied_over_while_its_folder_is_open_is_noticed(tmp_path):
+    folder, other = saved({"w": W}, tmp_path / "run"), saved({"w": -W}, tmp_path / "other")
+    with ckptfmt.load(folder) as checkpoint:
+        shutil.copyfile(other / "w/0.0", folder / "w/0.0")
+        with pytest.raises(StorageError, match="changed while it was open"):
+            checkpoint.weights["w"].numpy()
 
 
 def test_nothing_outside_the_folder_is_read(tmp_path):

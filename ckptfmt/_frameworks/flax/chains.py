@@ -1,4 +1,8 @@
-"""Finding optax's states in a tree, and taking them apart."""
+"""The states of optax's optimizers in a tree, sorted by what they hold.
+
+An optax optimizer is a chain of transformations, its links, and each link has a state. A tree names
+none of their classes, so a state is known by its keys alone.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +13,7 @@ from ckptfmt._frameworks.flax.algorithms import FIELDS, is_known_state
 from ckptfmt._frameworks.flax.paths import (
     children,
     count_in,
+    is_array,
     is_box,
     is_branch,
     is_empty,
@@ -17,7 +22,11 @@ from ckptfmt._frameworks.flax.paths import (
 )
 from ckptfmt._model.tree import Path
 
-_NAMED = re.compile(r"(.*_)?opt(imizer)?_?states?(_.*)?")
+# Under MultiSteps, the count of updates and that of the batches since the last one.
+GRADIENT_STEP, MINI_STEP = "gradient_step", "mini_step"
+
+_OPTIMIZER_KEY = re.compile(r"(.*_)?opt(imizer)?_?states?(_.*)?")
+# The keys under which a wrapper, such as `masked`, has the state that it wraps.
 _WRAPPED = {"inner_state", "inner_states", "inner_opt_state"}
 
 
@@ -42,63 +51,76 @@ class Field:
 
 @dataclass
 class Chain:
-    """One optimizer's states, sorted by what they hold."""
+    """One optimizer's states, sorted by what they hold. All paths start at the top of the tree.
+
+    Attributes:
+        root: where the optimizer is.
+        counts: the counters of its links.
+        settings: where an injected hyperparameter is → its branch, and its value.
+        others: every other value.
+    """
 
     root: Path
     fields: list[Field] = field(default_factory=list)
     counts: dict[Path, Any] = field(default_factory=dict)
-    # Where an injected hyperparameter is → its branch, and its value.
     settings: dict[Path, tuple[Path, Any]] = field(default_factory=dict)
     others: dict[Path, Any] = field(default_factory=dict)
 
     def add(self, state: Any, path: Path, branch: Path = ()) -> None:
+        """Sort in all that a state holds, and the states within it."""
         if not is_branch(state) or is_box(state):
-            self.others |= leaves(state, path)
-        for key, node in {} if is_box(state) else children(state).items():
-            at, name = (*path, key), str(key)
-            if name in ("count", "gradient_step") and count_in(node) is not None:
-                self.counts[at] = node
+            self.others.update(leaves(state, path))
+            return
+        entries = children(state)
+        for key, node in entries.items():
+            node_path, name = (*path, key), str(key)
+            if name in ("count", GRADIENT_STEP) and count_in(node) is not None:
+                self.counts[node_path] = node
             elif name == "hyperparams" and type(node) is dict:
-                self.settings |= {(*at, k): (branch, value) for k, value in node.items()}
+                for setting, value in node.items():
+                    self.settings[(*node_path, setting)] = (branch, value)
             elif name.endswith("_states") and is_branch(node):
+                starts_branches = name == "inner_states"
                 for label, inner in children(node).items():
-                    own = (*at, label) if name == "inner_states" else branch
-                    self.add(inner, (*at, label), own)
+                    inner_path = (*node_path, label)
+                    self.add(inner, inner_path, inner_path if starts_branches else branch)
             elif name.isdigit() or name.endswith("_state") or _is_state(node):
-                self.add(node, at, branch)
+                self.add(node, node_path, branch)
             elif tensors(node):
-                self.fields.append(Field(at, node, branch, children(state)))
+                self.fields.append(Field(node_path, node, branch, entries))
             else:
-                self.others |= leaves(node, at)
+                self.others.update(leaves(node, node_path))
 
 
 def find_chains(node: Any, path: Path = ()) -> Iterator[Chain]:
-    key, inner = str(path[-1]) if path else "", children(node)
-    if key == "params" or not is_branch(node):
+    """Yield each optimizer in a tree, known by its key or by its structure."""
+    name = str(path[-1]) if path else ""
+    if name == "params" or not is_branch(node):
         return
+    entries = children(node)
     # One name may cover a dict of several optimizers.
-    is_several = bool(inner) and all(map(_is_state, inner.values()))
-    if _is_state(node) or (_NAMED.fullmatch(key) and not is_several):
+    is_several = bool(entries) and all(map(_is_state, entries.values()))
+    if _is_state(node) or (_OPTIMIZER_KEY.fullmatch(name) and not is_several):
         chain = Chain(path)
         chain.add(node, path)
         yield chain
         return
-    for key, child in inner.items():
+    for key, child in entries.items():
         yield from find_chains(child, (*path, key))
 
 
 def _is_state(node: Any, *, is_link: bool = False) -> bool:
-    """Known by its structure. A model could have a part called "mu", but not within a chain."""
-    inner = children(node)
-    if inner and all(str(key).isdigit() for key in inner):
-        links = [link for link in inner.values() if not is_empty(link)]
+    """Tell whether a node has the structure of a state, or of a chain of states.
+
+    A link needs less proof: a model could have a part called "mu", but not within a chain.
+    """
+    entries = children(node)
+    if entries and all(str(key).isdigit() for key in entries):
+        links = [link for link in entries.values() if not is_empty(link)]
         return bool(links) and all(_is_state(link, is_link=True) for link in links)
-    if inner.keys() & _WRAPPED:
+    if entries.keys() & _WRAPPED:
         return True
-    if count_in(inner.get("count")) is not None:
-        return bool(inner.keys() & FIELDS) or (is_link and len(inner) == 1)
-    return is_link and is_known_state(inner.keys()) and not _has_bare_arrays(inner)
-
-
-def _has_bare_arrays(state: dict[Any, Any]) -> bool:
-    return any(() in tensors(value) for value in state.values())
+    if count_in(entries.get("count")) is not None:
+        is_schedule = is_link and len(entries) == 1
+        return is_schedule or bool(entries.keys() & FIELDS)
+    return is_link and is_known_state(entries.keys()) and not any(map(is_array, entries.values()))

@@ -1,15 +1,10 @@
-"""From a tree to a Checkpoint, whose origin is the tree's skeleton.
-
-The skeleton has the tree's containers, empty ones too, and a tuple for each value that says
-where in the checkpoint it went. It is the only record of the structure of an optax chain.
-"""
+"""From a tree to a Checkpoint, whose origin has the tree's skeleton."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfmt._frameworks.flax.chains import Chain, find_chains
-from ckptfmt._frameworks.flax.optimizers import OptimizerReader, TreeSource
+from ckptfmt._frameworks.flax.chains import GRADIENT_STEP, Chain, find_chains
+from ckptfmt._frameworks.flax.optimizers import read_optimizer
 from ckptfmt._frameworks.flax.paths import (
     Reference,
     children,
@@ -19,12 +14,16 @@ from ckptfmt._frameworks.flax.paths import (
     is_under,
     joined,
     node_at,
+    put,
     shared_length,
     storage_of,
     tensors,
     unboxed,
+    unboxed_value,
 )
-from ckptfmt._frameworks.flax.weights import EPOCHS, STEPS, Weights
+from ckptfmt._frameworks.flax.skeleton import SKELETON as SKELETON
+from ckptfmt._frameworks.flax.skeleton import implied_step
+from ckptfmt._frameworks.flax.weights import EPOCH_KEYS, STEP_KEYS, find_weights
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UnsupportedError, quote_names
@@ -34,142 +33,185 @@ from ckptfmt._model.roles import AVERAGING, Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text, rebuild
 from ckptfmt._model.variant import FIXED_SLOTS
+from ckptfmt._storage.assumptions import Assumptions
+from ckptfmt._storage.format import ReadResult
 
-SKELETON = "skeleton"
+# The one slot of an optimizer that stands for an averaged copy of a model.
+_AVERAGE = "average"
 
 
 def to_checkpoint(
     tree: Any,
-    source: TreeSource,
+    assumed: Assumptions,
     format: str,
-    layout: dict[str, Any],
+    layout: Mapping[str, Any] | None = None,
     *,
     none_is_empty: bool = False,
-) -> Checkpoint:
-    """`none_is_empty` if the container stores optax's empty states as None."""
+) -> ReadResult:
+    """Sort a tree's values into weights, optimizers, counters and state.
+
+    Args:
+        assumed: what the user says of the optimizers, which a tree doesn't describe.
+        format, layout: the checkpoint's origin, to which the skeleton is added.
+        none_is_empty: whether the container stores optax's empty states as None.
+    """
+    if not isinstance(assumed, Assumptions):  # Until the JAX adapter passes its assumptions.
+        return to_checkpoint(tree, assumed.assumed, format, layout).checkpoint
     if not is_branch(tree) and not isinstance(tree, Tensor):
         raise UnsupportedError("it holds a single value, and no tree of arrays")
-    tree = rebuild(tree, ())
-    chains = list(find_chains(tree))
-    weights = Weights(tree, chains)
-    reader = _Reader(tree, chains, weights, none_is_empty)
-    optimizers = reader.optimizers(source)
-    step, epoch = reader.counter("step", STEPS), reader.counter("epoch", EPOCHS)
-    reader.claim_own_steps(optimizers)
-    if not reader.counters(STEPS):
-        step = implied_step(optimizers)
-    elif any(path[-1] == "gradient_step" for chain in chains for path in chain.counts):
-        source.note("under MultiSteps the step counts batches, and the optimizer's counts updates")
-    skeleton, state = reader.divide()
-    if kept := [path_text(path) for path, tensor in tensors(state).items() if _is_heavy(tensor)]:
-        source.note(f"arrays that belong to no model or optimizer are state: {quote_names(kept)}")
-    return Checkpoint(
-        weights={name: weights.arrays[path] for path, name in weights.names.items()},
-        kinds={name: weights.kinds[p] for p, name in weights.names.items() if p in weights.kinds},
+    reader = _TreeReader(rebuild(tree, ()))
+    # Each step takes its values out of the tree, and what is left is state.
+    weights, kinds = reader.take_weights()
+    optimizers = reader.take_optimizers(assumed)
+    step = reader.take_step(optimizers)
+    epoch = reader.take_epoch()
+    skeleton, state = reader.skeleton_and_state(none_is_empty)
+
+    notes = reader.notes
+    like_weights = [
+        path_text(path)
+        for path, tensor in tensors(state).items()
+        if tensor.ndim > 0 and tensor.dtype.inexact
+    ]
+    if like_weights:
+        notes.append(
+            f"arrays that belong to no model or optimizer are state: {quote_names(like_weights)}"
+        )
+    checkpoint = Checkpoint(
+        weights=weights,
+        kinds=kinds,
         optimizers=optimizers,
         step=step,
         epoch=epoch,
         state=state,
-        origin=Origin(format, {SKELETON: skeleton, **layout}),
+        origin=Origin(format, {SKELETON: skeleton, **(layout or {})}),
     )
+    return ReadResult(checkpoint, notes=tuple(dict.fromkeys(notes)))
 
 
-def implied_step(optimizers: Mapping[str, Optimizer]) -> int | None:
-    return shared_counter(own.step for own in optimizers.values() if own.step is not None)
+class _TreeReader:
+    """Takes a checkpoint's parts from a tree, and remembers where each value went."""
 
+    def __init__(self, tree: Any) -> None:
+        self.notes: list[str] = []
+        self._tree = tree
+        self._chains = list(find_chains(tree))
+        self._optimizer_roots = [chain.root for chain in self._chains]
+        self._weights = find_weights(tree, self._chains)
+        self._references: dict[Path, Reference] = {}
 
-def _is_heavy(tensor: Tensor) -> bool:
-    """Whether it could be a weight."""
-    return tensor.ndim > 0 and tensor.dtype.inexact
+    def take_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Return the weights and their kinds, by name."""
+        weights, kinds = {}, {}
+        for path, name in self._weights.names.items():
+            weights[name] = self._weights.arrays[path]
+            if path in self._weights.kinds:
+                kinds[name] = self._weights.kinds[path]
+            self._references[self._value_path(path)] = ("weight", name)
+        return weights, kinds
 
+    def take_optimizers(self, assumed: Assumptions) -> dict[str, Optimizer]:
+        """Return an optimizer for each chain, in order, and then one for each averaged model."""
+        optimizers = {}
+        namer = Namer()
+        for chain in self._chains:
+            name = namer.claim(self._name_of(chain))
+            parsed = read_optimizer(name, chain, self._weights, assumed)
+            optimizers[name] = parsed.optimizer
+            self._references |= parsed.references
+            self.notes += parsed.notes
+        for root, model in self._weights.averages.items():
+            name = namer.claim(str(root[-1]))
+            optimizers[name] = self._take_average(name, root, model)
+        return optimizers
 
-@dataclass
-class _Reader:
-    tree: Any
-    chains: Sequence[Chain]
-    weights: Weights
-    none_is_empty: bool
-    references: dict[Path, Reference] = field(default_factory=dict)
+    def _name_of(self, chain: Chain) -> str:
+        """Name an optimizer by the part of its path that tells it from the others."""
+        common = min(shared_length(chain.root, root) for root in self._optimizer_roots)
+        return joined(chain.root[common:]).removesuffix("opt_state").rstrip("._") or "main"
 
-    def __post_init__(self) -> None:
-        for path, name in self.weights.names.items():
-            self._refer(path, ("weight", name))
+    def _take_average(self, name: str, root: Path, model: Path) -> Optimizer:
+        slots = {}
+        for path, tensor in tensors(node_at(self._tree, root)).items():
+            if parameter := self._weights.names.get(model + path):
+                slots[parameter] = {_AVERAGE: tensor}
+                reference = ("slot", name, parameter, _AVERAGE)
+                self._references[self._value_path(root + path)] = reference
+        return Optimizer(
+            algorithm=AVERAGING,
+            variant={FIXED_SLOTS: True},
+            slots=slots,
+            roles={_AVERAGE: Role.AVERAGE.value},
+        )
 
-    def _refer(self, path: Path, reference: Reference) -> None:
-        self.references[unboxed(path, node_at(self.tree, path))[0]] = reference
-
-    def optimizers(self, source: TreeSource) -> dict[str, Optimizer]:
-        found, namer = {}, Namer()
-        roots = [chain.root for chain in self.chains]
-        common = min((shared_length(roots[0], root) for root in roots), default=0)
-        for chain in self.chains:
-            own = joined(chain.root[common:]).removesuffix("opt_state").rstrip("._")
-            name = namer.claim(own or "main")
-            found[name] = OptimizerReader(name, chain, self.weights, self.references).read(source)
-        for root, model in self.weights.averages.items():
-            name, slots = namer.claim(str(root[-1])), {}
-            for path, tensor in tensors(node_at(self.tree, root)).items():
-                if parameter := self.weights.names.get(model + path):
-                    slots[parameter] = {"average": tensor}
-                    self._refer(root + path, ("slot", name, parameter, "average"))
-            found[name] = Optimizer(
-                algorithm=AVERAGING,
-                variant={FIXED_SLOTS: True},
-                slots=slots,
-                roles={"average": Role.AVERAGE.value},
+    def take_step(self, optimizers: Mapping[str, Optimizer]) -> int | None:
+        """Return the run's step: the tree's if it has one, and else that of its optimizers."""
+        counters = self._counters(STEP_KEYS)
+        if not counters:
+            return implied_step(optimizers)
+        step = self._take_outermost("step", counters)
+        # Where several TrainStates differ in their step, each goes with its optimizer.
+        for chain, (name, optimizer) in zip(self._chains, optimizers.items(), strict=False):
+            path = (*chain.root[:-1], "step")
+            if path in counters and count_in(counters[path]) == optimizer.step:
+                reference = ("count", name, *storage_of(counters[path]))
+                self._references.setdefault(self._value_path(path), reference)
+        if any(path[-1] == GRADIENT_STEP for chain in self._chains for path in chain.counts):
+            self.notes.append(
+                "under MultiSteps the step counts batches, and the optimizer's counts updates"
             )
-        return found
+        return step
 
-    def counters(self, keys: Sequence[str]) -> dict[Path, Any]:
-        """Those on the way to a model or an optimizer. One among the settings is not the run's."""
-        roots = [chain.root for chain in self.chains]
-        found = {}
-        for holder in holders([*roots, *self.weights.names]):
-            inner = children(node_at(self.tree, holder))
-            for path in ((*holder, key) for key in keys if count_in(inner.get(key)) is not None):
-                if path not in self.weights.names and not is_under(path, roots):
-                    found[path] = unboxed(path, inner[path[-1]])[1]
-        return found
+    def take_epoch(self) -> int | None:
+        return self._take_outermost("epoch", self._counters(EPOCH_KEYS))
 
-    def counter(self, part: str, keys: Sequence[str]) -> int | None:
-        found = self.counters(keys)
-        depth = min(map(len, found), default=0)
-        count = shared_counter(count_in(v) for path, v in found.items() if len(path) == depth)
-        for path, value in found.items():
+    def _counters(self, keys: Sequence[str]) -> dict[Path, Any]:
+        """Find the counters with these keys, on the way to a model or an optimizer.
+
+        One elsewhere, such as among the settings, is not the run's.
+        """
+        counters = {}
+        for holder in holders([*self._optimizer_roots, *self._weights.names]):
+            entries = children(node_at(self._tree, holder))
+            for key in keys:
+                if count_in(entries.get(key)) is None:
+                    continue
+                path = (*holder, key)
+                if path not in self._weights.names and not is_under(path, self._optimizer_roots):
+                    counters[path] = unboxed_value(entries[key])
+        return counters
+
+    def _take_outermost(self, part: str, counters: Mapping[Path, Any]) -> int | None:
+        """Return the count that the outermost counters agree on, and take all that have it."""
+        depth = min(map(len, counters), default=0)
+        outermost = [value for path, value in counters.items() if len(path) == depth]
+        count = shared_counter(map(count_in, outermost))
+        for path, value in counters.items():
             if count_in(value) == count:
-                self._refer(path, (part, *storage_of(value)))
+                self._references[self._value_path(path)] = (part, *storage_of(value))
         return count
 
-    def claim_own_steps(self, optimizers: dict[str, Optimizer]) -> None:
-        """Where several TrainStates differ in their step, each goes with its optimizer."""
-        found = self.counters(STEPS)
-        for chain, (name, optimizer) in zip(self.chains, optimizers.items(), strict=False):
-            path = (*chain.root[:-1], "step")
-            if path in found and count_in(found[path]) == optimizer.step:
-                at = unboxed(path, node_at(self.tree, path))[0]
-                self.references.setdefault(at, ("count", name, *storage_of(found[path])))
+    def _value_path(self, path: Path) -> Path:
+        """Return the path of the value itself, which is longer if it is in a box."""
+        return unboxed(path, node_at(self._tree, path))[0]
 
-    def divide(self) -> tuple[Any, dict[Any, Any]]:
-        """The skeleton, and the state: whatever has no other place."""
-        roots = [chain.root for chain in self.chains]
-        entered = set(holders([*self.references, *roots]))
+    def skeleton_and_state(self, none_is_empty: bool) -> tuple[Any, dict[Any, Any]]:
+        """Return the tree's skeleton, and the state: whatever has not been taken."""
+        partly_taken = set(holders([*self._references, *self._optimizer_roots]))
         state: dict[Any, Any] = {}
 
-        def visit(node: Any, path: Path) -> Any:
-            if path in self.references:
-                return self.references[path]
-            in_optimizer = is_under(path, roots)
+        def skeleton_of(node: Any, path: Path) -> Any:
+            if path in self._references:
+                return self._references[path]
+            in_optimizer = is_under(path, self._optimizer_roots)
             if in_optimizer and not is_branch(node):
-                return {} if self.none_is_empty else None
-            if in_optimizer or path in entered:
-                inner = {key: visit(child, (*path, key)) for key, child in children(node).items()}
-                return inner if type(node) is dict else list(inner.values())
+                return {} if none_is_empty else None
+            if in_optimizer or path in partly_taken:
+                parts = {key: skeleton_of(c, (*path, key)) for key, c in children(node).items()}
+                return parts if type(node) is dict else list(parts.values())
             if node is None or (is_branch(node) and not node):
                 return node
-            holder = state
-            for key in path[:-1]:
-                holder = holder.setdefault(key, {})
-            holder[path[-1]] = node
+            put(state, path, node)
             return ("state", *path)
 
-        return visit(self.tree, ()), state
+        return skeleton_of(self._tree, ()), state

@@ -1,4 +1,4 @@
-"""Finding one's way in a tree of dicts and lists."""
+"""Helpers for walking a tree of dicts and lists. A path is the keys that lead to a node."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 
 # What stands for a value in a skeleton: the part of the checkpoint that has it, and where.
+# skeleton.py lists the forms.
 Reference = tuple[Any, ...]
 
 
@@ -16,22 +17,31 @@ def is_branch(node: Any) -> bool:
 
 
 def children(node: Any) -> dict[Any, Any]:
+    """Return a branch's children by key or by index. A leaf has none."""
     if type(node) is list:
         return dict(enumerate(node))
     return node if type(node) is dict else {}
 
 
 def is_box(node: Any) -> bool:
-    """nnx's variables and linen's partitioned parameters wrap an array in {"value": ...}."""
+    """Tell whether a node is {"value": array}, as nnx's variables and linen's partitions are."""
     return type(node) is dict and node.keys() == {"value"} and isinstance(node["value"], Tensor)
 
 
 def unboxed(path: Path, node: Any) -> tuple[Path, Any]:
-    return ((*path, "value"), node["value"]) if is_box(node) else (path, node)
+    """Return the path and the array within a box; for any other node, its path and itself."""
+    if is_box(node):
+        return (*path, "value"), node["value"]
+    return path, node
+
+
+def unboxed_value(node: Any) -> Any:
+    """Return the array within a box, or any other node as it is."""
+    return node["value"] if is_box(node) else node
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every value but None, which is an empty tree to JAX. A box is one value."""
+    """Yield every value with its path. A box is one value, and None is none, as in JAX."""
     if is_branch(node) and not is_box(node):
         for key, child in children(node).items():
             yield from leaves(child, (*path, key))
@@ -44,8 +54,25 @@ def is_empty(node: Any) -> bool:
 
 
 def tensors(node: Any, path: Path = ()) -> dict[Path, Tensor]:
-    values = ((at, unboxed(at, leaf)[1]) for at, leaf in leaves(node, path))
-    return {at: value for at, value in values if isinstance(value, Tensor)}
+    """Return the tensors below a node. One in a box goes by the path of its box."""
+    by_path = {}
+    for leaf_path, leaf in leaves(node, path):
+        value = unboxed_value(leaf)
+        if isinstance(value, Tensor):
+            by_path[leaf_path] = value
+    return by_path
+
+
+def is_array(node: Any) -> bool:
+    """Tell whether a node is a single tensor, boxed or not."""
+    return isinstance(unboxed_value(node), Tensor)
+
+
+def is_tree_of_arrays(node: Any) -> bool:
+    """Tell whether a node has tensors below it, and is not itself one."""
+    if is_array(node):
+        return False
+    return any(is_array(leaf) for _, leaf in leaves(node))
 
 
 def node_at(tree: Any, path: Path) -> Any:
@@ -55,17 +82,22 @@ def node_at(tree: Any, path: Path) -> Any:
 
 
 def is_under(path: Path, roots: Iterable[Path]) -> bool:
+    """Tell whether a path is one of the roots, or leads through one."""
     return any(path[: len(root)] == root for root in roots)
 
 
 def holders(paths: Iterable[Path]) -> list[Path]:
-    """The top of the tree, and every node on the way to these."""
-    return list(dict.fromkeys([(), *(path[:n] for path in paths for n in range(len(path)))]))
+    """Return the top of the tree, and every node on the way to these paths."""
+    prefixes = (path[:length] for path in paths for length in range(len(path)))
+    return list(dict.fromkeys([(), *prefixes]))
 
 
 def shared_length(first: Path, second: Path) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+    """Return how many keys two paths have in common at their start."""
+    for length, (first_key, second_key) in enumerate(zip(first, second, strict=False)):
+        if first_key != second_key:
+            return length
+    return min(len(first), len(second))
 
 
 def joined(path: Iterable[Any]) -> str:
@@ -73,12 +105,15 @@ def joined(path: Iterable[Any]) -> str:
 
 
 def count_in(node: Any) -> int | None:
-    value = unboxed((), node)[1]
-    return None if getattr(value, "ndim", 0) else as_counter(value)
+    """Return the count that a scalar holds, boxed or not; None for any other node."""
+    value = unboxed_value(node)
+    if getattr(value, "ndim", 0):
+        return None
+    return as_counter(value)
 
 
 def storage_of(number: Any) -> tuple[str, str]:
-    """How a single number is held, so that another can take its place."""
+    """Return what holds a number, and its type, so that another number can take its place."""
     if isinstance(number, Tensor):
         return "array", number.dtype.value
     if hasattr(number, "dtype"):
@@ -86,14 +121,18 @@ def storage_of(number: Any) -> tuple[str, str]:
     return "python", type(number).__name__
 
 
+def put(tree: dict[Any, Any], path: Path, value: Any) -> None:
+    """Set the value at a path, making the dicts on the way."""
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[path[-1]] = value
+
+
 def nested(values: Mapping[Path, Any]) -> dict[Any, Any] | None:
-    """The tree with these values at these paths; None if one path leads through another."""
+    """Build the tree with these values at these paths; None if one path leads through another."""
     if any(path[:length] in values for path in values for length in range(len(path))):
         return None
     tree: dict[Any, Any] = {}
     for path, value in values.items():
-        node = tree
-        for key in path[:-1]:
-            node = node.setdefault(key, {})
-        node[path[-1]] = value
+        put(tree, path, value)
     return tree

@@ -1,8 +1,9 @@
-"""Which arrays of a tree are weights, what they are called, and whose slots an optimizer has."""
+"""Which arrays of a tree are weights, what they are called, and which model an optimizer trains."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptfmt._frameworks.flax.algorithms import FIELDS
@@ -11,6 +12,8 @@ from ckptfmt._frameworks.flax.paths import (
     children,
     count_in,
     holders,
+    is_array,
+    is_tree_of_arrays,
     is_under,
     joined,
     node_at,
@@ -21,182 +24,262 @@ from ckptfmt._model.checkpoint import fits
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.roles import is_average_name
+from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 
-STEPS = ("step", "global_step")
-EPOCHS = ("epoch",)
+# The keys under which trees commonly have their counters, their buffers and their model.
+STEP_KEYS = ("step", "global_step")
+EPOCH_KEYS = ("epoch",)
+_BUFFER_KEYS = ("batch_stats", "constants", "buffers", "model_state", "mutables")
+_MODEL_KEYS = ("params", "model", "target", "weights")
 
-_BUFFERS = ("batch_stats", "constants", "buffers", "model_state", "mutables")
-_MODELS = ("params", "model", "target", "weights")
-_OTHER_MODEL = re.compile(r"(?!hyper|opt).+_params|params_(?!axes).+")
+_OTHER_MODEL_KEY = re.compile(r"(?!hyper|opt).+_params|params_(?!axes).+")
 _RANDOM_KEY = re.compile(r"(^|\.)(rngs|jax_random_key)\.|(^|[._])(p?rngs?|keys?)$")
 
 
 class Owner(NamedTuple):
-    """Where the tree is that an optimizer's slots mirror."""
+    """The model that an optimizer trains: where the tree is that its slots mirror."""
 
     base: Path
     is_certain: bool
 
 
-class _Root(NamedTuple):
+@dataclass(frozen=True)
+class Weights:
+    """The weights of a tree, by their paths.
+
+    Attributes:
+        arrays: every array outside the optimizers, be it a weight or not.
+        names: of the arrays that are weights.
+        kinds: "parameter" or "buffer", where that could be told.
+        owners: an optimizer's root → the model that it trains, where that could be told.
+        averages: where an averaged copy of a model is → where that model is.
+    """
+
+    arrays: dict[Path, Tensor]
+    names: dict[Path, str]
+    kinds: dict[Path, str]
+    owners: dict[Path, Owner]
+    averages: dict[Path, Path]
+
+
+class _Collection(NamedTuple):
+    """A subtree of weights.
+
+    Attributes:
+        prefix: the path that its weights' names start with, in place of `path`.
+        kind: that of its weights; None if it doesn't tell.
+    """
+
     path: Path
     prefix: Path
     kind: str | None
 
 
-class Weights:
-    """The weights of a tree.
+def find_weights(tree: Any, chains: Sequence[Chain]) -> Weights:
+    """Find and name the weights of a tree, given the optimizers in it."""
+    optimizer_roots = [chain.root for chain in chains]
+    arrays = {
+        path: tensor
+        for path, tensor in tensors(tree).items()
+        if not is_under(path, optimizer_roots) and not _is_random_key(path, tensor)
+    }
+    owners = _find_owners(chains, arrays)
 
-    Attributes:
-        arrays: every array outside the optimizers, be it a weight or not.
-        owners: an optimizer's root → what its slots mirror, where that could be told.
-        names, kinds: by path.
-        averages: where an averaged copy of the parameters is → where those are.
-    """
+    collections = list(_linen_collections(tree, (), optimizer_roots))
+    trained: list[Path] = []
+    for chain in chains:
+        if owner := owners.get(chain.root):
+            paths = _trained_paths(chain, owner.base, arrays)
+            trained += paths
+            covered = [collection.path for collection in collections]
+            if not all(is_under(path, covered) for path in paths):
+                collections.append(_Collection(owner.base, owner.base, None))
+    # Only beside an optimizer: in a tree of weights alone, "model" is just one of the parts.
+    if chains and not collections:
+        collections = list(_models_beside(tree, optimizer_roots))
+    if not collections:
+        collections = [_Collection((), (), None)]
 
-    def __init__(self, tree: Any, chains: Sequence[Chain]) -> None:
-        self._tree, self._optimizers = tree, [chain.root for chain in chains]
-        self.arrays = {
-            path: tensor
-            for path, tensor in tensors(tree).items()
-            if not is_under(path, self._optimizers) and not _is_random_key(path, tensor)
-        }
-        self._by_ending: dict[Path, list[Path]] = defaultdict(list)
-        for path in self.arrays:
-            self._by_ending[path[-1:]].append(path)
-        self.owners = {chain.root: owner for chain in chains if (owner := self._owner(chain))}
-        self.averages: dict[Path, Path] = {}
-        self.names: dict[Path, str] = {}
-        self.kinds: dict[Path, str] = {}
-        self._name(self._roots(chains))
-
-    def mirrors(self, field: Field, base: Path) -> bool:
-        own = tensors(field.node)
-        weights = [self.arrays.get(base + path) for path in own]
-        return all(
-            weight is not None
-            and (fits(slot.shape, weight.shape) if path else slot.shape == weight.shape)
-            for (path, slot), weight in zip(own.items(), weights, strict=True)
-        )
-
-    def _bases(self, field: Field) -> list[Path]:
-        first = next(iter(tensors(field.node)))
-        ends = self._by_ending[first[-1:]] if first else self.arrays
-        starts = dict.fromkeys(path[: len(path) - len(first)] for path in ends)
-        return [base for base in starts if self.mirrors(field, base)]
-
-    def _owner(self, chain: Chain) -> Owner | None:
-        known = [field for field in chain.fields if field.name in FIELDS]
-        trees = known or [field for field in chain.fields if () not in tensors(field.node)]
-        found = [bases for field in trees if (bases := self._bases(field))]
-        fitting = [base for base in found[0] if all(base in b for b in found)] if found else []
-        if len(fitting) <= 1:
-            return Owner(fitting[0], True) if fitting else None
-        if (beside := (*chain.root[:-1], "params")) in fitting:
-            return Owner(beside, True)
-        ranks = {base: _affinity(base, chain.root) for base in fitting}
-        best = [base for base in fitting if ranks[base] == max(ranks.values())]
-        return Owner(best[0], False) if len(best) == 1 else None
-
-    def _roots(self, chains: Sequence[Chain]) -> list[_Root]:
-        roots = list(self._collections(self._tree, ()))
-        for chain in chains:
-            if owner := self.owners.get(chain.root):
-                fields = [field for field in chain.fields if self.mirrors(field, owner.base)]
-                trained = [owner.base + path for field in fields for path in tensors(field.node)]
-                self.kinds |= dict.fromkeys(trained, "parameter")
-                paths = [root.path for root in roots]
-                if not all(is_under(path, paths) for path in trained):
-                    roots.append(_Root(owner.base, owner.base, None))
-        # In a tree of weights alone, "model" is just one of the parts.
-        for holder in holders(self._optimizers) if chains and not roots else ():
-            keys = [key for key in _MODELS if tensors(children(self._node(holder)).get(key))]
-            roots += [_Root((*holder, key), (*holder, key), None) for key in keys]
-        roots = roots or [_Root((), (), None)]
-        for root in roots:
-            self._find_averages(root.path)
-        return [root for root in roots if root.path not in self.averages]
-
-    def _node(self, path: Path) -> Any:
-        return node_at(self._tree, path)
-
-    def _collections(self, node: Any, path: Path) -> Iterator[_Root]:
-        """linen's "params", and the other collections beside it."""
-        inner = children(node)
-        params = inner.get("params")
-        has_params = bool(tensors(params).keys() - {()})
-        modules = children(children(params).get("params", params)).keys()
-        is_old_optimizer = "param_states" in children(inner.get("state"))
-        for key, child in inner.items():
-            at = (*path, key)
-            if at in self._optimizers or not tensors(child).keys() - {()}:
-                continue
-            # The retired flax.optim has its accumulators beside a "target".
-            if key == "params" or (key == "target" and is_old_optimizer):
-                yield _Root(at, path, "parameter")
-            elif _OTHER_MODEL.fullmatch(str(key)) and (has_params or self._optimizers):
-                yield _Root(at, at, "parameter")
-            elif has_params and tensors(child).keys() & tensors(params).keys():
-                yield _Root(at, at, None)
-            elif has_params and (key in _BUFFERS or children(child).keys() & modules):
-                yield _Root(at, path, "buffer")
-            else:
-                yield from self._collections(child, at)
-
-    def _find_averages(self, model: Path) -> None:
-        if not model or is_average_name(str(model[-1])):
-            return
-        shapes = {path: tensor.shape for path, tensor in tensors(self._node(model)).items()}
-        for key, node in children(self._node(model[:-1])).items():
-            at = (*model[:-1], key)
-            is_trained = any(owner.base == at for owner in self.owners.values())
-            if is_average_name(str(key)) and not is_trained and at not in self._optimizers:
-                own = {path: tensor.shape for path, tensor in tensors(node).items()}
-                # Beside two models of one shape, it is the average of the main one.
-                is_free = at not in self.averages or model[-1] in _MODELS
-                if is_free and own and own.items() <= shapes.items():
-                    self.averages[at] = model
-
-    def _name(self, roots: Sequence[_Root]) -> None:
-        common = min(shared_length(roots[0].prefix, root.prefix) for root in roots)
-        namer = Namer()
-        for root in roots:
-            for path, tensor in tensors(self._node(root.path), root.path).items():
-                is_counter = path not in self.kinds and not root.kind and _is_counter(path, tensor)
-                if path in self.names or path not in self.arrays or is_counter:
-                    continue
-                if is_under(path, self.averages):
-                    continue
-                name = weight_name((*root.prefix[common:], *path[len(root.path) :]))
-                self.names[path] = namer.claim(
-                    name if name and namer.is_free(name) else joined(path) or "array"
-                )
-                if "batch_stats" in path[:-1] or root.kind == "buffer":
-                    self.kinds[path] = "buffer"
-                elif root.kind:
-                    self.kinds.setdefault(path, root.kind)
+    in_training = {*optimizer_roots, *(owner.base for owner in owners.values())}
+    averages = _find_averages(tree, [collection.path for collection in collections], in_training)
+    collections = [collection for collection in collections if collection.path not in averages]
+    candidates = {path for path in arrays if not is_under(path, averages)}
+    names, kinds = _names_and_kinds(tree, collections, candidates, trained)
+    return Weights(arrays, names, kinds, owners, averages)
 
 
 def weight_name(path: Path) -> str:
-    """Without the collection, so that a TrainState and a file of variables agree."""
-    return joined([*(key for key in path[:-1] if key not in ("params", "batch_stats")), *path[-1:]])
+    """Name a weight without its collection, so that a TrainState and a file of variables agree."""
+    modules = [key for key in path[:-1] if key not in ("params", "batch_stats")]
+    return joined([*modules, *path[-1:]])
 
 
-def _is_counter(path: Path, tensor: Tensor) -> bool:
-    is_named = bool(path) and path[-1] in (*STEPS, *EPOCHS)
-    return is_named and not tensor.dtype.inexact and count_in(tensor) is not None
-
-
-def _affinity(base: Path, optimizer: Path) -> tuple[int, int, bool, bool]:
-    """How strongly place and name tie a model to an optimizer."""
-    near = shared_length(base, optimizer)
-    ours, theirs = (set(re.split(r"[._]", joined(path[near:]))) for path in (base, optimizer))
-    is_plain = len(base) == near + 1 and base[-1] in _MODELS
-    is_copy = is_average_name(joined(base[near:])) or ("target" in ours and len(ours) > 1)
-    return near, len(ours & theirs - {"state"}), is_plain, not is_copy
+def mirrors(field: Field, base: Path, arrays: Mapping[Path, Tensor]) -> bool:
+    """Tell whether each tensor of a field fits the array that has the same path below `base`."""
+    for path, slot in tensors(field.node).items():
+        weight = arrays.get(base + path)
+        if weight is None:
+            return False
+        # A lone array has no path to vouch for it, so only its very shape will do.
+        has_fitting_shape = fits(slot.shape, weight.shape) if path else slot.shape == weight.shape
+        if not has_fitting_shape:
+            return False
+    return True
 
 
 def _is_random_key(path: Path, tensor: Tensor) -> bool:
     return tensor.dtype == DType.UINT32 and bool(_RANDOM_KEY.search(joined(path)))
+
+
+def _find_owners(chains: Sequence[Chain], arrays: Mapping[Path, Tensor]) -> dict[Path, Owner]:
+    """Return the model that each optimizer trains, by the optimizer's root."""
+    by_last_key: dict[Path, list[Path]] = defaultdict(list)
+    for path in arrays:
+        by_last_key[path[-1:]].append(path)
+
+    def mirrored_by(field: Field) -> list[Path]:
+        first = next(iter(tensors(field.node)))
+        ends = by_last_key[first[-1:]] if first else arrays
+        bases = dict.fromkeys(path[: len(path) - len(first)] for path in ends)
+        return [base for base in bases if mirrors(field, base, arrays)]
+
+    owners = {}
+    for chain in chains:
+        fields = [field for field in chain.fields if field.name in FIELDS]
+        if not fields:
+            fields = [field for field in chain.fields if not is_array(field.node)]
+        # A field that mirrors nothing is no slot, and has no say.
+        votes = [bases for field in fields if (bases := mirrored_by(field))]
+        if not votes:
+            continue
+        agreed = [base for base in votes[0] if all(base in bases for bases in votes)]
+        if owner := _choose_owner(agreed, chain.root):
+            owners[chain.root] = owner
+    return owners
+
+
+def _choose_owner(bases: Sequence[Path], optimizer: Path) -> Owner | None:
+    """Choose among the models that an optimizer's slots fit; None if no one stands out."""
+    if not bases:
+        return None
+    if len(bases) == 1:
+        return Owner(bases[0], is_certain=True)
+    in_same_train_state = (*optimizer[:-1], "params")
+    if in_same_train_state in bases:
+        return Owner(in_same_train_state, is_certain=True)
+    affinities = {base: _affinity(base, optimizer) for base in bases}
+    highest = max(affinities.values())
+    best = [base for base in bases if affinities[base] == highest]
+    return Owner(best[0], is_certain=False) if len(best) == 1 else None
+
+
+def _affinity(model: Path, optimizer: Path) -> tuple[int, int, bool, bool]:
+    """Rank how strongly place and name tie a model to an optimizer. Earlier items weigh more."""
+    nearness = shared_length(model, optimizer)
+    model_name = joined(model[nearness:])
+    model_words = set(re.split(r"[._]", model_name))
+    optimizer_words = set(re.split(r"[._]", joined(optimizer[nearness:]))) - {"state"}
+    has_usual_key = len(model) == nearness + 1 and model[-1] in _MODEL_KEYS
+    is_target_network = "target" in model_words and len(model_words) > 1
+    is_copy = is_target_network or is_average_name(model_name)
+    return nearness, len(model_words & optimizer_words), has_usual_key, not is_copy
+
+
+def _trained_paths(chain: Chain, base: Path, arrays: Mapping[Path, Tensor]) -> list[Path]:
+    """Return the arrays below `base` for which an optimizer has slots."""
+    fields = [field for field in chain.fields if mirrors(field, base, arrays)]
+    return [base + path for field in fields for path in tensors(field.node)]
+
+
+def _linen_collections(node: Any, path: Path, optimizers: Sequence[Path]) -> Iterator[_Collection]:
+    """Yield each "params" of linen below a node, and the other collections beside it."""
+    entries = children(node)
+    params = entries.get("params")
+    has_params = is_tree_of_arrays(params)
+    parameter_paths = tensors(params).keys()
+    modules = children(children(params).get("params", params)).keys()
+    # The retired flax.optim has its accumulators beside a "target".
+    is_flax_optim = "param_states" in children(entries.get("state"))
+    for key, child in entries.items():
+        child_path = (*path, key)
+        if child_path in optimizers or not is_tree_of_arrays(child):
+            continue
+        if key == "params" or (key == "target" and is_flax_optim):
+            yield _Collection(child_path, path, "parameter")
+        elif _OTHER_MODEL_KEY.fullmatch(str(key)) and (has_params or optimizers):
+            yield _Collection(child_path, child_path, "parameter")
+        elif has_params and tensors(child).keys() & parameter_paths:
+            yield _Collection(child_path, child_path, None)
+        elif has_params and (key in _BUFFER_KEYS or children(child).keys() & modules):
+            yield _Collection(child_path, path, "buffer")
+        else:
+            yield from _linen_collections(child, child_path, optimizers)
+
+
+def _models_beside(tree: Any, optimizers: Sequence[Path]) -> Iterator[_Collection]:
+    """Yield what has a model's usual key, on the way to the optimizers."""
+    for holder in holders(optimizers):
+        entries = children(node_at(tree, holder))
+        for key in _MODEL_KEYS:
+            if tensors(entries.get(key)):
+                yield _Collection((*holder, key), (*holder, key), None)
+
+
+def _find_averages(tree: Any, models: Sequence[Path], in_training: set[Path]) -> dict[Path, Path]:
+    """Find the averaged copies that lie beside these models, and the model of each.
+
+    Whatever is `in_training` is none, though it be named like one.
+    """
+    averages: dict[Path, Path] = {}
+    for model in models:
+        if not model or is_average_name(str(model[-1])):
+            continue
+        model_shapes = _shapes(node_at(tree, model))
+        for key, node in children(node_at(tree, model[:-1])).items():
+            path = (*model[:-1], key)
+            if not is_average_name(str(key)) or path in in_training:
+                continue
+            # Beside two models of one shape, it is the average of the main one.
+            if path in averages and model[-1] not in _MODEL_KEYS:
+                continue
+            shapes = _shapes(node)
+            if shapes and shapes.items() <= model_shapes.items():
+                averages[path] = model
+    return averages
+
+
+def _shapes(node: Any) -> dict[Path, Shape]:
+    return {path: tensor.shape for path, tensor in tensors(node).items()}
+
+
+def _names_and_kinds(
+    tree: Any, collections: Sequence[_Collection], candidates: set[Path], trained: Sequence[Path]
+) -> tuple[dict[Path, str], dict[Path, str]]:
+    """Name the candidates that are in a collection, and tell their kinds where that can be done."""
+    names: dict[Path, str] = {}
+    kinds = dict.fromkeys(trained, "parameter")
+    namer = Namer()
+    # Only the part of a prefix that tells the models apart goes into a name.
+    common = min(shared_length(collections[0].prefix, other.prefix) for other in collections)
+    for root, prefix, kind in collections:
+        for path, tensor in tensors(node_at(tree, root), root).items():
+            if path in names or path not in candidates:
+                continue
+            if kind is None and path not in kinds and _is_counter(path, tensor):
+                continue
+            name = weight_name((*prefix[common:], *path[len(root) :]))
+            if not name or not namer.is_free(name):
+                name = joined(path) or "array"
+            names[path] = namer.claim(name)
+            if kind == "buffer" or "batch_stats" in path[:-1]:
+                kinds[path] = "buffer"
+            elif kind is not None:
+                kinds.setdefault(path, kind)
+    return names, kinds
+
+
+def _is_counter(path: Path, tensor: Tensor) -> bool:
+    has_counter_key = bool(path) and path[-1] in (*STEP_KEYS, *EPOCH_KEYS)
+    return has_counter_key and not tensor.dtype.inexact and count_in(tensor) is not None
