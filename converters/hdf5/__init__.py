@@ -1,4 +1,4 @@
-"""HDF5: a dataset for each tensor."""
+"""HDF5: a dataset for each tensor. The Keras converter shares `contents` and `structure`."""
 
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
@@ -10,10 +10,9 @@ _SIGNATURE_OFFSETS = (0, *(2**power for power in range(9, 21)))
 
 
 def _detect(source: Source) -> bool:
-    blob, size = source.blob, len(_SIGNATURE)
-    return any(
-        blob.read(at, size) == _SIGNATURE for at in _SIGNATURE_OFFSETS if at + size <= blob.size
-    )
+    size = len(_SIGNATURE)
+    offsets = [offset for offset in _SIGNATURE_OFFSETS if offset + size <= source.size]
+    return any(source.read(offset, size) == _SIGNATURE for offset in offsets)
 
 
 FORMAT = Format(
@@ -21,6 +20,6 @@ FORMAT = Format(
     suffixes=(".h5", ".hdf5"),
     summary="HDF5, with a dataset for each tensor",
     detect=_detect,
-    read=deferred(f"{__name__}._reader", "read"),
-    write=deferred(f"{__name__}._writer", "write"),
+    read=deferred(f"{__name__}._files", "read"),
+    write=deferred(f"{__name__}._files", "write"),
 )

@@ -93,14 +93,14 @@ def test_numbers_that_are_no_tensor_get_a_note(path):
 def structure(path):
     def visit(name, node):
         data = node[()] if isinstance(node, h5py.Dataset) else None
-        found[name] = anatomy([dict(sorted(node.attrs.items())), data])
+        nodes[name] = anatomy([dict(sorted(node.attrs.items())), data])
 
-    found = {}
+    nodes = {}
     with h5py.File(path) as file:
         visit("/", file)
         file.visititems(visit)
     # The manifest keeps its own copy of numeric attributes under "state".
-    return {k: v for k, v in found.items() if not k.startswith(("__ckptfmt__", "state"))}
+    return {k: v for k, v in nodes.items() if not k.startswith(("__ckptfmt__", "state"))}
 
 
 @pytest.fixture
@@ -133,11 +133,11 @@ def test_attributes_text_and_empty_groups_go_back(annotated, tmp_path, via):
     ids=["changed attribute", "new attribute", "new text"],
 )
 def test_an_edit_besides_the_tensors_is_not_dropped_silently(annotated, tmp_path, edit):
-    ours = convert(annotated, tmp_path / "out.h5")
-    with h5py.File(ours, "r+") as file:
+    output = convert(annotated, tmp_path / "out.h5")
+    with h5py.File(output, "r+") as file:
         edit(file)
     with pytest.raises(InvalidFileError, match="--ignore-manifest"):
-        ckptfmt.load(ours)
+        ckptfmt.load(output)
 
 
 def test_links_within_the_file_are_ties(path):

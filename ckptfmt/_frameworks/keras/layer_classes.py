@@ -1,7 +1,7 @@
 """The variables and sublayers of Keras's built-in layers. A Keras 3 file only numbers them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,17 +9,29 @@ from ckptfmt._model.tensor import Tensor
 
 
 class Variable(NamedTuple):
+    """A variable of a layer.
+
+    Attributes:
+        rank: None if it depends on the layer's input.
+        switch: the setting without which the layer lacks it, if there is one.
+    """
+
     name: str
-    # None if it depends on the layer's input.
     rank: int | None = None
-    # The setting that the variable exists under.
     switch: str | None = None
     kind: str = "parameter"
 
 
 class Sublayer(NamedTuple):
+    """A layer that a built-in one holds.
+
+    Attributes:
+        name: what it is called, unless the file or the config says otherwise.
+        cls: None if only the config tells.
+        setting: the key under which the holder's config describes it, if it does.
+    """
+
     name: str
-    # None if only the config tells, under the key `setting`.
     cls: str | None = None
     setting: str = ""
 
@@ -34,6 +46,7 @@ _EMBEDDINGS = Variable("embeddings", 2)
 _CELL = (Variable("kernel"), Variable("recurrent_kernel"), Variable("bias", None, "use_bias"))
 _CELLS = ("SimpleRNNCell", "GRUCell", "LSTMCell", "ConvLSTMCell")
 
+# A class → its variables, in the order in which it stores them.
 VARIABLES: dict[str, tuple[Variable, ...]] = {
     "Dense": (Variable("kernel", 2), _BIAS),
     "EinsumDense": (Variable("kernel"), Variable("bias", None, "bias_axes")),
@@ -69,7 +82,8 @@ VARIABLES: dict[str, tuple[Variable, ...]] = {
     "AdditiveAttention": (Variable("scale", 1),),
     **dict.fromkeys(_CELLS, _CELL),
 }
-BUFFERS = {v.name for own in VARIABLES.values() for v in own if v.kind == "buffer"}
+# A variable's name → its kind, which is the same in every layer that has the name.
+KINDS = {variable.name: variable.kind for row in VARIABLES.values() for variable in row}
 
 ATTENTION = ("MultiHeadAttention", "GroupedQueryAttention")
 _PROJECTIONS = {
@@ -81,20 +95,21 @@ _PROJECTIONS = {
 
 
 def is_built_in(module: Any) -> bool:
-    """Whether a config's "module" is Keras's own."""
+    """Tell whether a config's "module" is Keras's own."""
     return str(module).split(".")[0] in ("keras", "tf_keras")
 
 
 def snake_case(cls: str) -> str:
-    """A class's name as Keras spells it in a path."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", re.sub(r"\W", "", cls)).lower()
+    """Spell a class's name as Keras does in a path."""
+    letters = re.sub(r"\W", "", cls)
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", letters).lower()
 
 
 def _with_cell(cell: str) -> dict[str, Sublayer]:
     return {"cell": Sublayer(snake_case(cell), cell)}
 
 
-# Attribute → sublayer, in the order in which the layer attaches them.
+# A class → attribute → sublayer, in the order in which the layer attaches them.
 SUBLAYERS: dict[str, dict[str, Sublayer]] = {
     **dict.fromkeys(ATTENTION, _PROJECTIONS),
     **{cell.removesuffix("Cell"): _with_cell(cell) for cell in _CELLS},
@@ -114,37 +129,50 @@ _BY_SNAKE_CASE = {
 
 
 def numbered(name: str) -> tuple[str, int]:
-    """Keras tells a class's layers apart as dense, dense_1, dense_2 and so on."""
-    found = re.fullmatch(r"(.+)_([0-9]{1,9})", name)
-    return (found[1], int(found[2])) if found else (name, 0)
+    """Split a name such as "dense_2" into its stem and its number, which is 0 if it has none."""
+    match = re.fullmatch(r"(.+)_([0-9]{1,9})", name)
+    return (match[1], int(match[2])) if match else (name, 0)
 
 
 def class_named(name: str) -> str | None:
-    """The built-in class whose layers get this name by default."""
-    return _BY_SNAKE_CASE.get(re.sub("^(forward|backward)_", "", numbered(name)[0]))
+    """Return the built-in class whose layers get this name by default."""
+    stem, _ = numbered(name)
+    return _BY_SNAKE_CASE.get(re.sub("^(forward|backward)_", "", stem))
 
 
 def identify(
     cls: str | None, settings: Mapping[str, Any], tensors: Sequence[Tensor]
 ) -> list[Variable] | None:
-    """What each of a layer's own tensors is. A name is its number where that isn't certain."""
-    table = VARIABLES.get(cls or "", ())
-    switches = list({variable.switch for variable in table if variable.switch})
-    known = dict(settings)
-    if settings.get("rms_scaling"):
-        known |= {"scale": True, "center": False}
-    fitting = []
-    for values in product(*([bool(known[s])] if s in known else [False, True] for s in switches)):
-        on = {None, *(switch for switch, value in zip(switches, values, strict=True) if value)}
-        present = [variable for variable in table if variable.switch in on]
-        if len(present) == len(tensors) and all(map(_fits, present, tensors)):
-            fitting.append(present)
-    if len({tuple(variable.kind for variable in present) for present in fitting}) != 1:
-        return None
-    return [
-        options[0] if len(set(options)) == 1 else options[0]._replace(name=str(index))
-        for index, options in enumerate(zip(*fitting, strict=True))
+    """Tell which variable each of a layer's own tensors is; None if not even their kinds are sure.
+
+    A tensor that could be either of two variables gets its number for a name.
+    """
+    fitting = [
+        variables
+        for variables in _possible_variables(VARIABLES.get(cls or "", ()), settings)
+        if len(variables) == len(tensors) and all(map(_fits, variables, tensors))
     ]
+    kinds = {tuple(variable.kind for variable in variables) for variables in fitting}
+    if len(kinds) != 1:
+        return None
+    identified = []
+    for index, variable in enumerate(fitting[0]):
+        is_certain = all(variables[index] == variable for variables in fitting)
+        identified.append(variable if is_certain else variable._replace(name=str(index)))
+    return identified
+
+
+def _possible_variables(
+    row: Sequence[Variable], settings: Mapping[str, Any]
+) -> Iterator[list[Variable]]:
+    """Yield the variables that a layer has, for each way to set the switches that aren't known."""
+    if settings.get("rms_scaling"):  # It overrides these two.
+        settings = {**settings, "scale": True, "center": False}
+    switches = {variable.switch for variable in row if variable.switch}
+    unknown = sorted(switches - settings.keys())
+    for values in product((False, True), repeat=len(unknown)):
+        tried = {**settings, **dict(zip(unknown, values, strict=True))}
+        yield [variable for variable in row if variable.switch is None or tried[variable.switch]]
 
 
 def _fits(variable: Variable, tensor: Tensor) -> bool:

@@ -1,4 +1,9 @@
-"""Walking the layers of a Keras 3 file, beside their config if there is one."""
+"""Names for the variables of a Keras 3 model, from its file's tree and from its config, if any.
+
+The file has a group for each layer, under the attribute or the list that holds the layer, and the
+layer's variables as "vars/0", "vars/1" and so on. The config has an entry for each layer, with
+its class and its settings.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -9,16 +14,15 @@ from typing import Any
 from ckptfmt._frameworks.keras import layer_classes
 from ckptfmt._frameworks.keras.algorithms import algorithm_named
 from ckptfmt._frameworks.keras.layer_classes import class_named, is_built_in, numbered, snake_case
-from ckptfmt._frameworks.keras.layout import Place, part_of
+from ckptfmt._frameworks.keras.layout import FileTree, Place, part_of
 from ckptfmt._frameworks.keras.parameter_order import Unit
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.hdf5.contents import Contents
 
 # A list in the file → the key under which a config lists the same layers.
 _LISTS = {"layers": "layers", "_layer_checkpoint_dependencies": "layers", "cells": "cells"}
-_OWN_STATE = re.compile(r"_?(compile_)?metrics|_?seed_generators?")
-_METRIC = re.compile("metric|tracker")
+_STATE_KEY = re.compile(r"_?(compile_)?metrics|_?seed_generators?")
+_METRIC_KEY = re.compile("metric|tracker")
 
 
 @dataclass
@@ -36,184 +40,267 @@ class Node:
     children: dict[str, "Node"] = field(default_factory=dict)
 
     def all_variables(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield its own variables, and then those of all that is within it."""
         yield from self.variables.items()
         for child in self.children.values():
             yield from child.all_variables()
 
 
-def tree_of(contents: Contents) -> Node:
-    root = Node()
-    # HDF5 lists "10" before "2".
-    for path in sorted([*contents.groups, *contents.tensors], key=lambda path: (len(path), path)):
-        node, steps = root, re.split(r"[/\\]", path)
-        for step in steps[: steps.index("vars")] if "vars" in steps else steps[:-1]:
-            node = node.children.setdefault(step, Node())
-        group = path
-        if path in contents.tensors:
-            node.variables[path], group = contents.tensors[path], path.rpartition("/")[0]
-        if "vars" in steps:
-            name = contents.attributes.get(group, {}).get("name")
-            node.is_list, node.name = False, name if type(name) is str and name else None
-    return root
-
-
-class Model:
-    """What the layers of a file hold.
+@dataclass(frozen=True)
+class ModelVariables:
+    """The variables of a model, sorted and named.
 
     Attributes:
+        kinds: of the weights of known layers.
+        state: the variables of metrics and seed generators, by dataset.
+        places: each dataset of the weights and the state → where a checkpoint has it.
         optimizers: the path of each optimizer → its node, which is left unread.
         layers: the path of each layer with weights → its class.
         chains: the weights that may be trained, in runs whose order is known.
     """
 
-    def __init__(self, root: Node, config: Any) -> None:
-        self.weights: dict[str, Tensor] = {}
-        self.kinds: dict[str, str] = {}
-        self.state: dict[str, Tensor] = {}
-        self.places: dict[str, Place] = {}
-        self.optimizers: dict[str, Node] = {}
-        self.layers: dict[str, str | None] = {}
-        self.chains: list[list[Unit]] = []
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
+    state: dict[str, Tensor] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+    optimizers: dict[str, Node] = field(default_factory=dict)
+    layers: dict[str, str | None] = field(default_factory=dict)
+    chains: list[list[Unit]] = field(default_factory=list)
+
+
+def read_model(tree: FileTree, config: Any) -> ModelVariables:
+    """Sort and name a tree's variables. `config` is the model's, parsed; None if there is none."""
+    return _Walker().walk(tree_of(tree), part_of(config))
+
+
+def Model(root: Node, config: Any) -> ModelVariables:
+    return _Walker().walk(root, part_of(config))
+
+
+def tree_of(tree: FileTree) -> Node:
+    """Arrange a file's datasets and groups by the layers that own them."""
+    root = Node()
+    # By length first, since HDF5 lists "10" before "2".
+    for path in sorted([*tree.groups, *tree.tensors], key=lambda path: (len(path), path)):
+        steps = re.split(r"[/\\]", path)
+        is_in_vars = "vars" in steps
+        owner = steps[: steps.index("vars")] if is_in_vars else steps[:-1]
+        node = root
+        for step in owner:
+            node = node.children.setdefault(step, Node())
+        group = path
+        if path in tree.tensors:
+            node.variables[path] = tree.tensors[path]
+            group = path.rpartition("/")[0]
+        if is_in_vars:
+            name = tree.attributes.get(group, {}).get("name")
+            node.name = name if type(name) is str and name else None
+            node.is_list = False
+    return root
+
+
+@dataclass(frozen=True)
+class _Position:
+    """Where the walk has come to.
+
+    Attributes:
+        path: the names of the layers on the way, which its weights' names start with.
+        chain: the chain that its weights join.
+        trainable: what the config says of that, if anything.
+    """
+
+    path: tuple[str, ...]
+    chain: list[Unit]
+    trainable: bool | None
+
+
+class _Walker:
+    """Walks one model's layers, beside their entries in the config."""
+
+    def __init__(self) -> None:
+        self._model = ModelVariables()
         self._namer = Namer()
-        self._layer(root, part_of(config), None, (), self._chain(), None)
 
-    def _chain(self) -> list[Unit]:
-        self.chains.append([])
-        return self.chains[-1]
+    def walk(self, root: Node, config: dict[str, Any]) -> ModelVariables:
+        self._add_layer(root, config, None, _Position((), self._new_chain(), None))
+        return self._model
 
-    def _layer(
-        self,
-        node: Node,
-        entry: dict[str, Any],
-        cls: str | None,
-        path: tuple[str, ...],
-        chain: list[Unit],
-        trainable: bool | None,
+    def _new_chain(self) -> list[Unit]:
+        chain: list[Unit] = []
+        self._model.chains.append(chain)
+        return chain
+
+    def _add_layer(
+        self, node: Node, entry: dict[str, Any], implied_class: str | None, position: _Position
     ) -> None:
-        """`entry` is the layer's class and config, and `cls` the class that its place implies."""
-        settings, stated = part_of(entry, "config"), entry.get("class_name")
-        if isinstance(stated, str):
-            module = entry.get("module")
-            cls = stated if is_built_in(module) else f"{module}.{stated}"
-        elif cls in layer_classes.ATTENTION and not _is_built_in_attention(node):
-            cls = None
+        """Add a layer and all within it. Its `entry` is empty if the config doesn't describe it."""
+        cls = _class_of(node, entry, implied_class)
+        settings = part_of(entry, "config")
         if "trainable" in settings:  # A layer can be thawed within a frozen model.
-            trainable = bool(settings["trainable"])
+            position = _Position(position.path, position.chain, bool(settings["trainable"]))
         if node.variables:
-            self._own(node, cls, settings, path, chain, trainable)
-        if path and any(node.all_variables()):
-            self.layers["/".join(path)] = cls
-        # A config doesn't tell whether a custom layer has frozen its parts.
-        within = False if trainable is False else None
-        children = {key: c for key, c in node.children.items() if not self._set_aside(key, c, path)}
+            self._add_weights(node, cls, settings, position)
+        if position.path and any(node.all_variables()):
+            self._model.layers["/".join(position.path)] = cls
+
+        parts = {}
+        for key, child in node.children.items():
+            if not self._set_aside(key, child, position.path):
+                parts[key] = child
+        # The sublayers of a built-in layer come first, in the order in which it attaches them.
         for attribute, sublayer in layer_classes.SUBLAYERS.get(cls or "", {}).items():
             for key in (attribute, f"_{attribute}"):
-                if child := children.pop(key, None):
-                    own = part_of(settings, sublayer.setting)
-                    name = _name(child, own) or sublayer.name
-                    implied = sublayer.cls or class_named(name)
-                    self._layer(child, own, implied, (*path, name), chain, trainable)
-        for key, child in children.items():
-            if not child.is_list:
-                implied = class_named(child.name or "")
-                self._layer(child, {}, implied, (*path, key), self._chain(), within)
-            elif entries := _entries(child, settings.get(_LISTS.get(key, ""))):
-                for member, own in entries:
-                    name = _name(child.children[member], own) or member
-                    self._layer(child.children[member], own, None, (*path, name), chain, within)
-            else:
-                self._list(child, path if key in _LISTS else (*path, key), within)
+                if key in parts:
+                    child, child_entry = parts.pop(key), part_of(settings, sublayer.setting)
+                    name = _name_of(child, child_entry) or sublayer.name
+                    within = _Position((*position.path, name), position.chain, position.trainable)
+                    self._add_layer(child, child_entry, sublayer.cls or class_named(name), within)
+        for key, child in parts.items():
+            self._add_part(key, child, settings, position)
 
-    def _list(self, node: Node, path: tuple[str, ...], trainable: bool | None) -> None:
-        """Without a config, the numbers tell the order only among the layers of one class."""
-        chains: dict[str, list[Unit]] = defaultdict(self._chain)
+    def _add_part(self, key: str, node: Node, settings: dict[str, Any], outer: _Position) -> None:
+        """Add what a layer with these settings has under an attribute: a layer or a list."""
+        trainable = _inherited(outer.trainable)
+        if not node.is_list:
+            position = _Position((*outer.path, key), self._new_chain(), trainable)
+            self._add_layer(node, {}, class_named(node.name or ""), position)
+        elif entries := _entries_of_members(node, settings.get(_LISTS.get(key, ""))):
+            for member_key, entry in entries.items():
+                member = node.children[member_key]
+                name = _name_of(member, entry) or member_key
+                position = _Position((*outer.path, name), outer.chain, trainable)
+                self._add_layer(member, entry, None, position)
+        else:
+            path = outer.path if key in _LISTS else (*outer.path, key)
+            self._add_undescribed_list(node, path, trainable)
+
+    def _add_undescribed_list(
+        self, node: Node, path: tuple[str, ...], trainable: bool | None
+    ) -> None:
+        """Add a list without a config. Its numbers order only the layers of one class."""
+        chain_by_class: dict[str, list[Unit]] = defaultdict(self._new_chain)
         for key in sorted(node.children, key=numbered):
-            child = node.children[key]
-            if self._set_aside(key, child, path):
+            member = node.children[key]
+            if self._set_aside(key, member, path):
                 continue
-            if child.is_list:
-                self._list(child, (*path, key), trainable)
+            if member.is_list:
+                self._add_undescribed_list(member, (*path, key), trainable)
             else:
-                chain, name = chains[numbered(key)[0]], child.name or key
-                self._layer(child, {}, class_named(key), (*path, name), chain, trainable)
-        self._keep_as_state(node.variables)
+                stem, _ = numbered(key)
+                position = _Position((*path, member.name or key), chain_by_class[stem], trainable)
+                self._add_layer(member, {}, class_named(key), position)
+        self._add_state(node.variables)
 
     def _set_aside(self, key: str, node: Node, path: tuple[str, ...]) -> bool:
-        """Take what is no layer out of the walk."""
-        own = list(node.variables.values())
-        counts = bool(own) and not own[0].ndim and own[0].dtype.kind == "int"
-        if counts and ("optimizer" in key or algorithm_named(node.name)):
-            self.optimizers["/".join((*path, key))] = node
+        """Take an optimizer, a metric or a generator out of the walk, and tell if it was one."""
+        if _is_optimizer(key, node):
+            self._model.optimizers["/".join((*path, key))] = node
             return True
-        is_metric = _METRIC.search(key) and len(own) == 2 and not any(t.ndim for t in own)
-        if is_metric or _OWN_STATE.fullmatch(key):
-            self._keep_as_state(dict(node.all_variables()))
+        if _is_metric(key, node) or _STATE_KEY.fullmatch(key):
+            self._add_state(dict(node.all_variables()))
             return True
         return False
 
-    def _keep_as_state(self, variables: dict[str, Tensor]) -> None:
-        self.state |= variables
-        self.places |= {dataset: ("state", dataset) for dataset in variables}
+    def _add_state(self, variables: dict[str, Tensor]) -> None:
+        for dataset, tensor in variables.items():
+            self._model.state[dataset] = tensor
+            self._model.places[dataset] = ("state", dataset)
 
-    def _own(
-        self,
-        node: Node,
-        cls: str | None,
-        settings: dict[str, Any],
-        path: tuple[str, ...],
-        chain: list[Unit],
-        trainable: bool | None,
+    def _add_weights(
+        self, node: Node, cls: str | None, settings: dict[str, Any], position: _Position
     ) -> None:
+        """Add a layer's own variables, under their names if its class tells them."""
         keys = [dataset.rpartition("/")[2] for dataset in node.variables]
-        is_whole = keys == [str(index) for index in range(len(keys))]
-        tensors = list(node.variables.values())
-        known = layer_classes.identify(cls, settings, tensors) if is_whole else None
-        trained = []
+        is_numbered = keys == [str(index) for index in range(len(keys))]
+        known = None
+        if is_numbered:
+            known = layer_classes.identify(cls, settings, list(node.variables.values()))
+
+        parameters = {}
         for index, (dataset, tensor) in enumerate(node.variables.items()):
-            name = self._namer.claim("/".join((*path, known[index].name if known else keys[index])))
-            self.weights[name], self.places[dataset] = tensor, ("weight", name)
+            variable_name = known[index].name if known else keys[index]
+            name = self._namer.claim("/".join((*position.path, variable_name)))
+            self._model.weights[name] = tensor
+            self._model.places[dataset] = ("weight", name)
             if known:
-                self.kinds[name] = known[index].kind
-            if self.kinds.get(name) != "buffer":
-                trained.append((name, tensor.shape))
-        if known and trained:
-            names, shapes = zip(*trained, strict=True)
-            chain.append(Unit(names, shapes, trainable))
+                self._model.kinds[name] = known[index].kind
+            if self._model.kinds.get(name) != "buffer":
+                parameters[name] = tensor.shape
+
+        if known and parameters:
+            unit = Unit(tuple(parameters), tuple(parameters.values()), position.trainable)
+            position.chain.append(unit)
             return
-        for name, shape in trained:
+        for name, shape in parameters.items():
             # A layer that names its own variables may store them in any order.
-            own = chain if is_whole else self._chain()
-            own.append(Unit((name,), (shape,), False if trainable is False else None))
+            chain = position.chain if is_numbered else self._new_chain()
+            chain.append(Unit((name,), (shape,), _inherited(position.trainable)))
+
+
+def _inherited(trainable: bool | None) -> bool | None:
+    """Return what a layer's setting tells of its unknown parts, any of which it may have frozen."""
+    return False if trainable is False else None
+
+
+def _class_of(node: Node, entry: dict[str, Any], implied: str | None) -> str | None:
+    """Return the class that the config states, or else the one that a layer's place implies."""
+    stated = entry.get("class_name")
+    if isinstance(stated, str):
+        module = entry.get("module")
+        return stated if is_built_in(module) else f"{module}.{stated}"
+    if implied in layer_classes.ATTENTION and not _is_built_in_attention(node):
+        return None
+    return implied
 
 
 def _is_built_in_attention(node: Node) -> bool:
-    """Many a custom layer has this class's name and attributes, perhaps in another order."""
+    """Tell Keras's attention from the many custom layers that have its name and attributes."""
     sublayers = layer_classes.SUBLAYERS[layer_classes.ATTENTION[0]]
     for key, child in node.children.items():
+        sublayer = sublayers.get(key.lstrip("_"))
         kernel = next(iter(child.variables.values()), None)
-        own = sublayers.get(key.lstrip("_"))
-        if own and kernel and (kernel.ndim < 3 or child.name not in (None, own.name)):
+        if sublayer is None or kernel is None:
+            continue
+        if kernel.ndim < 3 or child.name not in (None, sublayer.name):
             return False
     return True
 
 
-def _name(node: Node, entry: dict[str, Any]) -> str | None:
+def _is_optimizer(key: str, node: Node) -> bool:
+    first = next(iter(node.variables.values()), None)
+    starts_with_counter = first is not None and not first.ndim and first.dtype.kind == "int"
+    return starts_with_counter and ("optimizer" in key or algorithm_named(node.name) is not None)
+
+
+def _is_metric(key: str, node: Node) -> bool:
+    """Tell whether a node is a running mean: a total and a count."""
+    shapes = [tensor.shape for tensor in node.variables.values()]
+    return shapes == [(), ()] and _METRIC_KEY.search(key) is not None
+
+
+def _name_of(node: Node, entry: dict[str, Any]) -> str | None:
+    """Return a layer's name, by the file or else by the config."""
+    if node.name:
+        return node.name
     name = part_of(entry, "config").get("name")
-    return node.name or (name if isinstance(name, str) else None)
+    return name if isinstance(name, str) else None
 
 
-def _entries(node: Node, listed: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Each member of a list with its config, in order; none if the config doesn't describe it."""
+def _entries_of_members(node: Node, listed: Any) -> dict[str, dict[str, Any]]:
+    """Return the entry of each member of a list, in order; none if the config doesn't fit it."""
+    if node.variables or not isinstance(listed, list):
+        return {}
+    # The file numbers the members of each class, as dense, dense_1 and so on.
     seen: Counter[str] = Counter()
     entries = {}
-    for entry in map(part_of, listed if isinstance(listed, list) else ()):
+    for entry in map(part_of, listed):
         stem = snake_case(str(entry.get("class_name")))
-        entries[f"{stem}_{seen[stem]}" if seen[stem] else stem] = entry
+        key = f"{stem}_{seen[stem]}" if seen[stem] else stem
+        entries[key] = entry
         seen[stem] += 1
-    for key, child in node.children.items():
-        stated = part_of(entries.get(key), "config").get("name")
-        disagrees = key not in entries or child.name not in (None, stated)
-        if disagrees and any(child.all_variables()):
-            return []
-    found = [(key, entry) for key, entry in entries.items() if key in node.children]
-    return [] if node.variables else found
+    for key, member in node.children.items():
+        stated_name = part_of(entries.get(key), "config").get("name")
+        is_described = key in entries and member.name in (None, stated_name)
+        if not is_described and any(member.all_variables()):
+            return {}
+    return {key: entry for key, entry in entries.items() if key in node.children}

@@ -1,4 +1,8 @@
-"""Reading a Keras 3 optimizer, which is a list of variables with no names."""
+"""From a Keras 3 optimizer, which a file has as a list of variables with no names, to an Optimizer.
+
+The list is the iteration, perhaps the learning rate, and then the slots. Which slots there are
+depends on the algorithm and on a few settings, the switches, which only a config records.
+"""
 
 import json
 from collections import Counter
@@ -8,26 +12,49 @@ from typing import Any, NamedTuple
 
 from ckptfmt._frameworks.keras import algorithms
 from ckptfmt._frameworks.keras.algorithms import ACCUMULATION, BEFORE, PRODUCT, Arrangement
-from ckptfmt._frameworks.keras.layout import Place, part_of
-from ckptfmt._frameworks.keras.model import Model, Node
-from ckptfmt._frameworks.keras.parameter_order import owners
+from ckptfmt._frameworks.keras.layout import Place, hyperparameters_of
+from ckptfmt._frameworks.keras.model import Node
+from ckptfmt._frameworks.keras.parameter_order import Chains, owners
 from ckptfmt._model.counters import as_counter
-from ckptfmt._model.errors import UsageError, quote_names
+from ckptfmt._model.errors import UsageError
 from ckptfmt._model.optimizer import Binding, Group, Optimizer, position_name
+from ckptfmt._model.options import assumption
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.variant import FIXED_SLOTS, SESSION_SETTINGS
-from ckptfmt._storage.source import Source
+from ckptfmt._storage.assumptions import Assumptions
 
 # Keys of the shared state.
 RATE = "learning_rate"
 PENDING_BATCHES = "accumulated_batches"
 SCALER = ("scaler_iteration", "scaler_learning_rate", "scaler_step_counter", "loss_scale")
-# The settings that are no switches.
-_ASSUMABLE = {"momentum": ((int, float), "a number"), ACCUMULATION: ((int,), "a whole number")}
+
+# What may be assumed of a switch: its types, and how to say so. Most are just on or off.
+_FLAG = ((bool,), "true or false")
+_NUMERIC_SWITCHES = {
+    "momentum": ((int, float), "a number"),
+    ACCUMULATION: ((int,), "a whole number"),
+}
 
 
-class Reading(NamedTuple):
+class ParsedOptimizer(NamedTuple):
+    """An optimizer that was read from a file.
+
+    Attributes:
+        places: each of its datasets → where a checkpoint has the value.
+    """
+
+    optimizer: Optimizer
+    places: dict[str, Place]
+    notes: list[str]
+
+
+class _Variable(NamedTuple):
+    dataset: str
+    tensor: Tensor
+
+
+class _Reading(NamedTuple):
     """One way in which an optimizer could have made a list of variables."""
 
     settings: Mapping[str, Any]
@@ -35,184 +62,252 @@ class Reading(NamedTuple):
     arrangement: Arrangement
 
 
-def readings(
-    algorithm: str, settings: Mapping[str, Any], shapes: list[Shape], trained: list[Shape]
-) -> Iterator[Reading]:
-    """`shapes` are those after the iteration. Settings that aren't given are tried both ways."""
-    unknown = [key for key in algorithms.switches_of(algorithm) if key not in settings]
-    # A schedule has no variable, and Keras 2 doesn't count the rate among its variables.
-    may_have_rate = shapes[:1] == [()] and not isinstance(settings.get(RATE), dict)
-    for has_rate, *values in product({may_have_rate, False}, *[(False, True)] * len(unknown)):
-        tried = {**settings, **dict(zip(unknown, values, strict=True))}
-        blocks, rest = algorithms.blocks_of(algorithm, tried), shapes[has_rate:]
-        if algorithm == "nadam" and rest and rest.pop() != ():
-            continue
-        if algorithm == "muon" and rest:
-            arrangement = algorithms.arrange_muon(blocks, rest, trained)
-        else:
-            arrangement = algorithms.arrange(blocks, rest)
-        if arrangement is not None:
-            yield Reading(tried, has_rate, arrangement)
+def read_optimizer(
+    name: str, node: Node, entry: dict[str, Any], chains: Chains, assumed: Assumptions
+) -> ParsedOptimizer:
+    """Make the optimizer that a checkpoint has under `name` out of a node's variables.
+
+    Args:
+        entry: its class and config; empty if the file has none.
+        chains: the model's weights, among which its parameters are.
+    """
+    return _OptimizerReader(name, entry, chains).read(node, assumed)
 
 
-class OptimizerReader:
-    """Reads one optimizer, and adds the places of its variables to the model's."""
+class _OptimizerReader:
+    """Reads one optimizer. Whatever turns out to be neither slot nor step becomes shared."""
 
-    def __init__(self, source: Source, model: Model, name: str, entry: dict[str, Any]) -> None:
-        """`entry` is its class and config; empty if the file has none."""
-        self._source, self._model, self._name, self._entry = source, model, name, entry
-        self._shared: dict[str, Any] = {}
+    def __init__(self, name: str, entry: dict[str, Any], chains: Chains) -> None:
+        self._name = name
+        self._entry = entry
+        self._chains = chains
         self._slots: dict[str, dict[str, Tensor]] = {}
+        self._shared: dict[str, Any] = {}
+        self._places: dict[str, Place] = {}
+        self._notes: list[str] = []
 
-    def read(self, node: Node) -> Optimizer:
-        inner = node.children.get("inner_optimizer", node)
-        inner = inner if inner.variables else node
-        algorithm, settings = self._identify(inner)
-        (counter, iteration), *variables = inner.variables.items()
-        found = self._likely(algorithm, settings, [tensor.shape for _, tensor in variables])
-        first = variables[0][1] if variables else None
-        may_be_rate = first is not None and not first.ndim and _is_rate(settings)
-        has_rate = found[0].has_rate if found else may_be_rate
+    def read(self, node: Node, assumed: Assumptions) -> ParsedOptimizer:
+        inner = node.children.get("inner_optimizer")
+        if inner is None or not inner.variables:
+            inner = node
+        if self._entry:
+            algorithm = algorithms.algorithm_of(self._entry)
+            settings = hyperparameters_of(self._entry)
+        else:
+            algorithm = self._guess_algorithm(inner, assumed)
+            settings = _assumed_switches(algorithm, assumed)
+
+        iteration, *variables = _variables_of(inner)
+        shapes = [variable.tensor.shape for variable in variables]
+        readings = self._likely_readings(algorithm, settings, shapes)
+        if readings:
+            has_rate = readings[0].has_rate
+        else:
+            has_rate = shapes[:1] == [()] and isinstance(settings.get(RATE), int | float)
         if has_rate:
-            self._share(RATE, *variables.pop(0))
+            rate = variables.pop(0)
+            self._add_shared(RATE, rate)
             if RATE in settings:  # Keras goes by the variable.
-                settings[RATE] = self._shared[RATE].numpy().item()
-        binding = self._bind(algorithm, found, variables)
-        accumulates = any(reading.settings[ACCUMULATION] for reading in found)
-        step = self._count(counter, iteration, settings.get(ACCUMULATION), accumulates)
-        self._place_the_rest(node, inner)
+                settings[RATE] = rate.tensor.numpy().item()
+        binding = self._add_slots(algorithm, readings, variables)
+        may_accumulate = any(reading.settings[ACCUMULATION] for reading in readings)
+        step = self._step(iteration, as_counter(settings.get(ACCUMULATION)), may_accumulate)
+        if inner is not node:
+            self._add_loss_scaler(node, inner)
+        for dataset, tensor in node.all_variables():
+            if dataset not in self._places:
+                self._add_shared(dataset, _Variable(dataset, tensor))
+
         variant = {**algorithms.variant(algorithm), FIXED_SLOTS: True}
-        return Optimizer(
+        if not self._entry:
+            variant[SESSION_SETTINGS] = True
+        slot_names = [slot for slots in self._slots.values() for slot in slots]
+        optimizer = Optimizer(
             algorithm=algorithm,
-            variant=variant if self._entry else {**variant, SESSION_SETTINGS: True},
+            variant=variant,
             groups=[Group(list(self._slots), settings)],
             step=step,
             slots=self._slots,
-            roles=algorithms.roles(algorithm, (s for own in self._slots.values() for s in own)),
+            roles=algorithms.roles(algorithm, slot_names),
             shared=self._shared,
             binding=binding,
         )
+        return ParsedOptimizer(optimizer, self._places, self._notes)
 
-    def _note(self, text: str) -> None:
-        self._source.note(f"optimizer {self._name!r} {text}")
-
-    def _identify(self, node: Node) -> tuple[str | None, dict[str, Any]]:
-        if self._entry:
-            algorithm = algorithms.algorithm_of(self._entry)
-            stated = part_of(self._entry, "config")
-            return algorithm, {key: value for key, value in stated.items() if key != "name"}
-        given = self._source.assumed.get("algorithm")
-        algorithm = algorithms.algorithm_named(given or node.name)
-        if given and not algorithm:
-            raise UsageError(f"--assume algorithm={given} names none of Keras's optimizers")
-        if not algorithm:
-            self._note("is of no known class; --assume algorithm=... names it")
-        elif not given:
+    def _guess_algorithm(self, node: Node, assumed: Assumptions) -> str | None:
+        """Return the algorithm that the user names, or else that of the optimizer's own name."""
+        if given := assumed.get("algorithm"):
+            algorithm = algorithms.algorithm_named(given)
+            if algorithm is None:
+                raise UsageError(
+                    f"{assumption('algorithm')} must name one of Keras's optimizers, not {given!r}"
+                )
+            return algorithm
+        algorithm = algorithms.algorithm_named(node.name)
+        if algorithm is None:
+            self._note(f"is of no known class; {assumption('algorithm')} names it")
+        else:
             self._note(f"is taken to be {algorithm}, since it is called {node.name!r}")
-        keys = algorithms.switches_of(algorithm)
-        assumed = {key: self._source.assumed.get(key) for key in keys}
-        return algorithm, {k: _setting(k, v) for k, v in assumed.items() if v is not None}
+        return algorithm
 
-    def _likely(
-        self, algorithm: str | None, settings: dict[str, Any], shapes: list[Shape]
-    ) -> list[Reading]:
-        """The readings to go by, which agree on all but the names of slots."""
+    def _likely_readings(
+        self, algorithm: str | None, settings: Mapping[str, Any], shapes: list[Shape]
+    ) -> list[_Reading]:
+        """Return the readings to go by, which agree on all but the names of slots; else none."""
         if algorithm is None:
             return []
-        units = [unit for chain in self._model.chains for unit in chain]
+        units = [unit for chain in self._chains for unit in chain]
         trained = [shape for unit in units if unit.trainable for shape in unit.shapes]
-        available = Counter(shape for unit in units for shape in unit.shapes)
-        found = list(readings(algorithm, settings, shapes, trained))
-        # Slots whose weights are not in the file, as under LoRA, still keep their names.
-        found = [r for r in found if not Counter(r.arrangement.shapes) - available] or found
-        plain = [r for r in found if not any(r.settings[k] for k in BEFORE if k not in settings)]
-        if plain and any(r.arrangement != plain[0].arrangement for r in found if r not in plain):
-            self._note(
-                "is taken to have no EMA and no gradient accumulation; otherwise pass "
-                f"--assume use_ema=true or --assume {ACCUMULATION}=..."
-            )
-        found = plain or found
-        kinds = {(r.has_rate, *(at for at, _ in r.arrangement.slots)) for r in found}
-        return found if len(kinds) == 1 else []
+        readings = list(_readings(algorithm, settings, shapes, trained))
 
-    def _bind(
-        self, algorithm: str | None, found: list[Reading], variables: list[tuple[str, Tensor]]
+        # Prefer those whose parameters the model has. Without any, as under LoRA, the slots still
+        # get their names.
+        available = Counter(shape for unit in units for shape in unit.shapes)
+        if fitting := [r for r in readings if Counter(r.arrangement.shapes) <= available]:
+            readings = fitting
+
+        # Prefer those that need neither EMA nor gradient accumulation, which few runs use.
+        unstated = [key for key in BEFORE if key not in settings]
+        if plain := [r for r in readings if not any(r.settings[key] for key in unstated)]:
+            others = [reading for reading in readings if reading not in plain]
+            if any(reading.arrangement != plain[0].arrangement for reading in others):
+                self._note(
+                    "is taken to have no EMA and no gradient accumulation; otherwise pass "
+                    f"{assumption('use_ema')} or {assumption(ACCUMULATION)}"
+                )
+            readings = plain
+
+        structures = {
+            (reading.has_rate, *(position for position, _ in reading.arrangement.slots))
+            for reading in readings
+        }
+        return readings if len(structures) == 1 else []
+
+    def _add_slots(
+        self, algorithm: str | None, readings: list[_Reading], variables: list[_Variable]
     ) -> Binding:
+        """Give each variable to its parameter, and return how sure that is."""
         if not variables:
             return "recorded"
-        if not found:
+        if not readings:
             self._note("is unbound, since its variables fit no one known layout")
             for position, variable in enumerate(variables):
-                self._slot(position_name(position), "variable", *variable)
+                self._add_slot(position_name(position), "variable", variable)
             return "unbound"
-        shapes = found[0].arrangement.shapes
-        names = owners(shapes, self._model.chains, as_configured=bool(self._entry))
-        if names is None:
-            self._note("is unbound, since its slots fit the weights in no way, or in several")
-        parameters = names or list(map(position_name, range(len(shapes))))
-        options = zip(*(reading.arrangement.slots for reading in found), strict=True)
-        for variable, ((at, slot), *others) in zip(variables, options, strict=False):
-            if any(other != slot for _, other in others):
-                slot = f"slot_{len(self._slots.get(parameters[at], ()))}"
-                keys = [k for k in found[0].settings if len({r.settings[k] for r in found}) > 1]
-                self._note(
-                    f"has slots that are only numbered; --assume {quote_names(keys)} names them"
-                )
-            self._slot(parameters[at], slot, *variable)
-        if algorithm == "nadam":
-            # Keras has one product for all parameters, and the model one for each.
-            dataset, tensor = variables[-1]
-            for own in self._slots.values():
-                own[PRODUCT] = tensor
-            self._model.places[dataset] = ("product", self._name)
-            if not self._slots:
-                self._share(PRODUCT, dataset, tensor)
-        return "unbound" if names is None else "inferred"
 
-    def _count(self, dataset: str, iteration: Tensor, every: Any, accumulates: bool) -> int | None:
-        """Under gradient accumulation, Keras counts batches and not updates."""
-        count, batches = as_counter(iteration), as_counter(every)
-        if count is None or (accumulates and not batches and count):
-            self._note(f"has no known step; see --assume {ACCUMULATION}=...")
-            self._share("iteration", dataset, iteration)
+        arrangement = readings[0].arrangement
+        parameters = owners(arrangement.shapes, self._chains, as_configured=bool(self._entry))
+        binding: Binding = "inferred"
+        if parameters is None:
+            self._note("is unbound, since its slots fit the weights in no way, or in several")
+            parameters = [position_name(position) for position in range(len(arrangement.shapes))]
+            binding = "unbound"
+
+        for index, (position, slot) in enumerate(arrangement.slots):
+            parameter = parameters[position]
+            if any(reading.arrangement.slots[index] != (position, slot) for reading in readings):
+                slot = f"slot_{len(self._slots.get(parameter, ()))}"
+                undecided = assumption(*_undecided_switches(readings))
+                self._note(f"has slots that are only numbered; {undecided} names them")
+            self._add_slot(parameter, slot, variables[index])
+        if algorithms.has_shared_product(algorithm):
+            self._add_product(variables[-1])
+        return binding
+
+    def _add_product(self, variable: _Variable) -> None:
+        """Give every parameter the product that Keras keeps once, as other frameworks have it."""
+        if not self._slots:
+            self._add_shared(PRODUCT, variable)
+            return
+        for slots in self._slots.values():
+            slots[PRODUCT] = variable.tensor
+        self._places[variable.dataset] = ("product", self._name)
+
+    def _step(
+        self, iteration: _Variable, batches_per_update: int | None, may_accumulate: bool
+    ) -> int | None:
+        """Return the number of updates. Under gradient accumulation, Keras counts batches."""
+        count = as_counter(iteration.tensor)
+        if count is None or (count > 0 and may_accumulate and not batches_per_update):
+            self._note(f"has no known step; see {assumption(ACCUMULATION)}")
+            self._add_shared("iteration", iteration)
             return None
-        self._model.places[dataset] = ("step", self._name)
-        if batches:
-            count, self._shared[PENDING_BATCHES] = divmod(count, batches)
+        self._places[iteration.dataset] = ("step", self._name)
+        if batches_per_update:
+            count, self._shared[PENDING_BATCHES] = divmod(count, batches_per_update)
         return count
 
-    def _place_the_rest(self, node: Node, inner: Node) -> None:
-        places: dict[str, Place] = self._model.places
-        if inner is not node:
-            # A LossScaleOptimizer lists its own variables, and then the inner ones again.
-            outer, copied = list(node.variables.items()), list(inner.variables.items())
-            own, copies = outer[: -len(copied)], outer[-len(copied) :]
-            if [t.shape for _, t in copies] == [t.shape for _, t in copied]:
-                places |= {a: places[b] for (a, _), (b, _) in zip(copies, copied, strict=True)}
-                for key, variable in zip(SCALER, own, strict=False):
-                    self._share(key, *variable)
-        for dataset, tensor in node.all_variables():
-            if dataset not in places:
-                self._share(dataset, dataset, tensor)
+    def _add_loss_scaler(self, scaler: Node, inner: Node) -> None:
+        """Add a LossScaleOptimizer, which lists its variables, and then the inner ones again."""
+        listed, originals = _variables_of(scaler), _variables_of(inner)
+        scaler_variables, copies = listed[: -len(originals)], listed[-len(originals) :]
+        if [v.tensor.shape for v in copies] != [v.tensor.shape for v in originals]:
+            return
+        for copy, original in zip(copies, originals, strict=True):
+            self._places[copy.dataset] = self._places[original.dataset]
+        for key, variable in zip(SCALER, scaler_variables, strict=False):
+            self._add_shared(key, variable)
 
-    def _share(self, key: str, dataset: str, tensor: Tensor) -> None:
-        self._shared[key], self._model.places[dataset] = tensor, ("shared", self._name, key)
+    def _add_shared(self, key: str, variable: _Variable) -> None:
+        self._shared[key] = variable.tensor
+        self._places[variable.dataset] = ("shared", self._name, key)
 
-    def _slot(self, parameter: str, slot: str, dataset: str, tensor: Tensor) -> None:
-        self._slots.setdefault(parameter, {})[slot] = tensor
-        self._model.places[dataset] = ("slot", self._name, parameter, slot)
+    def _add_slot(self, parameter: str, slot: str, variable: _Variable) -> None:
+        self._slots.setdefault(parameter, {})[slot] = variable.tensor
+        self._places[variable.dataset] = ("slot", self._name, parameter, slot)
+
+    def _note(self, text: str) -> None:
+        note = f"optimizer {self._name!r} {text}"
+        if note not in self._notes:
+            self._notes.append(note)
 
 
-def _is_rate(settings: Mapping[str, Any]) -> bool:
-    return isinstance(settings.get(RATE), int | float)
+def _variables_of(node: Node) -> list[_Variable]:
+    return [_Variable(dataset, tensor) for dataset, tensor in node.variables.items()]
 
 
-def _setting(key: str, given: Any) -> Any:
-    try:
-        value = json.loads(given.lower()) if isinstance(given, str) else given
-    except ValueError:
-        value = None
-    types, expected = _ASSUMABLE.get(key, ((bool,), "true or false"))
-    if type(value) not in types or value < 0:
-        raise UsageError(f"--assume {key} must be {expected}, not {given!r}")
-    return value
+def _readings(
+    algorithm: str, settings: Mapping[str, Any], shapes: list[Shape], trained: list[Shape]
+) -> Iterator[_Reading]:
+    """Yield each reading of the variables after the iteration, trying unknown switches both ways.
+
+    `trained` has the shapes of the weights that the config calls trainable.
+    """
+    unknown = [key for key in algorithms.switches_of(algorithm) if key not in settings]
+    # A schedule has no variable, and Keras 2 doesn't count the rate among its variables.
+    may_have_rate = shapes[:1] == [()] and not isinstance(settings.get(RATE), dict)
+    for has_rate in (False, True) if may_have_rate else (False,):
+        slot_shapes = shapes[1:] if has_rate else shapes
+        if slot_shapes and algorithms.has_shared_product(algorithm):
+            if slot_shapes[-1] != ():
+                continue
+            slot_shapes = slot_shapes[:-1]
+        for values in product((False, True), repeat=len(unknown)):
+            tried = {**settings, **dict(zip(unknown, values, strict=True))}
+            arrangement = algorithms.arrange_slots(algorithm, tried, slot_shapes, trained)
+            if arrangement is not None:
+                yield _Reading(tried, has_rate, arrangement)
+
+
+def _undecided_switches(readings: list[_Reading]) -> list[str]:
+    """Return the switches on which readings differ."""
+    first = readings[0].settings
+    return [key for key in first if any(r.settings[key] != first[key] for r in readings)]
+
+
+def _assumed_switches(algorithm: str | None, assumed: Assumptions) -> dict[str, Any]:
+    """Return the switches that the user states, which are text if from the command line."""
+    switches = {}
+    for key in algorithms.switches_of(algorithm):
+        given = assumed.get(key)
+        if given is None:
+            continue
+        try:
+            value = json.loads(given.lower()) if isinstance(given, str) else given
+        except ValueError:
+            value = None
+        types, expected = _NUMERIC_SWITCHES.get(key, _FLAG)
+        if type(value) not in types or value < 0:
+            raise UsageError(f"{assumption(key)} must be {expected}, not {given!r}")
+        switches[key] = value
+    return switches

@@ -22,8 +22,8 @@ def values():
 
 
 WEIGHTS, M, V = values(), values(), values()
-BLOCKS = [(slot, name, own[name]) for slot, own in (("m", M), ("v", V)) for name in NAMES]
-INTERLEAVED = [(slot, name, own[name]) for name in NAMES for slot, own in (("m", M), ("v", V))]
+BLOCKS = [(slot, name, moments[name]) for slot, moments in (("m", M), ("v", V)) for name in NAMES]
+INTERLEAVED = sorted(BLOCKS, key=lambda entry: NAMES.index(entry[1]))
 ANONYMOUS = {f"training/Adam/Variable_{at + 8}": v for at, (_, _, v) in enumerate(BLOCKS)}
 SORTED = {f"Variable_{at}": v for at, (_, _, v) in enumerate(sorted(BLOCKS, key=lambda b: b[:2]))}
 PLACEHOLDERS = {f"training/Adam/Variable_{at + 16}": np.zeros(1, "f4") for at in range(4)}
@@ -68,12 +68,12 @@ def legacy_file(folder, slots, version, cls="Adam"):
 )
 def test_each_order_of_slots(tmp_path, version, cls, counter, slots, binding):
     checkpoint = ckptfmt.load(legacy_file(tmp_path, {counter: 5, **slots}, version, cls))
-    ours = checkpoint.optimizers["main"]
-    assert (ours.algorithm, ours.binding, checkpoint.step) == ("adam", binding, 5)
-    assert ours.roles == {"m": "first_moment", "v": "second_moment"}
+    optimizer = checkpoint.optimizers["main"]
+    assert (optimizer.algorithm, optimizer.binding, checkpoint.step) == ("adam", binding, 5)
+    assert optimizer.roles == {"m": "first_moment", "v": "second_moment"}
     assert list(checkpoint.weights) == NAMES
     for slot, name, value in BLOCKS:
-        assert_same_array(ours.slots[name][slot], value)
+        assert_same_array(optimizer.slots[name][slot], value)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,16 @@ def test_each_order_of_slots(tmp_path, version, cls, counter, slots, binding):
 def test_an_uncertain_order_or_class_leaves_slots_unbound(tmp_path, version, cls, binding):
     slots = {name: value for name, value in ANONYMOUS.items() if value.ndim == 2}
     path = legacy_file(tmp_path, {"iterations": 5, **slots}, version, cls)
-    ours = ckptfmt.load(path).optimizers["main"]
-    assert (ours.binding, sum(map(len, ours.slots.values()))) == (binding, 4)
+    optimizer = ckptfmt.load(path).optimizers["main"]
+    assert (optimizer.binding, sum(map(len, optimizer.slots.values()))) == (binding, 4)
+
+
+def test_slots_of_one_element_are_not_taken_for_placeholders(tmp_path):
+    slots = {"Variable": np.ones(1, "f4"), "Variable_1": np.full(1, 2, "f4")}
+    path = legacy_file(tmp_path, {"iterations": 5, **slots}, "2.1.3")
+    optimizer = ckptfmt.load(path).optimizers["main"]
+    assert not optimizer.shared
+    assert_same_array(optimizer.slots["#0"]["v"], slots["Variable_1"])
 
 
 def test_a_listed_weight_must_be_there(tmp_path):
@@ -106,8 +114,8 @@ def test_each_real_file_holds_what_the_index_says(corpus, tmp_path):
             assert hashes(checkpoint, "weight") == sorted(row["weights"]), path
             assert hashes(checkpoint, "slot") == sorted(row["accumulators"]), path
             assert checkpoint.step == row["step"], path
-            found = [(o.algorithm, o.binding != "unbound") for o in checkpoint.optimizers.values()]
-            assert found == [(row["optimizer"], True)] * bool(row["optimizer"]), path
+            actual = [(o.algorithm, o.binding != "unbound") for o in checkpoint.optimizers.values()]
+            assert actual == ([(row["optimizer"], True)] if row["optimizer"] else []), path
             assert_same_checkpoint(ckptfmt.load(convert(path, tmp_path / "out")), checkpoint)
 
 

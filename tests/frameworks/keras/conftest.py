@@ -1,0 +1,1 @@
+from tests.frameworks.keras.models import files, keras  # noqa: F401
