@@ -2,13 +2,11 @@
 
 from ckptfmt._storage.format import Format, deferred
 
-_looks_like_model = deferred(f"{__name__}._protobuf", "looks_like_model")
-
 FORMAT = Format(
     name="onnx",
     suffixes=(".onnx",),
     summary="ONNX initializers, inline or in external data",
-    detect=lambda source: _looks_like_model(source.blob),
+    detect=deferred(f"{__name__}._protobuf", "looks_like_model"),
     read=deferred(f"{__name__}._reader", "read"),
     write=deferred(f"{__name__}._writer", "write"),
 )

@@ -1,9 +1,8 @@
 """An ONNX model whose tensors are lazy, and the places in it where weights live."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from onnx import (
@@ -13,6 +12,7 @@ from onnx import (
     ModelProto,
     NodeProto,
     SparseTensorProto,
+    StringStringEntryProto,
     TensorProto,
 )
 
@@ -21,8 +21,8 @@ from ckptfmt._model.flat import Namer
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._storage.source import Source, parsing
+from ckptfmt.converters.onnx._payloads import RAW_DATA, Payload, Payloads
 from ckptfmt.converters.onnx._tensors import DTYPES, TensorReader, clear_data, empty_proto
-from ckptfmt.converters.onnx._wire import RAW_DATA, Payload, Payloads
 
 Body = GraphProto | FunctionProto
 
@@ -32,83 +32,101 @@ class Site:
     """An initializer, or the value of a Constant node.
 
     Attributes:
-        value: its name in `body`, which a sibling subgraph may use too.
+        value_name: its name in `body`, which a sibling subgraph may use too.
+        proto: the message that has its values.
     """
 
-    value: str
+    value_name: str
     body: Body
-    holder: TensorProto | SparseTensorProto | AttributeProto
-    tensor: Tensor
+    proto: TensorProto | SparseTensorProto | AttributeProto
     is_initializer: bool
 
 
-@dataclass
-class Merged:
-    """A weight that an exporter merged with an equal one, or left out.
+class Document:
+    """A model to read. It is never changed, since lazy tensors go on reading from it.
 
-    Attributes:
-        base: the site that stands in for it; None for a bias of zeros.
-        inputs: the nodes that use it, each with which of its inputs.
-        identity: the node that gives it its name, if there is one.
+    Args:
+        source: the file that it came from, beside which its external data lies.
+        payloads: the data that its markers stand for; None if the model holds its data itself.
     """
 
-    tensor: Tensor
-    body: GraphProto
-    base: str | None
-    inputs: list[tuple[NodeProto, int]] = field(default_factory=list)
-    identity: NodeProto | None = None
-
-
-class Document:
     def __init__(
         self, model: ModelProto, source: Source | None = None, payloads: Payloads | None = None
-    ):
-        """Without `payloads`, the model holds its own data, and is changed in place."""
-        self.model, self.payloads = model, payloads
-        # The weights that have no initializer of their own, once the graph has been described.
-        self.merged: dict[str, Merged] = {}
+    ) -> None:
+        self.model, self.source, self.payloads = model, source, payloads
         self.reader = TensorReader(source, payloads or Payloads())
 
     @cached_property
     def sites(self) -> dict[str, Site]:
         """Every numeric initializer, and every Constant that may be a weight, by distinct names."""
-        found = [site for body in self.bodies() for site in self._sites_in(body)]
-        first = {site.value: site for site in reversed(found)}
-        namer = Namer(first)
-        return {s.value if first[s.value] is s else namer.claim(s.value): s for s in found}
+        all_sites = [site for body in self.bodies() for site in _sites_in(body)]
+        namer = Namer({site.value_name for site in all_sites})
+        sites: dict[str, Site] = {}
+        for site in all_sites:
+            name = namer.claim(site.value_name) if site.value_name in sites else site.value_name
+            sites[name] = site
+        return sites
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensor at each site."""
+        return {name: self._read_site(site) for name, site in self.sites.items()}
 
     def bodies(self) -> Iterator[Body]:
-        """The main graph, the functions, and all the graphs inside them."""
+        """Yield the main graph, the functions, and all the graphs inside them."""
         for body in (self.model.graph, *self.model.functions):
             yield from _with_subgraphs(body)
 
     def strings(self) -> dict[str, list[bytes]]:
-        initializers = self.model.graph.initializer
-        return {t.name: list(t.string_data) for t in initializers if t.data_type == t.STRING}
+        """Return the main graph's initializers that hold text."""
+        return {
+            proto.name: list(proto.string_data)
+            for proto in self.model.graph.initializer
+            if proto.data_type == TensorProto.STRING
+        }
 
     def manifest(self) -> bytes | None:
-        values = [entry.value for entry in self.model.metadata_props if _is_manifest(entry)]
-        return _encoded(values[-1]) if values else None
+        """Return the text of ckptfmt's manifest, if the model has one."""
+        texts = [entry.value for entry in self.model.metadata_props if _is_manifest(entry)]
+        return _as_bytes(texts[-1]) if texts else None
 
-    def drop_manifest(self) -> None:
-        entries = self.model.metadata_props
-        for index in reversed(range(len(entries))):
-            if _is_manifest(entries[index]):
-                del entries[index]
+    def _read_site(self, site: Site) -> Tensor:
+        if isinstance(site.proto, SparseTensorProto):
+            return self.reader.sparse(site.proto, site.value_name)
+        if isinstance(site.proto, AttributeProto):
+            return Tensor(np.array(site.proto.floats, "<f4"))
+        return self.reader.dense(site.proto, site.value_name)
 
-    def put(self, site: Site, tensor: Tensor) -> None:
-        holder = site.holder
-        if isinstance(holder, SparseTensorProto):
+
+class Draft(Document):
+    """A copy of a model, less its manifest, for a writer to change.
+
+    Its `tensors` stay those of the original, whatever is put into it.
+    """
+
+    def __init__(self, original: Document) -> None:
+        model = ModelProto()
+        model.CopyFrom(original.model)
+        for index in reversed(range(len(model.metadata_props))):
+            if _is_manifest(model.metadata_props[index]):
+                del model.metadata_props[index]
+        super().__init__(model, original.source, original.payloads)
+        self.tensors = original.tensors
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        """Replace the values at a site, keeping the kind of message that holds them."""
+        proto = self.sites[name].proto
+        if isinstance(proto, SparseTensorProto):
             elements = tensor.numpy().reshape(-1)
             # By its bits, so that -0.0 is kept.
-            places = np.flatnonzero(elements.view(np.uint8).reshape(elements.size, -1).any(axis=1))
-            for part, array in ((holder.values, elements[places]), (holder.indices, places)):
+            indices = np.flatnonzero(elements.view(np.uint8).reshape(elements.size, -1).any(axis=1))
+            for part, array in ((proto.values, elements[indices]), (proto.indices, indices)):
                 part.CopyFrom(empty_proto(part.name, Tensor(array)))
                 self.fill(part, Tensor(array))
-        elif isinstance(holder, AttributeProto):
-            holder.floats[:] = tensor.numpy().tolist()
+        elif isinstance(proto, AttributeProto):
+            proto.floats[:] = tensor.numpy().tolist()
         else:
-            self.fill(holder, tensor)
+            self.fill(proto, tensor)
 
     def fill(self, proto: TensorProto, tensor: Tensor) -> None:
         """Replace a proto's data. In a file, what was external stays external."""
@@ -117,35 +135,17 @@ class Document:
         if self.payloads is None:
             proto.raw_data = tensor.tobytes()
             return
-        proto.raw_data = self.payloads.marker(Payload(RAW_DATA, tensor._blob))
+        proto.raw_data = self.payloads.add(Payload(RAW_DATA, tensor._blob))
         if was_external:
             proto.data_location = TensorProto.EXTERNAL
 
-    def _sites_in(self, body: Body) -> Iterator[Site]:
-        if isinstance(body, GraphProto):
-            for dense in body.initializer:
-                if dense.data_type != TensorProto.STRING:
-                    name = _name(dense.name)
-                    yield Site(name, body, dense, self.reader.dense(dense, name), True)
-            for sparse in body.sparse_initializer:
-                name = _name(sparse.values.name)
-                yield Site(name, body, sparse, self.reader.sparse(sparse, name), True)
-        for node in body.node:
-            if node.op_type == "Constant" and node.output and node.attribute:
-                yield from self._constant(node, body)
-
-    def _constant(self, node: NodeProto, body: Body) -> Iterator[Site]:
-        name, attribute = _name(node.output[0]), node.attribute[0]
-        dense, sparse = attribute.t, attribute.sparse_tensor
-        if attribute.HasField("t") and _may_be_weight(dense.data_type, dense.dims):
-            yield Site(name, body, dense, self.reader.dense(dense, name), False)
-        elif _may_be_weight(sparse.values.data_type, sparse.dims):
-            yield Site(name, body, sparse, self.reader.sparse(sparse, name), False)
-        elif attribute.floats:
-            yield Site(name, body, attribute, Tensor(np.array(attribute.floats, "<f4")), False)
+    def add_initializer(self, graph: GraphProto, name: str, tensor: Tensor) -> None:
+        graph.initializer.append(empty_proto(name, tensor))
+        self.fill(graph.initializer[-1], tensor)
 
 
 def open_document(source: Source) -> Document:
+    """Parse a model's structure, and leave its large tensors in the file."""
     payloads = Payloads()
     skeleton = payloads.lift(source.blob)
     with parsing("the ONNX model"):
@@ -156,8 +156,12 @@ def open_document(source: Source) -> Document:
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    """Yield the graphs in a node's attributes, such as the branches of an If."""
     for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+        if attribute.HasField("g"):
+            yield attribute.g
+        else:
+            yield from attribute.graphs
 
 
 def _with_subgraphs(body: Body) -> Iterator[Body]:
@@ -167,25 +171,51 @@ def _with_subgraphs(body: Body) -> Iterator[Body]:
             yield from _with_subgraphs(graph)
 
 
-def _may_be_weight(code: int, dims: Iterable[int]) -> bool:
-    """Scalars, masks and wide integers in Constant nodes are shapes and settings of the graph."""
-    dtype = DTYPES.get(code)
+def _sites_in(body: Body) -> Iterator[Site]:
+    if isinstance(body, GraphProto):
+        for dense in body.initializer:
+            if dense.data_type != TensorProto.STRING:
+                yield Site(_checked_name(dense.name), body, dense, is_initializer=True)
+        for sparse in body.sparse_initializer:
+            yield Site(_checked_name(sparse.values.name), body, sparse, is_initializer=True)
+    for node in body.node:
+        if node.op_type == "Constant" and node.output and node.attribute:
+            name = _checked_name(node.output[0])
+            if (proto := _weight_in_constant(node.attribute[0])) is not None:
+                yield Site(name, body, proto, is_initializer=False)
+
+
+def _weight_in_constant(
+    attribute: AttributeProto,
+) -> TensorProto | SparseTensorProto | AttributeProto | None:
+    """Return the message with a Constant node's values, if they may be a weight."""
+    dense, sparse = attribute.t, attribute.sparse_tensor
+    if attribute.HasField("t") and _may_be_weight(dense.data_type, dense.dims):
+        return dense
+    if _may_be_weight(sparse.values.data_type, sparse.dims):
+        return sparse
+    return attribute if attribute.floats else None
+
+
+def _may_be_weight(data_type: int, dims: Iterable[int]) -> bool:
+    """Rule out scalars, masks and wide integers, which are shapes and settings of the graph."""
+    dtype = DTYPES.get(data_type)
     if dtype is None or min(dims, default=0) <= 0:
         return False
     return dtype.inexact or (dtype.kind == "int" and dtype.bits <= 8)
 
 
-def _is_manifest(entry: Any) -> bool:
+def _is_manifest(entry: StringStringEntryProto) -> bool:
     # Known by its key or by its text, so that damage to one can't make the file look plain.
-    return entry.key == MANIFEST_KEY or _encoded(entry.value).startswith(b'{"ckptfmt":')
+    return entry.key == MANIFEST_KEY or _as_bytes(entry.value).startswith(b'{"ckptfmt":')
 
 
-def _encoded(text: str | bytes) -> bytes:
-    """protobuf hands over a string that isn't UTF-8 as bytes."""
+def _as_bytes(text: str | bytes) -> bytes:
+    # protobuf hands over a string that isn't UTF-8 as bytes.
     return text if isinstance(text, bytes) else text.encode()
 
 
-def _name(name: str | bytes) -> str:
+def _checked_name(name: str | bytes) -> str:
     if isinstance(name, bytes):
         raise InvalidFileError(f"the name {name!r} is not UTF-8")
     return name

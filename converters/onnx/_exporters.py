@@ -6,11 +6,20 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto
 
+# The keys of the dynamo exporter's metadata.
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _CALL = "pkg.torch.onnx.fx_node"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
+
+# A line of the signature, such as "p_fc_weight: PARAMETER target='fc.weight'".
+_SIGNATURE_LINE = re.compile(r"(?m)^(\w+): (\w+) target='(.*?)'(.*)$")
+_ATEN_CALL = re.compile(
+    r"target=torch\.ops\.aten\.(?P<function>\w+)\S*\]\(args = \((?P<arguments>.*)\), kwargs"
+)
+_FX_VALUE = re.compile(r"%(\w+)")
+_NUMBER = re.compile(r"\d+\.?\d*(e-?\d+)?")
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 _ARITHMETIC = re.compile(r"(add|r?sub|mul|div)(_\d+)?")
 
@@ -32,7 +41,14 @@ _ARGUMENTS: dict[str, dict[tuple[str, int], int]] = {
 
 @dataclass(frozen=True)
 class Call:
-    """The torch function that a node came from. Arguments that are parameters have their names."""
+    """The torch function that a node came from.
+
+    Attributes:
+        arguments: for each positional argument, its name if it is a parameter.
+        parameters: the names of all the parameters among the arguments, also inside lists.
+        last_number: the last argument, if it is a number, such as a BatchNorm's epsilon.
+        transients: the names of the tensors among the arguments that no checkpoint has.
+    """
 
     function: str = ""
     arguments: tuple[str | None, ...] = ()
@@ -41,8 +57,11 @@ class Call:
     transients: tuple[str, ...] = ()
 
     def owner(self, op: str, index: int) -> str | None:
-        position = _ARGUMENTS.get(self.function, {}).get((op, index), len(self.arguments))
-        return self.arguments[position] if position < len(self.arguments) else None
+        """Return the parameter that an ONNX operator has at one of its inputs, if that is known."""
+        position = _ARGUMENTS.get(self.function, {}).get((op, index))
+        if position is None or position >= len(self.arguments):
+            return None
+        return self.arguments[position]
 
 
 class Provenance:
@@ -51,97 +70,121 @@ class Provenance:
     Attributes:
         stored: the names of the parameters and persistent buffers that the exporter was given.
         transient: the names of its other tensors, which no checkpoint has.
+        is_torch: whether either of torch's exporters made the graph.
         is_optimized: whether onnxruntime saved the graph, which lists its private domains then.
     """
 
     def __init__(self, model: ModelProto) -> None:
-        signature = _metadata(model.graph).get(_SIGNATURE, "")
-        lines = re.findall(r"(?m)^(\w+): (\w+) target='(.*?)'(.*)$", signature)
-        is_stored = [kind == "PARAMETER" or "persistent=True" in rest for _, kind, _, rest in lines]
-        self._names = {
-            line[0]: line[2] for line, kept in zip(lines, is_stored, strict=True) if kept
-        }
-        self.stored = frozenset(self._names.values())
-        self._transients = {line[0]: line[2] for line in lines if line[2] not in self.stored}
-        self.transient = frozenset(self._transients.values())
         self._graph = model.graph
+        # Both map a name in the FX graph to the tensor's name in the module.
+        self._stored_names: dict[str, str] = {}
+        self._transient_names: dict[str, str] = {}
+        lines = _SIGNATURE_LINE.findall(_metadata(model.graph).get(_SIGNATURE, ""))
+        for fx_name, kind, name, rest in lines:
+            if kind == "PARAMETER" or "persistent=True" in rest:
+                self._stored_names[fx_name] = name
+        self.stored = frozenset(self._stored_names.values())
+        for fx_name, _, name, _ in lines:
+            if name not in self.stored:
+                self._transient_names[fx_name] = name
+        self.transient = frozenset(self._transient_names.values())
+
+        self.is_torch = model.producer_name == "pytorch"
         self.is_optimized = model.producer_name == "onnxruntime.transformers" or any(
             opset.domain == "com.microsoft.nchwc" for opset in model.opset_import
         )
-        self.is_torch = model.producer_name == "pytorch"
-        self._values = {value.name: _metadata(value) for value in model.graph.value_info}
-        self._marks_originals = any(_ORIGINAL_NAME in own for own in self._values.values())
+        self._value_metadata = {value.name: _metadata(value) for value in model.graph.value_info}
+        self._marks_originals = any(
+            _ORIGINAL_NAME in metadata for metadata in self._value_metadata.values()
+        )
 
     def folded_from(self, name: str) -> tuple[str, ...] | None:
-        """The parameters that a tensor was computed from; None if the exporter doesn't say."""
-        listed = self._values.get(name, {}).get(_FOLDED_FROM)
-        return None if listed is None else tuple(n for n in _quoted(listed) if n in self.stored)
+        """Return the parameters that a tensor was computed from; None if the graph doesn't say."""
+        text = self._value_metadata.get(name, {}).get(_FOLDED_FROM)
+        if text is None:
+            return None
+        return tuple(operand for operand in _quoted_in(text) if operand in self.stored)
 
     def operations(self, name: str) -> tuple[str, ...]:
-        """A folded tensor, and each step on the way to it, is named for its function."""
+        """Return the torch functions that a tensor was computed from parameters with.
+
+        A folded tensor, and each step on the way to it, is named for its function.
+        """
         if not self.folded_from(name):
             return ()
-        listed = [*_quoted(self._values.get(name, {}).get(_FOLDED_FROM, "")), name]
-        steps = [n for n in listed if n not in self.stored and n not in self.transient]
-        found = [re.sub(r"_\d+$", "", n) for n in steps if not n.startswith(("val_", "scalar_"))]
-        # Of a lookup's steps, any but the last may have served to compute the indices.
-        if _LOOKUPS.intersection(found):
-            found = found[-1:] * (not name.startswith("val_"))
-        return tuple(dict.fromkeys(found))
+        functions = [
+            re.sub(r"_\d+$", "", step)
+            for step in [*_quoted_in(self._value_metadata[name][_FOLDED_FROM]), name]
+            if step not in self.stored
+            and step not in self.transient
+            and not step.startswith(("val_", "scalar_"))
+        ]
+        if _LOOKUPS.intersection(functions):
+            # Of a lookup's steps, any but the last may have served to compute the indices.
+            is_last_step_named = not name.startswith("val_")
+            return (functions[-1],) if is_last_step_named else ()
+        return tuple(dict.fromkeys(functions))
 
-    def deleted_arithmetic(self) -> bool:
-        """Whether the graph speaks of a sum or a product that it doesn't have."""
+    def has_deleted_arithmetic(self) -> bool:
+        """Tell whether the graph speaks of a sum or a product that it doesn't have."""
         present = {tensor.name for tensor in self._graph.initializer}
         mentioned: set[str] = set()
         for node in self._graph.node:
-            names = re.findall(r"%(\w+)", _metadata(node).get(_CALL, ""))
-            present.update(names[:1])
-            mentioned.update(names, node.output if names else ())
+            if fx_names := _FX_VALUE.findall(_metadata(node).get(_CALL, "")):
+                present.add(fx_names[0])  # The call's result.
+                mentioned.update(fx_names, node.output)
         return any(_ARITHMETIC.fullmatch(str(name)) for name in mentioned - present)
 
     def was_rewritten(self, name: str) -> bool:
-        """Whether a tensor took over a parameter's name, without the mark of being one."""
-        marks = self._values.get(name)
-        return self._marks_originals and marks is not None and _ORIGINAL_NAME not in marks
+        """Tell whether a tensor took over a parameter's name, without the mark of being one."""
+        metadata = self._value_metadata.get(name)
+        return self._marks_originals and metadata is not None and _ORIGINAL_NAME not in metadata
 
     def call(self, node: NodeProto) -> Call:
-        text = _metadata(node).get(_CALL, "")
-        found = re.search(r"target=torch\.ops\.aten\.(\w+)\S*\]\(args = \((.*)\), kwargs", text)
-        if not found:
+        """Return the torch call that a node came from, or an empty one if it doesn't say."""
+        match = _ATEN_CALL.search(_metadata(node).get(_CALL, ""))
+        if match is None:
             return Call()
-        function = re.sub(r"^conv.*", "conv", re.sub(r".*batch_norm.*", "batch_norm", found[1]))
-        arguments = re.sub(r"\[[^\]]*\]", "[]", found[2]).split(", ")
-        number = re.fullmatch(r"\d+\.?\d*(e-?\d+)?", arguments[-1])
-        named = re.findall(r"%(\w+)", found[2])
+        # The commas inside a list don't separate arguments.
+        arguments = re.sub(r"\[[^\]]*\]", "[]", match["arguments"]).split(", ")
+        fx_names = _FX_VALUE.findall(match["arguments"])
+        stored, transient = self._stored_names, self._transient_names
         return Call(
-            function,
-            tuple(self._names.get(argument.lstrip("%")) for argument in arguments),
-            tuple(self._names[n] for n in named if n in self._names),
-            float(number[0]) if number else None,
-            tuple(self._transients[n] for n in named if n in self._transients),
+            function=_family_of(match["function"]),
+            arguments=tuple(stored.get(argument.lstrip("%")) for argument in arguments),
+            parameters=tuple(stored[name] for name in fx_names if name in stored),
+            last_number=float(arguments[-1]) if _NUMBER.fullmatch(arguments[-1]) else None,
+            transients=tuple(transient[name] for name in fx_names if name in transient),
         )
 
 
 def scope(node: NodeProto) -> str | None:
-    """The path of the module that a node came from."""
-    if scopes := _quoted(_metadata(node).get(_SCOPES, ""))[:-1]:
+    """Return the path of the module that a node came from, by either exporter's account."""
+    if scopes := _quoted_in(_metadata(node).get(_SCOPES, ""))[:-1]:
         return scopes[-1]
     if not isinstance(node.name, str) or not node.name.startswith("/"):
         return None
     parts: list[str] = []
     for part in node.name.split("/")[1:-1]:
         # A Sequential's child repeats its parent: "/layer1/layer1.0/conv1/Conv".
-        parts = (
-            [*parts[:-1], part] if parts and part.startswith(f"{parts[-1]}.") else [*parts, part]
-        )
+        if parts and part.startswith(f"{parts[-1]}."):
+            parts.pop()
+        parts.append(part)
     return ".".join(parts)
 
 
+def _family_of(function: str) -> str:
+    """Return one name for all the forms of a convolution, and one for those of a BatchNorm."""
+    if "batch_norm" in function:
+        return "batch_norm"
+    return "conv" if function.startswith("conv") else function
+
+
 def _metadata(proto: Any) -> dict[str, str]:
-    return {
-        e.key: e.value for e in getattr(proto, "metadata_props", ()) if isinstance(e.value, str)
-    }
+    # An older onnx has no such field, and protobuf hands over what isn't UTF-8 as bytes.
+    entries = getattr(proto, "metadata_props", ())
+    return {entry.key: entry.value for entry in entries if isinstance(entry.value, str)}
 
 
-def _quoted(text: str) -> list[str]:
+def _quoted_in(text: str) -> list[str]:
     return re.findall(r"'([^']*)'", text)

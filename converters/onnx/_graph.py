@@ -1,22 +1,25 @@
-"""Telling a graph's weights, and what derives from them, from its constants."""
+"""A graph's description: which tensors are weights, derive from weights, or are constants."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
 from onnx import AttributeProto, NodeProto
 
+from ckptfmt._frameworks.torch.layers import is_bookkeeping
 from ckptfmt._model.arithmetic import is_uniform
-from ckptfmt._model.graph import BOOKKEEPING, Graph, Place, Use
+from ckptfmt._model.graph import Graph, Place, Use
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import parsing
 from ckptfmt.converters.onnx._document import Document
-from ckptfmt.converters.onnx._exporters import Provenance, scope
+from ckptfmt.converters.onnx._exporters import scope
+from ckptfmt.converters.onnx._merged_weights import Wiring
 from ckptfmt.converters.onnx._tensors import DTYPES
-from ckptfmt.converters.onnx._unmerging import Wiring
+
+Kind = Literal["weight", "derived", "constant", "quantized"]
 
 # The inputs at which operators take what is learnt.
 _WEIGHT_INPUTS = {
@@ -37,34 +40,44 @@ _OPTIMIZED_NAME = re.compile(r"\w+Fusion_.*|(?!.*Constant[^/]*$).*_output_\d+")
 _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
 _FUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
 # Beyond their first input, these take shapes and axes, which no value of a weight affects.
-_SHAPING = re.compile("Reshape|Expand|Slice|Tile|Pad|Resize|Split|Squeeze|Unsqueeze|Reduce.*")
-_SETTINGS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING)
+_SHAPING_OP = re.compile("Reshape|Expand|Slice|Tile|Pad|Resize|Split|Squeeze|Unsqueeze|Reduce.*")
+_SETTING_TYPES = (
+    AttributeProto.INT,
+    AttributeProto.INTS,
+    AttributeProto.FLOAT,
+    AttributeProto.STRING,
+)
 
 
 def describe(document: Document) -> Graph:
+    """Describe the places where a graph holds values, for a reset or a match."""
     with parsing("the graph"):  # protobuf lets names through that are not text.
-        provenance = Provenance(document.model)
-        return _Describer(document, provenance, Wiring(document, provenance)).graph()
+        return _Describer(document).graph()
 
 
 class _Describer:
-    def __init__(self, document: Document, provenance: Provenance, wiring: Wiring) -> None:
-        self._document, self._provenance, self._wiring = document, provenance, wiring
-        self._is_quantized = any(_QUANTIZED_OP.search(str(n.op_type)) for n, _ in wiring.nodes)
+    """What is known of one graph, from its wiring and from its exporter's metadata."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._wiring = Wiring(document)
+        self._provenance = self._wiring.provenance
+        self._is_quantized = any(
+            _QUANTIZED_OP.search(str(node.op_type)) for node, _ in self._wiring.nodes
+        )
 
     def graph(self) -> Graph:
-        uses, merged = self._uses(), self._wiring.merged
-        tensors = {name: own.tensor for name, own in (self._document.sites | merged).items()}
-        provenance = self._provenance
+        provenance, merged, uses = self._provenance, self._wiring.merged, self._uses()
+        tensors = self._document.tensors | {name: weight.tensor for name, weight in merged.items()}
         places = {
             name: Place(
-                tensor,
-                self._kind(name, tensor, uses[name]),
-                tuple(uses[name]),
-                provenance.folded_from(name) or (),
-                name in merged,
-                provenance.operations(name),
-                not provenance.stored and _is_named_scalar(name, tensor),
+                tensor=tensor,
+                kind=self._kind(name, tensor, uses[name]),
+                uses=tuple(uses[name]),
+                folded_from=provenance.folded_from(name) or (),
+                is_merged=name in merged,
+                operations=provenance.operations(name),
+                is_named=not provenance.stored and _is_named_scalar(name, tensor),
             )
             for name, tensor in tensors.items()
         }
@@ -73,107 +86,139 @@ class _Describer:
             for name, place in places.items()
             if name in provenance.stored and (doubt := self._doubt(name, place))
         }
-        digest, scalars = self._digest(tensors), frozenset(self._scalars())
-        return Graph(digest, places, provenance.stored, doubts, provenance.is_optimized, scalars)
+        return Graph(
+            digest=self._digest(tensors),
+            places=places,
+            parameters=provenance.stored,
+            doubts=doubts,
+            is_optimized=provenance.is_optimized,
+            scalars=frozenset(self._scalars()),
+        )
+
+    def _uses(self) -> dict[str, list[Use]]:
+        """Return the nodes that use each place."""
+        biases = self._places_added_to_values()
+        uses: dict[str, list[Use]] = defaultdict(list)
+        earlier_nodes: Counter[tuple[str, str | None]] = Counter()
+        for node, places in self._wiring.nodes:
+            call, module = self._provenance.call(node), scope(node)
+            op = _FUSED_OPS.get(node.op_type, node.op_type)
+            has_folded_batch_norm = call.function == "batch_norm" and op != "BatchNormalization"
+            for index, name in enumerate(places):
+                if name is None:
+                    continue
+                # The weight of torch's addmm is (in, out) already, unlike that of its Linear.
+                transposed = index == 1 and call.function != "addmm" and _multiplies_as_is(op, node)
+                use = Use(
+                    op=op,
+                    index=index,
+                    inputs=tuple(places),
+                    scope=module,
+                    parameters=call.parameters,
+                    owner=call.owner(op, index),
+                    transposed=transposed,
+                    eps=call.last_number if has_folded_batch_norm else None,
+                    ordinal=earlier_nodes[op, module],
+                    bias=biases.get(node.output[0]) if node.output else None,
+                )
+                uses[name].append(use)
+            earlier_nodes[op, module] += 1
+        return uses
+
+    def _places_added_to_values(self) -> dict[str, str | None]:
+        """Return, for each operand of an Add, the place that is its other operand."""
+        added = {}
+        for node, places in self._wiring.nodes:
+            if node.op_type == "Add" and len(places) == 2:
+                added[node.input[0]] = places[1]
+                added[node.input[1]] = places[0]
+        return added
+
+    def _kind(self, name: str, tensor: Tensor, uses: list[Use]) -> Kind:
+        """Classify a place by the exporter's account, and failing that by its name and values."""
+        provenance, dtype = self._provenance, tensor.dtype
+        if self._is_quantized and dtype.bits <= 8 and dtype.kind != "bool" and tensor.size > 1:
+            return "quantized"
+        if name in provenance.stored:
+            has_folded_batch_norm = any(use.eps is not None for use in uses)
+            is_changed = has_folded_batch_norm or provenance.was_rewritten(name)
+            return "derived" if is_changed else "weight"
+        is_folded = bool(provenance.folded_from(name))
+        if is_folded or _FOLDED_NAME.fullmatch(name):
+            is_data = (is_folded or self._is_initializer(name)) and _is_data(tensor, uses)
+            return "derived" if dtype.inexact or is_data else "constant"
+        if tensor.size == 0 or name in provenance.transient:
+            return "constant"
+        if dtype.inexact:
+            return self._kind_of_floats(name, tensor, uses)
+        # An exporter that lists its buffers would have listed this one.
+        may_be_buffer = not provenance.stored and not self._is_quantized
+        if may_be_buffer and self._is_initializer(name) and _is_name_of_buffer(name):
+            return "weight"
+        return "constant"
+
+    def _kind_of_floats(self, name: str, tensor: Tensor, uses: list[Use]) -> Kind:
+        """Classify a floating-point place that is neither a listed parameter nor folded of one."""
+        provenance, is_initializer = self._provenance, self._is_initializer(name)
+        if any(use.owner for use in uses) or (is_initializer and _OPTIMIZED_NAME.fullmatch(name)):
+            return "derived"
+        if provenance.folded_from(name) is not None:  # It was folded from constants alone.
+            return "constant"
+        # The legacy exporter makes Constant nodes of the tensors that are in no state dict.
+        if provenance.is_torch and not is_initializer and "Constant" in name:
+            return "constant"
+        if provenance.stored or _MADE_UP_NAME.fullmatch(name):
+            is_learnt = any(use.index in _WEIGHT_INPUTS.get(use.op, ()) for use in uses)
+            return "constant" if not is_learnt and _is_plain(tensor) else "derived"
+        is_setting = tensor.ndim == 0 and not provenance.is_torch and "." not in name
+        return "constant" if is_setting else "weight"
+
+    def _is_initializer(self, name: str) -> bool:
+        """Tell whether a place is an initializer, or is a merged weight that would become one."""
+        site = self._document.sites.get(name)
+        return site is None or site.is_initializer
+
+    def _doubt(self, name: str, place: Place) -> str | None:
+        """Return why no new value for a parameter can be right, if there is a reason."""
+        if _serves_as_a_constant(name, place) or self._stands_in_for_a_transient(name):
+            return "the exporter may have merged it with a constant of the same value"
+        tensor = place.tensor
+        is_neutral = tensor.size == 1 and tensor.dtype.inexact and tensor.numpy().item() in (0, 1)
+        if is_neutral and self._provenance.has_deleted_arithmetic():
+            return "the exporter deleted arithmetic that may have had no effect only at this value"
+        return None
+
+    def _stands_in_for_a_transient(self, name: str) -> bool:
+        """Tell whether a parameter feeds a node in the place of a tensor that isn't stored."""
+        for node, _ in self._wiring.consumers.get(name, ()):
+            call = self._provenance.call(node)
+            if name not in call.parameters and not set(call.transients) <= set(node.input):
+                return True
+        return False
 
     def _scalars(self) -> Iterator[float]:
+        """Yield the floating-point scalars of the Constant nodes."""
         for node, _ in self._wiring.nodes:
-            for proto in [a.t for a in node.attribute if node.op_type == "Constant"]:
+            if node.op_type != "Constant":
+                continue
+            for attribute in node.attribute:
+                proto = attribute.t
                 dtype = DTYPES.get(proto.data_type)
                 if dtype is not None and dtype.kind == "float" and not proto.dims:
                     yield from proto.float_data
                     if len(proto.raw_data) * 8 == dtype.bits:
                         yield float(np.frombuffer(proto.raw_data, dtype.numpy())[0])
 
-    def _doubt(self, name: str, place: Place) -> str | None:
-        if _serves_as_a_constant(name, place) or self._stands_in_for_a_transient(name):
-            return "the exporter may have merged it with a constant of the same value"
-        tensor = place.tensor
-        is_neutral = tensor.size == 1 and tensor.dtype.inexact and tensor.numpy().item() in (0, 1)
-        if is_neutral and self._provenance.deleted_arithmetic():
-            return "the exporter deleted arithmetic that may have had no effect only at this value"
-        return None
-
-    def _stands_in_for_a_transient(self, name: str) -> bool:
-        return any(
-            name not in (call := self._provenance.call(node)).parameters
-            and not set(call.transients) <= set(node.input)
-            for node, _ in self._wiring.inputs.get(name, ())
-        )
-
-    def _uses(self) -> dict[str, list[Use]]:
-        added = {
-            value: name
-            for node, names in self._wiring.nodes
-            if node.op_type == "Add" and len(names) == 2
-            for value, name in zip(node.input, names[::-1], strict=True)
-        }
-        uses: dict[str, list[Use]] = defaultdict(list)
-        seen: Counter[tuple[str, str | None]] = Counter()
-        for node, names in self._wiring.nodes:
-            call, path = self._provenance.call(node), scope(node)
-            op = _FUSED_OPS.get(node.op_type, node.op_type)
-            is_fused = call.function == "batch_norm" and op != "BatchNormalization"
-            for index, name in enumerate(names):
-                if name is not None:
-                    use = Use(
-                        op,
-                        index,
-                        tuple(names),
-                        path,
-                        call.parameters,
-                        call.owner(op, index),
-                        index == 1 and call.function != "addmm" and _multiplies_as_is(op, node),
-                        call.last_number if is_fused else None,
-                        seen[op, path],
-                        added.get(node.output[0]) if node.output else None,
-                    )
-                    uses[name].append(use)
-            seen[op, path] += 1
-        return uses
-
-    def _kind(self, name: str, tensor: Tensor, uses: list[Use]) -> Any:
-        provenance, site = self._provenance, self._document.sites.get(name)
-        folded_from = provenance.folded_from(name)
-        if (
-            self._is_quantized
-            and tensor.dtype.bits <= 8
-            and tensor.dtype.kind != "bool"
-            and tensor.size > 1
-        ):
-            return "quantized"
-        if name in provenance.stored:
-            is_fused = any(use.eps is not None for use in uses)
-            return "derived" if is_fused or provenance.was_rewritten(name) else "weight"
-        is_initializer = site is None or site.is_initializer
-        if folded_from or _FOLDED_NAME.fullmatch(name):
-            is_data = bool(folded_from or is_initializer) and _is_data(tensor, uses)
-            return "derived" if tensor.dtype.inexact or is_data else "constant"
-        if not tensor.size or name in provenance.transient:
-            return "constant"
-        if not tensor.dtype.inexact:
-            is_buffer = is_initializer and not provenance.stored and not self._is_quantized
-            return "weight" if is_buffer and _is_buffers_name(name) else "constant"
-        if any(use.owner for use in uses) or (is_initializer and _OPTIMIZED_NAME.fullmatch(name)):
-            return "derived"
-        if folded_from is not None:
-            return "constant"
-        # The legacy exporter makes Constant nodes of the tensors that are in no state dict.
-        if provenance.is_torch and site and not site.is_initializer and "Constant" in name:
-            return "constant"
-        is_made_up = bool(provenance.stored or _MADE_UP_NAME.fullmatch(name))
-        if not is_made_up:
-            is_setting = not tensor.ndim and not provenance.is_torch and "." not in name
-            return "constant" if is_setting else "weight"
-        is_learnt = any(use.index in _WEIGHT_INPUTS.get(use.op, ()) for use in uses)
-        return "constant" if not is_learnt and _is_plain(tensor) else "derived"
-
     def _digest(self, tensors: dict[str, Tensor]) -> str:
-        """Of the graph as it is with its merged weights parted, which a reset may bring about."""
+        """Hash the graph as it is with its merged weights separated, which a reset may do."""
         hasher = xxhash.xxh3_128()
-        for node, names in self._wiring.nodes:
-            inputs = [name or node.input[index] for index, name in enumerate(names)]
-            settings = [a.SerializeToString() for a in node.attribute if a.type in _SETTINGS]
+        for node, places in self._wiring.nodes:
+            inputs = [name or node.input[index] for index, name in enumerate(places)]
+            settings = [
+                attribute.SerializeToString()
+                for attribute in node.attribute
+                if attribute.type in _SETTING_TYPES
+            ]
             hasher.update(repr((node.op_type, inputs, list(node.output), settings)).encode())
         forms = sorted((name, tensor.dtype.value, tensor.shape) for name, tensor in tensors.items())
         hasher.update(repr(forms).encode())
@@ -181,45 +226,47 @@ class _Describer:
 
 
 def _multiplies_as_is(op: str, node: NodeProto) -> bool:
+    """Tell whether a node multiplies by its second input without transposing it."""
     transposes = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     return op == "MatMul" or (op == "Gemm" and not transposes)
 
 
 def _is_named_scalar(name: str, tensor: Tensor) -> bool:
     is_chosen = name.isidentifier() and not _MADE_UP_NAME.fullmatch(name)
-    return is_chosen and not tensor.ndim and tensor.dtype.inexact
+    return is_chosen and tensor.ndim == 0 and tensor.dtype.inexact
 
 
-def _is_buffers_name(name: str) -> bool:
+def _is_name_of_buffer(name: str) -> bool:
     is_path = bool(_ATTRIBUTE_PATH.fullmatch(name)) and not _MADE_UP_NAME.fullmatch(name)
-    return is_path and not name.endswith(BOOKKEEPING)
+    return is_path and not is_bookkeeping(name)
 
 
 def _is_data(tensor: Tensor, uses: list[Use]) -> bool:
-    """Whether folded integers or booleans are more than a shape, a fill or positions."""
+    """Tell whether folded integers or booleans are more than a shape, a fill or positions."""
     if tensor.dtype.kind == "bool":
         return tensor.size > 0
-    is_shape = all(
-        (use.index > 0 and _SHAPING.fullmatch(str(use.op)))
-        or use.op in ("Concat", "ConstantOfShape")
-        for use in uses
-    )
-    if is_shape or is_uniform(tensor):
+    if all(map(_takes_a_shape, uses)) or is_uniform(tensor):
         return False
     return not np.array_equal(tensor.numpy().ravel(), np.arange(tensor.size))
 
 
+def _takes_a_shape(use: Use) -> bool:
+    if use.op in ("Concat", "ConstantOfShape"):
+        return True
+    return use.index > 0 and _SHAPING_OP.fullmatch(str(use.op)) is not None
+
+
 def _is_plain(tensor: Tensor) -> bool:
-    """A scalar, a fill or a mask: nothing that training would leave."""
-    values: set[Any] = set()
+    """Tell whether a tensor is a scalar, a fill or a mask: nothing that training would leave."""
+    distinct: set[Any] = set()
     for chunk in tensor.chunks():
-        values.update(np.unique(np.frombuffer(chunk, tensor.dtype.numpy()))[:3].tolist())
-        if len(values) > 2:
+        distinct.update(np.unique(np.frombuffer(chunk, tensor.dtype.numpy()))[:3].tolist())
+        if len(distinct) > 2:
             return False
     return True
 
 
 def _serves_as_a_constant(name: str, place: Place) -> bool:
-    """Whether a fill also feeds a node that, by the exporter's account, had no parameter."""
+    """Tell whether a fill also feeds a node that, by the exporter's account, had no parameter."""
     accounted = [name in use.parameters for use in place.uses if use.scope is not None]
     return any(accounted) and not all(accounted) and is_uniform(place.tensor)

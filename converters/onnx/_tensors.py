@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from math import prod
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto
@@ -12,9 +12,9 @@ from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.source import Source, errors_at, parsing
-from ckptfmt.converters.onnx import _wire
-from ckptfmt.converters.onnx._protobuf import field_header
-from ckptfmt.converters.onnx._wire import Payload, Payloads
+from ckptfmt.converters.onnx import _payloads
+from ckptfmt.converters.onnx._payloads import Payload, Payloads
+from ckptfmt.converters.onnx._protobuf import LONGEST_VARINT, field_header
 
 # Numbers, since an older onnx lacks the names of the later types.
 CODES = {
@@ -47,30 +47,40 @@ CODES = {
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 _TYPED_FIELDS = {
-    _wire.FLOAT_DATA: "float_data",
-    _wire.INT32_DATA: "int32_data",
-    _wire.INT64_DATA: "int64_data",
-    _wire.DOUBLE_DATA: "double_data",
-    _wire.UINT64_DATA: "uint64_data",
+    _payloads.FLOAT_DATA: "float_data",
+    _payloads.INT32_DATA: "int32_data",
+    _payloads.INT64_DATA: "int64_data",
+    _payloads.DOUBLE_DATA: "double_data",
+    _payloads.UINT64_DATA: "uint64_data",
 }
+# The typed field that a dtype uses, unless that is int32_data.
 _FIELD_OF = {
-    DType.FLOAT32: _wire.FLOAT_DATA,
-    DType.COMPLEX64: _wire.FLOAT_DATA,
-    DType.FLOAT64: _wire.DOUBLE_DATA,
-    DType.COMPLEX128: _wire.DOUBLE_DATA,
-    DType.INT64: _wire.INT64_DATA,
-    DType.UINT32: _wire.UINT64_DATA,
-    DType.UINT64: _wire.UINT64_DATA,
+    DType.FLOAT32: _payloads.FLOAT_DATA,
+    DType.COMPLEX64: _payloads.FLOAT_DATA,
+    DType.FLOAT64: _payloads.DOUBLE_DATA,
+    DType.COMPLEX128: _payloads.DOUBLE_DATA,
+    DType.INT64: _payloads.INT64_DATA,
+    DType.UINT32: _payloads.UINT64_DATA,
+    DType.UINT64: _payloads.UINT64_DATA,
 }
+
+# The fields that hold little-endian elements. The others hold varints.
+_FIXED_WIDTH_FIELDS = (_payloads.RAW_DATA, _payloads.FLOAT_DATA, _payloads.DOUBLE_DATA)
+# Every byte of a varint but its last is one of these.
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 
 
 class TensorReader:
-    """`source` is None for a model in memory, whose external data can't be read."""
+    """A maker of lazy tensors from the protos of one model.
+
+    `source` is None for a model in memory, whose external data can't be read.
+    """
 
     def __init__(self, source: Source | None, payloads: Payloads) -> None:
         self._source, self._payloads = source, payloads
 
     def dense(self, proto: TensorProto, name: str) -> Tensor:
+        """Return a proto's tensor. `name` is for messages."""
         dtype = DTYPES.get(proto.data_type)
         if dtype is None or proto.HasField("segment"):
             raise UnsupportedError(
@@ -86,129 +96,144 @@ class TensorReader:
         return Tensor._lazy(dtype, shape, blob)
 
     def sparse(self, proto: SparseTensorProto, name: str) -> Tensor:
+        """Return a sparse proto as a dense tensor, which is made a chunk at a time."""
         values, indices = self.dense(proto.values, name), self.dense(proto.indices, name)
         dtype, shape = values.dtype, checked_shape(proto.dims, name)
-        if self._source:
+        if self._source is not None:
             self._source.expect_expansion(dtype.nbytes(shape), f"sparse tensor {name!r}")
 
         def generate() -> Iterator[memoryview]:
             with self._reading(name):
-                places, elements = _linear(indices.numpy(), shape), values.numpy()
-                if places.shape != elements.shape or dtype.bits < 8:
+                positions, elements = _flat_indices(indices.numpy(), shape), values.numpy()
+                if positions.shape != elements.shape or dtype.bits < 8:
                     raise ValueError("its values don't go with its indices")
-                order = np.argsort(places, kind="stable")
-                places, elements = places[order], elements[order]
-                total, step = int(np.prod(shape)), CHUNK // elements.itemsize
-                for start in range(0, total, step):
-                    block = np.zeros(min(step, total - start), elements.dtype)
-                    inside = slice(*np.searchsorted(places, [start, start + step]))
-                    block[places[inside] - start] = elements[inside]
-                    yield bytes_of(block)
+                order = np.argsort(positions, kind="stable")
+                positions, elements = positions[order], elements[order]
+                total, per_chunk = prod(shape), CHUNK // elements.itemsize
+                for start in range(0, total, per_chunk):
+                    chunk = np.zeros(min(per_chunk, total - start), elements.dtype)
+                    inside = slice(*np.searchsorted(positions, [start, start + per_chunk]))
+                    chunk[positions[inside] - start] = elements[inside]
+                    yield bytes_of(chunk)
 
         return Tensor._lazy(dtype, shape, Generated(dtype.nbytes(shape), generate))
 
     def external(self, proto: TensorProto, size: int | None = None) -> Blob:
-        facts = {entry.key: entry.value for entry in proto.external_data}
+        """Return the bytes that a proto has in a data file. `size` is their number, if known."""
         if self._source is None:
-            return computed(size or 0, lambda: _not_loaded(proto.name))
+            return computed(size or 0, lambda: _refuse_unloaded(proto.name))
+        entries = {entry.key: entry.value for entry in proto.external_data}
         with parsing(f"the external data of {proto.name!r}"):
-            file = self._source.sibling(facts["location"])
-            offset = int(facts.get("offset", 0))
-            length = int(facts.get("length", file.size - offset if size is None else size))
+            file = self._source.sibling(entries["location"])
+            offset = int(entries.get("offset", 0))
+            if size is None:
+                size = file.size - offset
+            length = int(entries.get("length", size))
             self._source.expect_expansion(length, f"tensor {proto.name!r}")
             return file.window(offset, length)
 
     def _data(self, proto: TensorProto, dtype: DType, size: int, name: str) -> Blob:
+        """Return a proto's elements as little-endian bytes, wherever it keeps them."""
         if proto.data_location == TensorProto.EXTERNAL:
             return self.external(proto, size)
         if self._source is None and proto.HasField("raw_data"):
             # Reading the field copies it, so that waits until the values are wanted.
             return Generated(size, lambda: [proto.raw_data])
-        number = _FIELD_OF.get(dtype, _wire.INT32_DATA)
+        typed_field = _FIELD_OF.get(dtype, _payloads.INT32_DATA)
         if proto.HasField("raw_data"):
-            raw = proto.raw_data
-            payload = self._payloads.find(raw) or Payload(_wire.RAW_DATA, InMemory(raw))
+            raw_data = proto.raw_data
+            payload = self._payloads.find(raw_data)
+            if payload is None:
+                return InMemory(raw_data)
         else:
-            payload = _typed_payload(proto, number)
-        if payload.number not in (_wire.RAW_DATA, number):
+            payload = _typed_payload(proto, typed_field)
+        if payload.number not in (_payloads.RAW_DATA, typed_field):
             raise InvalidFileError(
                 f"tensor {name!r} is {dtype}, and keeps its data in another field"
             )
-        if payload.number in (_wire.RAW_DATA, _wire.FLOAT_DATA, _wire.DOUBLE_DATA):
+        if payload.number in _FIXED_WIDTH_FIELDS:
             return payload.blob
         return self._from_varints(payload, dtype, size, name)
 
     def _from_varints(self, payload: Payload, dtype: DType, size: int, name: str) -> Blob:
+        """Return the `size` bytes of elements that a field of varints encodes."""
         if size > 8 * payload.blob.size:
             raise InvalidFileError(f"tensor {name!r} has too few values for its shape")
 
         def generate() -> Iterator[memoryview]:
-            width, left = max(1, dtype.bits // 8), size
             # PopART packs two halves into each entry, where ONNX has one.
-            if dtype == DType.FLOAT16 and 2 * _varint_count(payload.blob) < size:
-                width = 4
+            has_pairs = dtype == DType.FLOAT16 and 2 * _count_varints(payload.blob) < size
+            width = 4 if has_pairs else max(1, dtype.bits // 8)
+            remaining = size
             with self._reading(name):
-                for values in _varints(payload):
+                for values in _decode_varints(payload):
                     data = bytes_of(values.astype(f"<u{width}"))
-                    data = data[:-2] if width == 4 and len(data) == left + 2 else data
-                    left -= len(data)
-                    if left < 0:
+                    if has_pairs and len(data) == remaining + 2:
+                        data = data[:-2]  # An odd number of halves leaves the last pair half empty.
+                    remaining -= len(data)
+                    if remaining < 0:
                         break
                     yield data
-                if left:
+                if remaining:
                     raise ValueError("it has too few or too many values for its shape")
 
         return Generated(size, generate)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
+        """Name the file and the tensor in an error that comes long after the file was opened."""
         with errors_at(self._source.name if self._source else ""), parsing(f"tensor {name!r}"):
             yield
 
 
-def _not_loaded(name: str) -> Array:
+def _refuse_unloaded(name: str) -> Array:
     raise UnsupportedError(f"the external data of {name!r} has not been loaded")
 
 
 def _typed_payload(proto: TensorProto, number: int) -> Payload:
-    """A typed field as it is on the wire, which keeps every bit of a NaN."""
+    """Return a typed field as it is on the wire, which keeps every bit of a NaN."""
+    field_name = _TYPED_FIELDS[number]
     alone = TensorProto()
-    getattr(alone, _TYPED_FIELDS[number]).MergeFrom(getattr(proto, _TYPED_FIELDS[number]))
-    data = alone.SerializeToString()
-    body = next((at + 2 for at, byte in enumerate(data[1:]) if byte < 0x80), 0)
-    return Payload(number, InMemory(data[body:]))
+    getattr(alone, field_name).MergeFrom(getattr(proto, field_name))
+    serialized = alone.SerializeToString()
+    # A tag of one byte and the length, a varint, come before the contents.
+    contents = serialized[1:].lstrip(_CONTINUATION_BYTES)[1:]
+    return Payload(number, InMemory(contents))
 
 
-def _varint_count(blob: Blob) -> int:
+def _count_varints(blob: Blob) -> int:
     return sum(int((np.frombuffer(chunk, np.uint8) < 0x80).sum()) for chunk in blob.chunks())
 
 
-def _varints(payload: Payload) -> Iterator[Array]:
+def _decode_varints(payload: Payload) -> Iterator[Array]:
     """Decode a packed field piece by piece, cutting it where a number ends."""
+    wide_type = np.uint64 if payload.number == _payloads.UINT64_DATA else np.int64
     unfinished = b""
     for chunk in payload.blob.chunks():
         data = unfinished + bytes(chunk)
-        end = len(data.rstrip(bytes(range(0x80, 0x100))))
+        end = len(data.rstrip(_CONTINUATION_BYTES))
         proto = TensorProto.FromString(field_header(payload.number, end) + data[:end])
         unfinished = data[end:]
-        if len(unfinished) > 10:
+        if len(unfinished) > LONGEST_VARINT:
             break
-        wide = np.uint64 if payload.number == _wire.UINT64_DATA else np.int64
-        yield np.array(getattr(proto, _TYPED_FIELDS[payload.number]), wide)
+        yield np.array(getattr(proto, _TYPED_FIELDS[payload.number]), wide_type)
     if unfinished:
         raise ValueError("a number doesn't end")
 
 
-def _linear(indices: Array, shape: tuple[int, ...]) -> Any:
+def _flat_indices(indices: Array, shape: tuple[int, ...]) -> Array:
+    """Return a sparse tensor's indices as positions in C order, and check their range."""
     if indices.ndim == 2:
-        return np.ravel_multi_index(tuple(indices.T), shape)
-    return np.ravel_multi_index((indices,), (int(np.prod(shape)),))
+        return np.asarray(np.ravel_multi_index(tuple(indices.T), shape))
+    return np.asarray(np.ravel_multi_index((indices,), (prod(shape),)))
 
 
 def clear_data(proto: TensorProto) -> None:
+    """Remove a proto's values, in whichever field they are."""
     for field in ("raw_data", "external_data", "data_location", *_TYPED_FIELDS.values()):
         proto.ClearField(field)
 
 
 def empty_proto(name: str, tensor: Tensor) -> TensorProto:
+    """Return a proto with a tensor's dtype and shape, and no values."""
     return TensorProto(name=name, data_type=CODES[tensor.dtype], dims=tensor.shape)

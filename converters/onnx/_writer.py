@@ -1,25 +1,24 @@
-"""Writing a checkpoint as initializers, or into the graph that a reset keeps."""
+"""A checkpoint as a new model's initializers, or as new values in a graph that a reset keeps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from onnx import ModelProto
 
-from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._native.packing import Packing
-from ckptfmt._storage.loss import Loss
+from ckptfmt._storage.checksums import digest
+from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.output import Output
-from ckptfmt.converters.onnx._document import Document, open_document
-from ckptfmt.converters.onnx._files import write_model
+from ckptfmt.converters.onnx._document import Document, Draft
+from ckptfmt.converters.onnx._files import Digests, write_model
 from ckptfmt.converters.onnx._holder import CARRIER, is_holder, make_holder, step_tensor
-from ckptfmt.converters.onnx._tensors import empty_proto
-from ckptfmt.converters.onnx._training import put_optimizers
-from ckptfmt.converters.onnx._unmerging import part
-from ckptfmt.converters.onnx._wire import Payloads
-from ckptfmt.converters.onnx.popart.writer import packed
+from ckptfmt.converters.onnx._merged_weights import Wiring, separate_merged_weights
+from ckptfmt.converters.onnx._payloads import Payloads
+from ckptfmt.converters.onnx._training_info import TrainingInfo
+from ckptfmt.converters.onnx.popart import writer as popart_writer
 
 _STEP = "step"
 # A model's doc_string, by which a reset knows to keep PopART's names.
@@ -27,66 +26,110 @@ _FOR_POPART = "Initializers for PopART"
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
-    template = output.options.template
-    if template is None:
-        document = Document(ModelProto(), payloads=Payloads())
-    else:
-        document = template.once(open_document)
-    packing = update(document, checkpoint, in_place=bool(template and not template.has_manifest))
-    write_model(document, output, partial(_trailer, packing) if packing else None)
+    """Write a model that computes nothing, with the checkpoint's tensors as its initializers."""
+    draft = _empty_draft(ModelProto())
+    _write_with_manifest(draft, _put_checkpoint(draft, checkpoint), output)
 
 
 def write_popart(checkpoint: Checkpoint, output: Output) -> None:
-    document = Document(ModelProto(doc_string=_FOR_POPART), payloads=Payloads())
-    packing = update(document, checkpoint, in_place=False, lose=output.lose)
-    write_model(document, output, partial(_trailer, packing) if packing else None)
+    """Write such a model with the optimizer's state as PopART stores and names it."""
+    packing, losses = popart_writer.pack(checkpoint, CARRIER)
+    output.lose(losses)
+    draft = _empty_draft(ModelProto(doc_string=_FOR_POPART))
+    _replace_initializers(draft, packing, step_name=None)
+    _write_with_manifest(draft, packing, output)
 
 
-def _refuse_loss(items: list[str | Loss]) -> None:
-    if items:
-        raise RefusedError(
-            f"the model would lose {'; '.join(i if isinstance(i, str) else i.text for i in items)}"
-        )
+def rewrite(template: Document, read: ReadResult, checkpoint: Checkpoint, output: Output) -> None:
+    """Write a model again, with a checkpoint's values in place of those that were `read` in it.
 
-
-def update(
-    document: Document,
-    checkpoint: Checkpoint,
-    *,
-    in_place: bool,
-    lose: Callable[[list[str | Loss]], None] = _refuse_loss,
-) -> Packing | None:
-    """Change a plain graph's weights where they are, or replace all the initializers.
-
-    Returns the packing whose manifest the model then needs.
+    A tensor that the checkpoint shares with `read.checkpoint` counts as unchanged, and keeps
+    its encoding. The template is left as it is.
     """
-    document.drop_manifest()
-    if in_place and not is_holder(document.model):
-        put_optimizers(document, checkpoint)
-        for name, site in document.sites.items():
-            if checkpoint.weights.get(name, site.tensor) is not site.tensor:
-                document.put(site, checkpoint.weights[name])
-        part(document, checkpoint.weights)
-        return None
-    model, step = document.model, None
-    if model.doc_string == _FOR_POPART:
-        packing = packed(checkpoint, CARRIER, lose)
+    draft, packing = _updated_draft(template, read, checkpoint)
+    if packing is None:
+        write_model(draft, output)
+    else:
+        _write_with_manifest(draft, packing, output)
+
+
+def updated_model(template: Document, read: ReadResult, checkpoint: Checkpoint) -> ModelProto:
+    """Return what `rewrite` would write, for a template that is a model in memory."""
+    draft, packing = _updated_draft(template, read, checkpoint)
+    if packing is not None:
+        digests = {
+            key: "".join(map(digest, tensor.chunks())) for key, tensor in packing.tensors.items()
+        }
+        draft.model.MergeFrom(_manifest_message(packing, digests))
+    return draft.model
+
+
+def _empty_draft(model: ModelProto) -> Draft:
+    return Draft(Document(model, payloads=Payloads()))
+
+
+def _updated_draft(
+    template: Document, read: ReadResult, checkpoint: Checkpoint
+) -> tuple[Draft, Packing | None]:
+    """Return a copy of a model with new values, and the packing whose manifest it then needs."""
+    draft = Draft(template)
+    if read.graph is None:  # The initializers were laid out by us, and may be laid out anew.
+        return draft, _put_checkpoint(draft, checkpoint)
+    # Both look at the graph as it was, so they come before any change.
+    has_merged = any(place.is_merged for place in read.graph().places.values())
+    merged = Wiring(draft).merged if has_merged else {}
+    TrainingInfo(draft).put_optimizers(checkpoint)
+    for name, tensor in popart_writer.changed_state(template.tensors, checkpoint):
+        draft.put(name, tensor)
+    for name, old in template.tensors.items():
+        new = checkpoint.weights.get(name, old)
+        if new._identity is not old._identity:
+            draft.put(name, new)
+    separate_merged_weights(draft, merged, checkpoint.weights)
+    return draft, None
+
+
+def _put_checkpoint(draft: Draft, checkpoint: Checkpoint) -> Packing:
+    """Make a checkpoint's tensors the model's only initializers, and return how they are named."""
+    step_name = None
+    if draft.model.doc_string == _FOR_POPART:
+        packing, losses = popart_writer.pack(checkpoint, CARRIER)
+        if losses:
+            raise RefusedError(f"the model would lose {'; '.join(loss.text for loss in losses)}")
     else:
         packing = Packing(checkpoint, CARRIER)
         if checkpoint.step is not None:
-            step = packing.include(_STEP, step_tensor(checkpoint.step))
-    if is_holder(model) or not model.HasField("graph"):
-        make_holder(model, packing, step)
-    del model.graph.initializer[:]
-    for key, tensor in packing.tensors.items():
-        model.graph.initializer.append(empty_proto(key, tensor))
-        document.fill(model.graph.initializer[-1], tensor)
+            step_name = packing.include(_STEP, step_tensor(checkpoint.step))
+    _replace_initializers(draft, packing, step_name)
     return packing
 
 
-def _trailer(packing: Packing, digests: Mapping[Blob, str]) -> bytes:
-    """Protobuf merges messages that follow one another, so the manifest can come last."""
-    manifest = packing.manifest({key: digests[t._blob] for key, t in packing.tensors.items()})
-    trailer = ModelProto()
-    trailer.metadata_props.add(key=MANIFEST_KEY, value=manifest.decode())
-    return bytes(trailer.SerializeToString())
+def _replace_initializers(draft: Draft, packing: Packing, step_name: str | None) -> None:
+    model = draft.model
+    if is_holder(model) or not model.HasField("graph"):
+        make_holder(model, packing, step_name)
+    del model.graph.initializer[:]
+    for key, tensor in packing.tensors.items():
+        draft.add_initializer(model.graph, key, tensor)
+
+
+def _write_with_manifest(draft: Draft, packing: Packing, output: Output) -> None:
+    write_model(draft, output, partial(_trailer, packing))
+
+
+def _trailer(packing: Packing, digests: Digests) -> bytes:
+    """Return the manifest as a model's last field. Protobuf merges messages that are joined."""
+    by_key = {key: digests[tensor._blob] for key, tensor in packing.tensors.items()}
+    return bytes(_manifest_message(packing, by_key).SerializeToString())
+
+
+def _manifest_message(packing: Packing, digests: Mapping[str, str]) -> ModelProto:
+    message = ModelProto()
+    message.metadata_props.add(key=MANIFEST_KEY, value=packing.manifest(digests).decode())
+    return message
+
+
+def update(document: Document, checkpoint: Checkpoint, *, in_place: bool) -> Packing | None:
+    """Change a model in memory that `checkpoint_of` has read."""
+    document.model.CopyFrom(updated_model(document, vars(document)["read"], checkpoint))
+    return None

@@ -190,7 +190,7 @@ def test_a_count_that_the_caller_feeds_in_must_be_assumed():
     del model.training_info[0].algorithm.initializer[1]
     onnx.save(model, "training.onnx")
     module, optimizer = torch_run(torch.optim.Adam)
-    with pytest.raises(RefusedError, match="--assume step="):
+    with pytest.raises(RefusedError, match="assume=.\"step\""):
         ckptfmt.torch.restore("training.onnx", module, optimizer)
     ckptfmt.torch.restore(ckptfmt.load("training.onnx", assume={"step": 4}), module, optimizer)
     assert error_after_a_step(training_model("adam"), module, optimizer) < 5e-7

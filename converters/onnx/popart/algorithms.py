@@ -1,23 +1,28 @@
 """What each of PopART's optimizers keeps in its numbered accumulators."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import Role
+from ckptfmt._model.variant import EPSILON, INITIAL
 from ckptfmt.converters.onnx.popart.names import ADVANCED, STEP
 
-NUMBERED = {ADVANCED, "Accl1", "Accl2", "Accl3"}
+# The stored slots whose meaning depends on the algorithm.
+ACCUMULATORS = {ADVANCED, "Accl1", "Accl2", "Accl3"}
 
-# The variant fact that gives each slot its stored name, since SGD has a choice of two.
-STORED_AS = "stored_as"
+# The only algorithm that has an advanced accumulator.
+ADVANCING_ALGORITHM = "sgd"
+LOSS_SCALING = "loss_scaling"
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Slots get torch's names, which a torch optimizer needs and no other minds.
+    """What an accumulator holds.
 
     Attributes:
+        name: torch's, which a torch optimizer needs and no other minds.
         degree: the power of the gradient in it, and so of a factor on the gradient.
     """
 
@@ -26,62 +31,102 @@ class Slot:
     degree: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Algorithm:
-    """`slots` are by stored name. A file has all of them, but for the `optional` ones.
+    """One of PopART's optimizers.
 
     Attributes:
+        slots: by stored name. A file has all of them, but for the `optional` ones.
+        hyperparameters: those that can be assumed, besides the rate and the weight decay.
+        has_step: whether it stores a count of updates for each weight.
+        needs_idle_step: whether torch wants such a count, although no update depends on it.
+        centered_by: the stored slot that only its centred form has. Its momentum is then 0
+            unless it has the slot for that too.
         scaling: the setting by which the stored slots may be scaled.
-        facts: the variant facts in which it differs from torch's.
+        variant: the facts in which it differs from torch's.
     """
 
     slots: Mapping[str, Slot]
     hyperparameters: tuple[str, ...]
     optional: Set[str] = frozenset()
     has_step: bool = False
+    needs_idle_step: bool = False
+    centered_by: str | None = None
     scaling: str | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    variant: Mapping[str, Any] = field(default_factory=dict)
 
-    def fits(self, stored: Set[str]) -> bool:
-        allowed = {*self.slots, *[STEP] * self.has_step}
-        return allowed - self.optional <= stored <= allowed
+    def fits(self, stored_slots: Set[str]) -> bool:
+        """Tell whether a file with these stored slots may come from this algorithm."""
+        allowed = set(self.slots)
+        if self.has_step:
+            allowed.add(STEP)
+        return allowed - self.optional <= stored_slots <= allowed
 
 
 _MOMENTUM = Slot("momentum_buffer", Role.MOMENTUM)
-_SQUARES = Slot("square_avg", Role.SECOND_MOMENT)
+_SQUARE_AVERAGE = Slot("square_avg", Role.SECOND_MOMENT)
+_FIRST_MOMENT = Slot("exp_avg", Role.FIRST_MOMENT)
 
-
-def _adam(second: Slot | None = None, *, has_step: bool = True, **facts: Any) -> Algorithm:
-    slots = {
-        "Accl1": Slot("exp_avg", Role.FIRST_MOMENT),
-        "Accl2": second or Slot("exp_avg_sq", Role.SECOND_MOMENT, degree=2),
-    }
-    settings = ("beta1", "beta2", "eps")
-    return Algorithm(slots, settings, has_step=has_step, scaling="loss_scaling", facts=facts)
-
-
-def _adaptive(slots: Mapping[str, Slot], *settings: str, **facts: Any) -> Algorithm:
-    optional = {"Accl3", *(name for name, slot in slots.items() if slot.name == "grad_avg")}
-    slots = {**slots, "Accl3": _MOMENTUM}
-    return Algorithm(slots, ("eps", "momentum", *settings), optional, facts=facts)
-
-
-_RMSPROP = {"Accl1": _SQUARES, "Accl2": Slot("grad_avg", Role.FIRST_MOMENT)}
+_SGD = Algorithm(
+    slots={ADVANCED: _MOMENTUM, "Accl1": _MOMENTUM},
+    optional={ADVANCED, "Accl1"},
+    hyperparameters=("momentum", "dampening"),
+    scaling="velocity_scaling",
+)
+_ADAM = Algorithm(
+    slots={"Accl1": _FIRST_MOMENT, "Accl2": Slot("exp_avg_sq", Role.SECOND_MOMENT, degree=2)},
+    hyperparameters=("beta1", "beta2", "eps"),
+    has_step=True,
+    scaling=LOSS_SCALING,
+)
+_ADAM_NO_BIAS = replace(_ADAM, has_step=False, needs_idle_step=True)
+_RMSPROP = Algorithm(
+    slots={
+        "Accl1": _SQUARE_AVERAGE,
+        "Accl2": Slot("grad_avg", Role.FIRST_MOMENT),
+        "Accl3": _MOMENTUM,
+    },
+    optional={"Accl2", "Accl3"},
+    hyperparameters=("eps", "momentum", "alpha"),
+    needs_idle_step=True,
+    centered_by="Accl2",
+)
 
 ALGORITHMS = {
-    "sgd": Algorithm(
-        {ADVANCED: _MOMENTUM, "Accl1": _MOMENTUM},
-        ("momentum", "dampening"),
-        optional={ADVANCED, "Accl1"},
-        scaling="velocity_scaling",
+    ADVANCING_ALGORITHM: _SGD,
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "lamb": _ADAM,
+    "adam_no_bias": _ADAM_NO_BIAS,
+    "lamb_no_bias": _ADAM_NO_BIAS,
+    "adamax": replace(
+        _ADAM,
+        slots={"Accl1": _FIRST_MOMENT, "Accl2": Slot("exp_inf", Role.INFINITY_NORM)},
+        variant={EPSILON: "outside the norm"},
     ),
-    **dict.fromkeys(("adam", "adamw", "lamb"), _adam()),
-    **dict.fromkeys(("adam_no_bias", "lamb_no_bias"), _adam(has_step=False)),
-    "adamax": _adam(Slot("exp_inf", Role.INFINITY_NORM), epsilon="outside the norm"),
-    "adagrad": _adaptive({"Accl1": Slot("sum", Role.SQUARED_SUM)}, initial={"sum": 0}),
-    "rmsprop": _adaptive(_RMSPROP, "alpha"),
-    "rmsprop_tf": _adaptive(_RMSPROP, "alpha", initial={_SQUARES.name: 1}),
-    "adadelta": _adaptive(
-        {"Accl1": _SQUARES, "Accl2": Slot("acc_delta", Role.SQUARED_UPDATE)}, "rho"
+    "adagrad": Algorithm(
+        slots={"Accl1": Slot("sum", Role.SQUARED_SUM), "Accl3": _MOMENTUM},
+        optional={"Accl3"},
+        hyperparameters=("eps", "momentum"),
+        needs_idle_step=True,
+        variant={INITIAL: {"sum": 0}},
+    ),
+    "rmsprop": _RMSPROP,
+    "rmsprop_tf": replace(_RMSPROP, variant={INITIAL: {_SQUARE_AVERAGE.name: 1}}),
+    "adadelta": Algorithm(
+        slots={
+            "Accl1": _SQUARE_AVERAGE,
+            "Accl2": Slot("acc_delta", Role.SQUARED_UPDATE),
+            "Accl3": _MOMENTUM,
+        },
+        optional={"Accl3"},
+        hyperparameters=("eps", "momentum", "rho"),
+        needs_idle_step=True,
     ),
 }
+
+
+def algorithm_of(optimizer: Optimizer) -> Algorithm:
+    """Return the entry of an optimizer whose algorithm is known to be one of PopART's."""
+    assert optimizer.algorithm is not None
+    return ALGORITHMS[optimizer.algorithm]

@@ -1,10 +1,11 @@
-"""Telling an optimizer's state from the weights by name, and naming it again."""
+"""The names that PopART gives an optimizer's state, by which it is told from the weights."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._model import variant
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.file_names import FILE_NAMES
@@ -12,72 +13,98 @@ from ckptfmt._model.flat import entries
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.variant import FIXED_SLOTS, SESSION_SETTINGS, UNEXPLAINED
 
 FRAMEWORK = "popart"
+OPTIMIZER_NAME = "main"
 
 # Slots as they are stored. Most are named after their prefix.
 ADVANCED, STEP, NESTEROV = "Accl", "step", "nesterovGrad"
-STORED_ROLES = {ADVANCED: "advanced_momentum", NESTEROV: Role.GRADIENT, "Accum": Role.GRADIENT}
+_STORED_ROLES = {ADVANCED: "advanced_momentum", NESTEROV: Role.GRADIENT, "Accum": Role.GRADIENT}
 
+_STEP_PREFIX = "Step"
 _SLOT = re.compile(
-    r"(Accl[123]?|Step|Accum|Counter|AcclInto(?:Reduce|Update)|AcclOutOfAcclUpdate)___(.+)", re.S
+    r"(?P<prefix>Accl[123]?|Step|Accum|Counter|AcclInto(?:Reduce|Update)|AcclOutOfAcclUpdate)"
+    r"___(?P<rest>.+)",
+    re.DOTALL,
 )
 _LOSS_SCALE = "PreviousLossScaling_"
-# Early releases name SGD's accumulator after the gradient.
-_INFIX, _EARLY_INFIX = "accl_infix", "Gradient___"
+# Early releases name SGD's accumulator after the gradient. A variant fact records that.
+_EARLY_INFIX = "Gradient___"
 
 
 def is_state(name: str) -> bool:
-    return name.startswith(_LOSS_SCALE) or bool(_SLOT.fullmatch(name))
+    """Tell whether an initializer belongs to the optimizer."""
+    return name.startswith(_LOSS_SCALE) or _SLOT.fullmatch(name) is not None
 
 
 def is_stored(optimizer: Optimizer) -> bool:
-    """Whether its slots are as a PopART file has them."""
-    return optimizer.variant.get("framework") == FRAMEWORK and UNEXPLAINED in optimizer.variant
+    """Tell whether an optimizer's slots are as a PopART file has them, and not yet decoded."""
+    is_popart = variant.Variant.of(optimizer).framework == FRAMEWORK
+    return is_popart and variant.UNEXPLAINED in optimizer.variant
 
 
 def has_nesterov(optimizer: Optimizer) -> bool:
-    return any(NESTEROV in own for own in optimizer.slots.values())
+    return any(NESTEROV in slots for slots in optimizer.slots.values())
 
 
-def gathered(tensors: Mapping[str, Tensor]) -> Optimizer | None:
-    """The state among a model's tensors, as it is stored."""
+def stored_optimizer(tensors: Mapping[str, Tensor]) -> Optimizer | None:
+    """Return the state among a model's tensors, as it is stored; None if there is none."""
     if not any(map(is_state, tensors)):
         return None
-    found = [(m[1], m[2], tensors[m[0]]) for m in map(_SLOT.fullmatch, tensors) if m]
-    advanced = {rest for prefix, rest, _ in found if prefix == ADVANCED}
-    variant: dict[str, Any] = {"framework": FRAMEWORK, FIXED_SLOTS: True, SESSION_SETTINGS: True}
-    if advanced and all(n.startswith(_EARLY_INFIX) and n not in tensors for n in advanced):
-        variant[_INFIX] = _EARLY_INFIX
+    matches = [match for match in map(_SLOT.fullmatch, tensors) if match]
+    advanced = {match["rest"] for match in matches if match["prefix"] == ADVANCED}
+    facts: dict[str, Any] = {
+        variant.FRAMEWORK: FRAMEWORK,
+        variant.FIXED_SLOTS: True,
+        variant.SESSION_SETTINGS: True,
+    }
+    infix = ""
+    if advanced and all(rest.startswith(_EARLY_INFIX) and rest not in tensors for rest in advanced):
+        infix = facts[variant.NAME_INFIX] = _EARLY_INFIX
+    facts[variant.UNEXPLAINED] = []
+
     slots: dict[str, dict[str, Tensor]] = {}
-    for slot, parameter, tensor in found:
-        if slot == ADVANCED:
-            owner = parameter.removesuffix(f"_{NESTEROV}")
-            if owner != parameter and owner in advanced and parameter not in tensors:
-                slot, parameter = NESTEROV, owner
-            parameter = parameter.removeprefix(variant.get(_INFIX, ""))
-        slots.setdefault(parameter, {})[STEP if slot == "Step" else slot] = tensor
-    # PopART appends its state in no useful order.
+    for match in matches:
+        slot, parameter = match["prefix"], match["rest"]
+        if slot == _STEP_PREFIX:
+            slot = STEP
+        elif slot == ADVANCED:
+            base = parameter.removesuffix(f"_{NESTEROV}")
+            if base != parameter and base in advanced and parameter not in tensors:
+                slot, parameter = NESTEROV, base
+            parameter = parameter.removeprefix(infix)
+        slots.setdefault(parameter, {})[slot] = tensors[match.string]
+    # PopART appends its state in no useful order, so the weights' order goes first.
     slots = {name: slots[name] for name in tensors if name in slots} | slots
+    steps = [as_counter(values[STEP]) for values in slots.values() if STEP in values]
     return Optimizer(
-        variant={**variant, UNEXPLAINED: []},
+        variant=facts,
         groups=[Group(list(slots))],
-        step=shared_counter(as_counter(own[STEP]) for own in slots.values() if STEP in own),
+        step=shared_counter(steps),
         slots=slots,
-        roles={s: r for s, r in STORED_ROLES.items() if any(s in own for own in slots.values())},
+        roles=stored_roles(slots),
         shared={name: tensor for name, tensor in tensors.items() if name.startswith(_LOSS_SCALE)},
     )
 
 
+def stored_roles(slots: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """Return the roles of those stored slots that mean the same under every algorithm."""
+    present = {slot for values in slots.values() for slot in values}
+    return {slot: role for slot, role in _STORED_ROLES.items() if slot in present}
+
+
 def initializer_name(optimizer: Optimizer, parameter: str, stored_slot: str) -> str:
-    if stored_slot in (ADVANCED, NESTEROV):
-        ending = f"_{NESTEROV}" if stored_slot == NESTEROV else ""
-        return f"{ADVANCED}___{optimizer.variant.get(_INFIX, '')}{parameter}{ending}"
-    return f"{'Step' if stored_slot == STEP else stored_slot}___{parameter}"
+    infix = optimizer.variant.get(variant.NAME_INFIX, "")
+    if stored_slot == ADVANCED:
+        return f"{ADVANCED}___{infix}{parameter}"
+    if stored_slot == NESTEROV:
+        return f"{ADVANCED}___{infix}{parameter}_{NESTEROV}"
+    prefix = _STEP_PREFIX if stored_slot == STEP else stored_slot
+    return f"{prefix}___{parameter}"
 
 
 def loss_scales(optimizer: Optimizer) -> dict[str, Tensor]:
+    """Return the loss scales among an optimizer's shared state, by their initializers' names."""
     return {
         key: value
         for key, value in optimizer.shared.items()
@@ -85,15 +112,17 @@ def loss_scales(optimizer: Optimizer) -> dict[str, Tensor]:
     }
 
 
-def with_file_names(checkpoint: Checkpoint, name: str, stored: Mapping[str, str]) -> Checkpoint:
+def with_file_names(
+    checkpoint: Checkpoint, optimizer_name: str, stored_as: Mapping[str, str]
+) -> Checkpoint:
     """Record the initializer of each of an optimizer's tensors, given each slot's stored name."""
-    optimizer = checkpoint.optimizers[name]
-    scales = {tensor._identity: key for key, tensor in loss_scales(optimizer).items()}
+    optimizer = checkpoint.optimizers[optimizer_name]
+    scale_names = {tensor._identity: key for key, tensor in loss_scales(optimizer).items()}
     names = {}
     for entry in entries(checkpoint):
-        if entry.part == "slot" and entry.optimizer == name:
-            slot = stored.get(entry.slot, entry.slot)
-            names[entry.name] = initializer_name(optimizer, entry.parameter, slot)
-        elif entry.tensor._identity in scales:
-            names[entry.name] = scales[entry.tensor._identity]
+        if entry.part == "slot" and entry.optimizer == optimizer_name:
+            stored_slot = stored_as.get(entry.slot, entry.slot)
+            names[entry.name] = initializer_name(optimizer, entry.parameter, stored_slot)
+        elif entry.tensor._identity in scale_names:
+            names[entry.name] = scale_names[entry.tensor._identity]
     return replace(checkpoint, origin=Origin(FRAMEWORK, {FILE_NAMES: names}))

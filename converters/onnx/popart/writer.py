@@ -1,169 +1,224 @@
 """From any optimizer's slots to the state that PopART stores."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptfmt._model.checkpoint import Checkpoint, layout_of
+from ckptfmt._model import variant
+from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.file_names import FILE_NAMES
+from ckptfmt._model.file_names import file_names
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
+from ckptfmt._model.options import assumption
 from ckptfmt._model.roles import AVERAGING
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import path_text
-from ckptfmt._model.variant import FIXED_SLOTS, UNEXPLAINED
 from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._storage.loss import Loss, of_optimizer
-from ckptfmt.converters.onnx.popart import names as _names
-from ckptfmt.converters.onnx.popart.algorithms import ALGORITHMS, STORED_AS
-from ckptfmt.converters.onnx.popart.arithmetic import ADVANCING, Encoding, Encodings, is_read_from
-from ckptfmt.converters.onnx.popart.names import ADVANCED, FRAMEWORK, STEP, STORED_ROLES
+from ckptfmt.converters.onnx.popart import names
+from ckptfmt.converters.onnx.popart.algorithms import ALGORITHMS, algorithm_of
+from ckptfmt.converters.onnx.popart.encodings import (
+    ADVANCING_SETTINGS,
+    Encoding,
+    Encodings,
+    is_read_from,
+)
+from ckptfmt.converters.onnx.popart.names import ADVANCED, FRAMEWORK, NESTEROV, STEP
 
 _STATE_DTYPES = (DType.FLOAT32, DType.FLOAT16)
 
 
-def packed(
-    checkpoint: Checkpoint, carrier: Carrier, lose: Callable[[list[str | Loss]], None]
-) -> Packing:
-    """Weights and accumulators alone are tensors, since PopART refuses any that it doesn't know."""
-    lost: list[str | Loss] = []
-    trainers = [n for n, own in checkpoint.optimizers.items() if own.algorithm != AVERAGING]
-    chosen = "main" if "main" in trainers else next(iter(trainers), None)
-    optimizers = {}
+def pack(checkpoint: Checkpoint, carrier: Carrier) -> tuple[Packing, list[Loss]]:
+    """Lay a checkpoint out as PopART's initializers, and return also what they can't hold.
+
+    Weights and accumulators alone are tensors, since PopART refuses any that it doesn't know.
+    """
+    losses: list[Loss] = []
+    chosen, optimizers = _choose_optimizer(checkpoint), {}
     for name, optimizer in checkpoint.optimizers.items():
         obstacle = _obstacle(optimizer) if name == chosen else "a file holds one optimizer"
-        if obstacle:
-            lost.append(of_optimizer(f"optimizer {name!r}: {obstacle}", optimizer))
+        if obstacle is not None:
+            losses.append(of_optimizer(f"optimizer {name!r}: {obstacle}", optimizer))
+        elif names.is_stored(optimizer):
+            optimizers[name] = optimizer
         else:
-            optimizers[name] = _stored(name, optimizer, checkpoint.weights, lost)
-    state = _plain(checkpoint.state, "state", lost, is_state=True)
-    lose(lost)
+            optimizers[name], optimizer_losses = _encode(name, optimizer, checkpoint.weights)
+            losses += optimizer_losses
+    state, with_tensors = _split_off_tensors(checkpoint.state)
+    losses += [Loss(_has_tensors_text("state", key)) for key in with_tensors]
     checkpoint = replace(checkpoint, optimizers=optimizers, state=state, origin=None)
     for name in optimizers:
-        checkpoint = _names.with_file_names(checkpoint, name, {})
-    names = layout_of(checkpoint, FRAMEWORK).get(FILE_NAMES, {})
-    return Packing(checkpoint, replace(carrier, key=lambda n: carrier.key(names.get(n, n))))
+        checkpoint = names.with_file_names(checkpoint, name, {})
+    initializer_names = file_names(checkpoint)
+
+    def key_for(flat_name: str) -> str:
+        return carrier.key(initializer_names.get(flat_name, flat_name))
+
+    return Packing(checkpoint, replace(carrier, key=key_for)), losses
 
 
-def changes(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """The new values of those of a model's accumulators that a reset has changed."""
-    old = _names.gathered(tensors)
-    if old is None:
+def changed_state(
+    tensors: Mapping[str, Tensor], checkpoint: Checkpoint
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the new values of those accumulators among a model's tensors that a reset changed."""
+    old_optimizer = names.stored_optimizer(tensors)
+    if old_optimizer is None:
         return
-    new = checkpoint.optimizers["main"]
-    slot_of = {stored: slot for slot, stored in new.variant.get(STORED_AS, {}).items()}
-    encodings = Encodings(new, checkpoint.weights)
-    for parameter, own in old.slots.items():
-        for stored, before in own.items():
-            # Pending gradients may be gone, and then none has been summed up.
-            value = new.slots.get(parameter, {}).get(slot_of.get(stored, stored), 0)
-            if isinstance(value, Tensor) and is_read_from(value, before):
+    optimizer = checkpoint.optimizers[names.OPTIMIZER_NAME]
+    decoded_as = {
+        stored: slot for slot, stored in optimizer.variant.get(variant.STORED_AS, {}).items()
+    }
+    encodings = Encodings(optimizer, checkpoint.weights)
+    for parameter, old_slots in old_optimizer.slots.items():
+        new_slots = optimizer.slots.get(parameter, {})
+        for stored_slot, old in old_slots.items():
+            new = new_slots.get(decoded_as.get(stored_slot, stored_slot))
+            if isinstance(new, Tensor) and is_read_from(new, old):
                 continue
-            if stored == STEP and as_counter(value) is not None:
-                value = as_counter(value)
-            if not isinstance(value, Tensor):
-                value = filled(before.dtype, before.shape, value or 0)
-            encoding = Encoding(_names.initializer_name(old, parameter, stored))
-            if stored in slot_of:
-                encoding = encodings.of(parameter, stored)
-            yield encoding.name, encoding.encode(value, before.dtype)
-    for key, before in old.shared.items():
-        if new.shared[key]._blob is not before._blob:
-            yield key, new.shared[key]
+            if new is None:  # Pending gradients may be gone, and then none has been summed up.
+                new = 0
+            if stored_slot == STEP and (count := as_counter(new)) is not None:
+                new = count
+            if not isinstance(new, Tensor):
+                new = filled(old.dtype, old.shape, new)
+            if stored_slot in decoded_as:
+                encoding = encodings.of(parameter, stored_slot)
+            else:
+                encoding = Encoding(names.initializer_name(old_optimizer, parameter, stored_slot))
+            yield encoding.name, encoding.encode(new, old.dtype)
+    for name, old in old_optimizer.shared.items():
+        if optimizer.shared[name]._blob is not old._blob:
+            yield name, optimizer.shared[name]
+
+
+def _choose_optimizer(checkpoint: Checkpoint) -> str | None:
+    """Return the name of the one optimizer that the file gets. An average of weights is none."""
+    candidates = [
+        name
+        for name, optimizer in checkpoint.optimizers.items()
+        if optimizer.algorithm != AVERAGING
+    ]
+    return "main" if "main" in candidates else next(iter(candidates), None)
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:
-    if _names.is_stored(optimizer):
+    """Return why PopART can't store an optimizer, or None if it can."""
+    if names.is_stored(optimizer):
         return None
     if optimizer.algorithm not in ALGORITHMS:
         return f"PopART has no {optimizer.algorithm or 'such algorithm'}"
     if optimizer.binding == "unbound" and any(optimizer.slots.values()):
-        return "it is unbound; `ckptfmt.load(path).bind(names)` supplies the weights' names"
+        return f"it is unbound; {assumption('order')} supplies the weights' names"
     if ADVANCED in _stored_names(optimizer).values():
-        groups = [g for g in optimizer.groups if g.hyperparameters.keys() >= set(ADVANCING)]
-        if optimizer.slots.keys() - {name for group in groups for name in group.parameters}:
-            return f"advancing its momentum takes the hyperparameters {', '.join(ADVANCING)}"
+        with_settings = {
+            parameter
+            for group in optimizer.groups
+            if all(key in group.hyperparameters for key in ADVANCING_SETTINGS)
+            for parameter in group.parameters
+        }
+        if optimizer.slots.keys() - with_settings:
+            settings = ", ".join(ADVANCING_SETTINGS)
+            return f"advancing its momentum takes the hyperparameters {settings}"
     return None
 
 
-def _stored_names(optimizer: Optimizer) -> Mapping[str, str]:
-    """Slot → its stored name. For SGD that is PopART's default, unless the state came from it."""
-    if _names.is_stored(optimizer):
-        return {}
-    slots = ALGORITHMS[optimizer.algorithm or ""].slots
-    by_role = {str(slot.role): stored for stored, slot in reversed(list(slots.items()))}
-    usual = {slot: by_role[role] for slot, role in optimizer.roles.items() if role in by_role}
-    return {**usual, **optimizer.variant.get(STORED_AS, {})}
+def _stored_names(optimizer: Optimizer) -> dict[str, str]:
+    """Return each slot's stored name. SGD gets PopART's default, unless the state came from it."""
+    by_role: dict[str, str] = {}
+    for stored_slot, meaning in algorithm_of(optimizer).slots.items():
+        by_role.setdefault(str(meaning.role), stored_slot)
+    defaults = {slot: by_role[role] for slot, role in optimizer.roles.items() if role in by_role}
+    return {**defaults, **optimizer.variant.get(variant.STORED_AS, {})}
 
 
-def _stored(
-    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor], lost: list[str | Loss]
-) -> Optimizer:
-    if _names.is_stored(optimizer):
-        return optimizer
-    algorithm = ALGORITHMS[optimizer.algorithm or ""]
-    stored_names, is_ours = _stored_names(optimizer), STORED_AS in optimizer.variant
-    variant = {key: value for key, value in optimizer.variant.items() if key != STORED_AS}
-    variant |= {"framework": FRAMEWORK, FIXED_SLOTS: True, UNEXPLAINED: []}
-    if algorithm.scaling:
-        variant.setdefault(algorithm.scaling, 1.0)
-    scales = _names.loss_scales(optimizer)
-    others = {key: value for key, value in optimizer.shared.items() if key not in scales}
-    optimizer = replace(
-        optimizer,
-        variant=variant,
-        groups=[_plain_group(group, lost) for group in optimizer.groups],
-        shared=scales | _plain(others, f"in optimizer {name!r}, the shared", lost),
-    )
-    encodings = Encodings(optimizer, weights)
-    nesterov = {
-        p for g in optimizer.groups if g.hyperparameters.get("nesterov") for p in g.parameters
+def _encode(
+    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor]
+) -> tuple[Optimizer, list[Loss]]:
+    """Return an optimizer as PopART stores it, and what is lost of it."""
+    optimizer, losses = _without_other_tensors(name, optimizer)
+    slots, slot_losses = _encode_slots(name, optimizer, weights)
+    facts = {key: value for key, value in optimizer.variant.items() if key != variant.STORED_AS}
+    facts |= {variant.FRAMEWORK: FRAMEWORK, variant.FIXED_SLOTS: True, variant.UNEXPLAINED: []}
+    if (scaling := algorithm_of(optimizer).scaling) is not None:
+        facts.setdefault(scaling, 1.0)
+    stored = replace(optimizer, variant=facts, slots=slots, roles=names.stored_roles(slots))
+    return stored, losses + slot_losses
+
+
+def _encode_slots(
+    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor]
+) -> tuple[dict[str, dict[str, Any]], list[Loss]]:
+    """Return an optimizer's slots under their stored names, and those that have no place."""
+    has_step, encodings = algorithm_of(optimizer).has_step, Encodings(optimizer, weights)
+    stored_names = _stored_names(optimizer)
+    came_from_popart = variant.STORED_AS in optimizer.variant
+    with_nesterov = {
+        parameter
+        for group in optimizer.groups
+        if group.hyperparameters.get("nesterov")
+        for parameter in group.parameters
     }
-    slots: dict[str, dict[str, Any]] = {}
-    for parameter, own in optimizer.slots.items():
-        kept = slots[parameter] = {}
-        for slot, value in own.items():
-            stored = stored_names.get(slot)
+    encoded: dict[str, dict[str, Any]] = {}
+    losses = []
+    for parameter, slots in optimizer.slots.items():
+        stored: dict[str, Any] = {}
+        for slot, value in slots.items():
+            stored_slot = stored_names.get(slot)
             if slot == STEP and (count := as_counter(value)) is not None:
-                kept[STEP] = filled(DType.FLOAT32, (), count) if algorithm.has_step else count
-            elif stored and isinstance(value, Tensor) and value.dtype in _STATE_DTYPES:
-                # The advanced accumulator also sums up gradients, which have their weight's dtype.
-                like = weights.get(parameter, value) if stored == ADVANCED else value
-                kept[stored] = encodings.of(parameter, stored).encode(value, like.dtype)
-            elif not stored and (is_ours or not _has_tensors(value)):
-                kept[slot] = value
+                stored[STEP] = filled(DType.FLOAT32, (), count) if has_step else count
+            elif stored_slot and isinstance(value, Tensor) and value.dtype in _STATE_DTYPES:
+                dtype = value.dtype
+                if stored_slot == ADVANCED and parameter in weights:
+                    # It also sums up gradients, which have their weight's dtype.
+                    dtype = weights[parameter].dtype
+                stored[stored_slot] = encodings.of(parameter, stored_slot).encode(value, dtype)
+            elif not stored_slot and (came_from_popart or not _has_tensors(value)):
+                stored[slot] = value
             elif value is not None:
-                reason = "is neither float32 nor float16" if stored else "has no place in PopART"
-                flat = slot_name(name, parameter, slot)
-                lost.append(of_optimizer(f"{flat!r}, which {reason}", value))
-        if parameter in nesterov and ADVANCED in kept:
-            kept.setdefault(_names.NESTEROV, filled(kept[ADVANCED].dtype, kept[ADVANCED].shape, 0))
-    roles = {s: r for s, r in STORED_ROLES.items() if any(s in own for own in slots.values())}
-    return replace(optimizer, slots=slots, roles=roles)
+                why = "is neither float32 nor float16" if stored_slot else "has no place in PopART"
+                text = f"{slot_name(name, parameter, slot)!r}, which {why}"
+                losses.append(of_optimizer(text, value))
+        if parameter in with_nesterov and ADVANCED in stored:
+            stored.setdefault(NESTEROV, filled(stored[ADVANCED].dtype, stored[ADVANCED].shape, 0))
+        encoded[parameter] = stored
+    return encoded, losses
 
 
-def _plain_group(group: Group, lost: list[str | Loss]) -> Group:
-    settings = {
-        key: value.numpy().item() if isinstance(value, Tensor) and value.size == 1 else value
-        for key, value in group.hyperparameters.items()
-    }
-    return Group(group.parameters, _plain(settings, "the hyperparameter", lost))
+def _without_other_tensors(name: str, optimizer: Optimizer) -> tuple[Optimizer, list[Loss]]:
+    """Return an optimizer whose only tensors are slots and loss scales, and the others as lost."""
+    groups, losses = [], []
+    for group in optimizer.groups:
+        settings = {key: _as_plain_number(value) for key, value in group.hyperparameters.items()}
+        settings, with_tensors = _split_off_tensors(settings)
+        groups.append(Group(group.parameters, settings))
+        for key, value in with_tensors.items():
+            losses.append(of_optimizer(_has_tensors_text("the hyperparameter", key), value))
+    scales = names.loss_scales(optimizer)
+    shared, with_tensors = _split_off_tensors(
+        {key: value for key, value in optimizer.shared.items() if key not in scales}
+    )
+    for key, value in with_tensors.items():
+        text = _has_tensors_text(f"in optimizer {name!r}, the shared", key)
+        losses.append(of_optimizer(text, value))
+    return replace(optimizer, groups=groups, shared=scales | shared), losses
 
 
-def _plain(
-    tree: Mapping[Any, Any], what: str, lost: list[str | Loss], *, is_state: bool = False
-) -> dict[Any, Any]:
-    """The entries that fit into the manifest."""
+def _as_plain_number(value: Any) -> Any:
+    return value.numpy().item() if isinstance(value, Tensor) and value.size == 1 else value
+
+
+def _split_off_tensors(tree: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return the entries that fit into the manifest, and those that have tensors."""
     plain = {key: value for key, value in tree.items() if not _has_tensors(value)}
-    for key, value in tree.items():
-        if key not in plain:
-            text = f"{what} {path_text((key,))!r}, which has tensors"
-            lost.append(text if is_state else of_optimizer(text, value))
-    return plain
+    return plain, {key: value for key, value in tree.items() if key not in plain}
 
 
 def _has_tensors(value: Any) -> bool:
-    """Arrays and long bytes are stored as tensors too, so the packing has to tell."""
+    # Arrays and long bytes are stored as tensors too, so the packing has to tell.
     return bool(Packing(Checkpoint(state={0: value}), Carrier(name=FRAMEWORK)).tensors)
+
+
+def _has_tensors_text(what: str, key: Any) -> str:
+    return f"{what} {path_text((key,))!r}, which has tensors"
