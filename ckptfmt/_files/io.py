@@ -2,49 +2,27 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptfmt._files import registry
+from ckptfmt._files.opened import Opened as Opened
+from ckptfmt._files.opened import closed_on_error, open_checkpoint, read_source
+from ckptfmt._files.runs import sightings
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
+from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._optimizers.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location
+from ckptfmt._storage.files import Location, path_of
 from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.loss import Loss
-from ckptfmt._storage.notes import BY_ORDER, BY_SHAPE
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.source import Source, errors_at
 
 Assume = Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Opened:
-    """An open file or folder. Its checkpoint closes it.
-
-    Attributes:
-        name: what to call it in messages.
-        result: what its reader gave.
-        unread_files: the files of its folder that the reader passed over.
-    """
-
-    name: str
-    format: Format
-    source: Source
-    result: ReadResult
-    unread_files: tuple[str, ...]
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return self.result.checkpoint
-
-    @property
-    def left_out(self) -> list[str]:
-        """What it holds besides a checkpoint."""
-        return [*self.result.left_out, *(f"the file {name!r}" for name in self.unread_files)]
 
 
 def read(
@@ -55,39 +33,41 @@ def read(
     ignore_manifest: bool = False,
     assume: Assume | Assumptions = None,
 ) -> Opened:
-    """Open a file or folder of any format.
+    """Open a file or folder of any format. A run's folder stands for the save that a resume takes.
 
     Whoever shares `Assumptions` among several files checks that all were used.
     """
     assumed = assume if isinstance(assume, Assumptions) else Assumptions(assume)
     source = Source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
-    try:
-        with errors_at(source.name):
-            chosen = registry.for_input(source, format)
-            result = _result_of(chosen.read(source), source)
-            checkpoint = with_order(result.checkpoint, assumed)._closing(source.close)
-            if assumed is not assume:
-                assumed.check_all_used()
-            result = replace(result, checkpoint=checkpoint)
-            return Opened(source.name, chosen, source, result, tuple(source.unread_files))
-    except BaseException:
-        source.close()
-        raise
+    with closed_on_error(source):
+        detected = registry.detect(source, format) if source.is_folder else None
+        file = None
+        if source.is_folder and detected is None:
+            file = _read_run(source, format)
+        if file is None:
+            file = read_source(source, detected or registry.for_input(source, format))
+    if assumed is not assume:
+        with closed_on_error(file.source):
+            assumed.check_all_used()
+    return file
 
 
-def _result_of(read: Checkpoint | ReadResult, source: Source) -> ReadResult:
-    result = read if isinstance(read, ReadResult) else ReadResult(read)
-    by_shape = [note for note in source.notes if note in (BY_ORDER, BY_SHAPE)]
-    notes = [note for note in source.notes if note not in by_shape]
-    return replace(
-        result,
-        notes=tuple(dict.fromkeys([*result.notes, *notes])),
-        binding_notes=tuple(dict.fromkeys([*result.binding_notes, *by_shape])),
-        left_out=(*result.left_out, *source.left_out),
-        checksums=result.checksums or source.checksums,
-        has_manifest=result.has_manifest or source.has_manifest,
-        graph=result.graph or source.graph,
+def _read_run(folder: Source, format: str | None) -> Opened | None:
+    """Open the save that a resume would take, or return None if this is no run's folder."""
+    from ckptfmt._files.runs import choice  # Few sources are runs, and start-up time counts.
+
+    run = choice.run_folder(folder.path or "", folder.listing())
+    if run is None or (format is not None and registry.by_name(format).name != run.save_format):
+        return None
+    opener = partial(
+        open_checkpoint,
+        verify=folder.verify,
+        ignore_manifest=not folder.use_manifest,
+        assumed=folder.assumed,
     )
+    file = choice.open_for_resume(run, opener)
+    note = f"{folder.name} is a run's folder; a resume would take {file.name}, which is read"
+    return replace(file, result=replace(file.result, notes=(note, *file.result.notes)))
 
 
 @contextmanager
@@ -110,7 +90,7 @@ def opened(
 def write(
     checkpoint: Checkpoint, destination: Location, format: Format, options: WriteOptions
 ) -> list[Loss]:
-    """Returns what the format could not hold, which is nothing unless loss is allowed."""
+    """Write a checkpoint, and return what was lost, which is nothing unless loss is allowed."""
     assert format.write is not None
     if options.max_shard_size is not None and not format.shards:
         raise UsageError(f"the format {format.name} is not written in shards")
@@ -131,15 +111,19 @@ def load(
     """Open a checkpoint of any format. Tensors are read, and checked, when they are used.
 
     Args:
-        source: a path, a URL or a binary file object, which need not be seekable.
+        source: a path, a URL or a binary file object, which need not be seekable. The folder of
+            a Manager or a Trainer stands for the save that a resume would take.
         format: the format's name, if it is not to be recognised by content.
         verify: whether to check tensor data against its checksums.
         ignore_manifest: read a file that another tool has edited as a plain foreign one.
         assume: what the file doesn't say, such as {"algorithm": "sgd"}.
     """
-    return read(
+    file = read(
         source, format=format, verify=verify, ignore_manifest=ignore_manifest, assume=assume
-    ).checkpoint
+    )
+    if file.format is NATIVE and (path := path_of(source)) is not None:
+        sightings.note_loaded(path)
+    return file.checkpoint
 
 
 def save(

@@ -1,4 +1,4 @@
-"""Saying what a file is, when it is no checkpoint that we read."""
+"""Files and folders that are mistaken for checkpoints that we read."""
 
 import re
 
@@ -19,7 +19,7 @@ _FOLDERS = [
     (rf"saved_model\.pb(txt)?|{_BUNDLE_DATA}", _TENSORFLOW),
     (r"zero_to_fp32\.py|global_step\d+|.*(zero_pp|mp)_rank_\d+.*_states\.pt", _DEEPSPEED),
 ]
-_KNOWN = [
+_FILE_HEADS = [
     (rb"model_checkpoint_path:", _TENSORFLOW),
     (rb"\Z", "the file is empty; its download or its save did not finish"),
     (rb"\0{64}", "the file begins with zeros; its download or its save did not finish"),
@@ -35,16 +35,20 @@ _KNOWN = [
 
 
 def explain_folder(source: Source) -> str | None:
-    names = source.listing()
-    return next((text for own, text in _FOLDERS if any(re.fullmatch(own, n) for n in names)), None)
+    """Say what a folder is, if it is a checkpoint of a kind that we don't read."""
+    for pattern, explanation in _FOLDERS:
+        if any(re.fullmatch(pattern, name) for name in source.listing()):
+            return explanation
+    return None
 
 
 def explain(source: Source) -> str:
+    """Say what a file is that no format knows, and what to do about it."""
     # A bundle's index ends in a magic number. Its data has only its name to show.
     ending = bytes(source.blob.read(max(0, source.blob.size - len(_TABLE_MAGIC))))
     if ending == _TABLE_MAGIC or re.fullmatch(rf"{_BUNDLE_DATA}|.*saved_model\.pb", source.name):
         return _TENSORFLOW
-    for pattern, explanation in _KNOWN:
+    for pattern, explanation in _FILE_HEADS:
         if re.match(pattern, source.head):
             return explanation
     return (

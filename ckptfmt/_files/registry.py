@@ -7,6 +7,7 @@ from importlib import import_module
 
 from ckptfmt._files.lookalikes import explain, explain_folder
 from ckptfmt._model.errors import RefusedError, UnsupportedError, UsageError, quote_names, warn
+from ckptfmt._model.options import Spelling
 from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._storage.files import Location, name_of, path_of
 from ckptfmt._storage.format import Format
@@ -32,6 +33,7 @@ _BUILT_IN = (
 
 
 def formats() -> Iterator[Format]:
+    """Yield the formats in the order in which they are tried."""
     yield NATIVE
     for name in _BUILT_IN:
         yield import_module(f"ckptfmt.converters.{name}").FORMAT
@@ -45,19 +47,20 @@ def _plug_ins() -> list[Format]:
 
     from ckptfmt._files.plug_ins import confined
 
-    found = []
+    plug_ins = []
     for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
         try:
             format = entry.load()
             if not isinstance(format, Format):
                 raise TypeError(f"it is a {type(format).__name__}, not a Format")
-            found.append(confined(format))
+            plug_ins.append(confined(format))
         except Exception as error:  # One broken plug-in must not take the others with it.
             warn(f"the format plug-in {entry.value} is skipped: {error}")
-    return found
+    return plug_ins
 
 
 def by_name(name: str) -> Format:
+    """Return the format that has this name, or this suffix without its dot."""
     for format in formats():
         if name.lower() in (format.name, *(suffix[1:] for suffix in format.suffixes)):
             return format
@@ -65,60 +68,82 @@ def by_name(name: str) -> Format:
     raise UsageError(f"there is no format {name!r}; there are {known}")
 
 
+def detect(source: Source, name: str | None = None) -> Format | None:
+    """Return the first format that knows a source by its content; given a name, try only that."""
+    considered = formats() if name is None else [by_name(name)]
+    return next((format for format in considered if format.detect(source)), None)
+
+
 def for_input(source: Source, name: str | None) -> Format:
-    """By name, or else by content, since suffixes lie."""
-    considered = formats if name is None else lambda: iter([by_name(name)])
-    if source.is_folder and not any(format.detect(source) for format in considered()):
-        source.enter(_only_checkpoint_in(source))
-    for format in considered():
-        if name is not None or format.detect(source):
+    """Choose a source's format by name, or else by content, since suffixes lie.
+
+    A folder that is no checkpoint is entered, if it holds just one.
+    """
+    if source.is_folder:
+        if (format := detect(source, name)) is not None:
             return format
-    raise UnsupportedError(explain(source))
+        source.enter(_only_checkpoint_in(source))
+    format = detect(source) if name is None else by_name(name)
+    if format is None:
+        raise UnsupportedError(explain(source))
+    return format
 
 
 def _only_checkpoint_in(folder: Source) -> str:
+    """Return the name of the one checkpoint file in a folder, or raise."""
     if explanation := explain_folder(folder):
         raise UnsupportedError(explanation)
-    found = []
+    names = []
     for name in folder.listing():
-        facts = folder.facts(name)
+        info = folder.facts(name)
         # A pipe has no size, and is left unread.
-        if facts and (facts.size or facts.is_folder) and not name.startswith("."):
-            with Source(os.path.join(folder.path or "", name)) as file, errors_at(file.name):
-                considered = [NATIVE] if facts.is_folder else formats()
-                if any(format.detect(file) for format in considered):
-                    found.append(f"{name}/" if facts.is_folder else name)
-    if len(found) == 1 and found[0].endswith("/"):
-        raise UnsupportedError(f"this folder is no checkpoint; name {found[0]!r}, which is in it")
-    if len(found) != 1:
-        holds = (
-            f"several checkpoints; name one of {quote_names(found)}" if found else "no checkpoint"
+        if info is None or not (info.size or info.is_folder) or name.startswith("."):
+            continue
+        with Source(os.path.join(folder.path or "", name)) as member, errors_at(member.name):
+            if info.is_folder and NATIVE.detect(member):
+                names.append(f"{name}/")
+            elif not info.is_folder and detect(member) is not None:
+                names.append(name)
+    if not names:
+        raise UnsupportedError("this folder holds no checkpoint")
+    if len(names) > 1:
+        raise UnsupportedError(
+            f"this folder holds several checkpoints; name one of {quote_names(names)}"
         )
-        raise UnsupportedError(f"this folder holds {holds}")
-    return found[0]
+    if names[0].endswith("/"):
+        raise UnsupportedError(f"this folder is no checkpoint; name {names[0]!r}, which is in it")
+    return names[0]
 
 
 def check_no_mixture(destination: Location, format: Format) -> None:
-    """A native folder must not share its place with a checkpoint of another format."""
+    """Refuse to let a native folder share its place with a checkpoint of another format."""
     path = path_of(destination)
-    found = None if path is None else store_for(path).facts(path)
-    if found is None or not found.is_folder:
+    info = None if path is None else store_for(path).stat(path)
+    if info is None or not info.is_folder:
         return
     with Source(destination) as folder:
-        considered = formats() if format.name == NATIVE.name else [NATIVE]
-        old = next((own for own in considered if own.detect(folder)), format)
-    if old.name != format.name:
+        old = detect(folder, None if format.name == NATIVE.name else NATIVE.name)
+    if old is not None and old.name != format.name:
         raise RefusedError(
             f"this folder holds a {old.name} checkpoint, which a {format.name} one can't replace "
             "in one step; choose another name, or delete it first"
         )
 
 
+def by_suffix(name: str) -> Format | None:
+    """Return the format that a file's name stands for, if any."""
+    return next((format for format in formats() if name.lower().endswith(format.suffixes)), None)
+
+
 def for_output(destination: Location, name: str | None, default: Format = NATIVE) -> Format:
-    """By name, or else by suffix, or else the default."""
-    path = name_of(destination).lower() if path_of(destination) else ""
-    by_suffix = (format for format in formats() if path and path.endswith(format.suffixes))
-    format = next(by_suffix, default) if name is None else by_name(name)
+    """Choose the format to write by name, or else by suffix, or else take the default."""
+    if name is not None:
+        format = by_name(name)
+    elif path_of(destination):
+        format = by_suffix(name_of(destination)) or default
+    else:
+        format = default
     if format.write is None:
-        raise UsageError(f"the format {format.name} is only read; choose another with --to")
+        remedy = Spelling("--to", "format=")
+        raise UsageError(f"the format {format.name} is only read; choose another with {remedy}")
     return format

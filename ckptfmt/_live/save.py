@@ -18,9 +18,10 @@ def save_to(
     max_shard_size: Size | None = None,
     ranks: Ranks = ALONE,
 ) -> None:
+    """Save each rank's view of a run to a path, a file object or a Manager."""
     with ranks.together():
         shard = in_bytes(max_shard_size)
-        _check(destination, format, fsync, shard, ranks)
+        _check_options(destination, format, fsync, shard, ranks)
     if isinstance(destination, Manager):
         destination._save(checkpoint, ranks)
     elif ranks is ALONE:
@@ -29,13 +30,14 @@ def save_to(
         ranks.write(checkpoint, path_of(destination) or "", fsync=fsync, shard=shard)
 
 
-def _check(
+def _check_options(
     destination: Location | Manager,
     format: str | None,
     fsync: bool,
     shard: int | None,
     ranks: Ranks,
 ) -> None:
+    """Refuse the options that a Manager, or a save by several ranks, can't honour."""
     if isinstance(destination, Manager):
         if format is not None or not fsync:
             raise UsageError("a Manager always saves durably, in the native format")

@@ -41,6 +41,8 @@ def flip_last_byte(path):
 def test_retention_holds_across_restarts(tmp_path, rules, kept):
     for step, loss in enumerate([9, 1, float("nan"), None, np.float32(2), 2, 5], 1):
         manager = Manager(tmp_path / "a" / "b", metric="loss", **rules)
+        if manager.steps():
+            manager.load().close()
         manager.save(at(step, loss=loss))
     assert manager.steps() == kept
 
@@ -54,11 +56,26 @@ def test_nothing_is_pruned_while_no_save_has_the_metric(tmp_path):
     assert manager.steps() == [3]
 
 
-def test_replacing_a_scored_save_with_an_unscored_one_is_warned_of(tmp_path):
-    manager = Manager(tmp_path, keep_best=1, metric="loss")
-    manager.save(at(1, loss=1))
-    with pytest.warns(CheckpointWarning, match="replaced by a save without it"):
-        manager.save(at(1))
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("state", [{}, {"loss": 5}, {"loss": float("nan")}])
+def test_the_best_outlives_another_save_of_its_step(tmp_path, state, background):
+    manager = Manager(tmp_path, keep_best=1, metric="loss", background=background)
+    first = manager.save(at(1, loss=1))
+    second = manager.save(at(1, is_second=True, **state))
+    assert manager.steps() == [1]
+    assert manager.path(1) == second != first
+    assert manager.load().state["is_second"]
+    assert manager.load_best().state == {"loss": 1}
+    manager.save(at(2, loss=2))
+    assert (manager.steps(), manager.path(1), second.exists()) == ([1, 2], first, False)
+
+
+def test_a_save_that_is_no_worse_takes_the_place_of_its_step(tmp_path):
+    manager = Manager(tmp_path, metric="loss")
+    for state in ({}, {"loss": 2}, {"loss": 2}, {"loss": 1}):
+        manager.save(at(1, **state))
+    assert os.listdir(tmp_path) == ["step-00000001.ckptfmt"]
+    assert manager.load().state == {"loss": 1}
 
 
 def test_the_best(tmp_path):
@@ -96,11 +113,11 @@ def test_no_save_and_no_sound_save_are_different_errors(tmp_path):
         manager.load()
 
 
-def test_an_earlier_step_is_kept_and_warned_of(tmp_path):
+def test_an_earlier_step_is_kept_and_resumed(tmp_path):
     manager = filled(tmp_path, [10, 20], keep_last=1)
-    with pytest.warns(CheckpointWarning, match="would take step 20"):
-        manager.save(at(5))
+    manager.save(at(5))
     assert manager.steps() == [5, 20]
+    assert Manager(tmp_path).load().step == 5
 
 
 def test_it_deletes_its_own_files_and_leftovers_and_nothing_else(tmp_path):

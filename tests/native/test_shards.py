@@ -222,7 +222,8 @@ def test_a_manager_prunes_folders_and_clears_unfinished_ones(tmp_path):
         manager.save(at(step))
     (manager.path(9) / "ckptfmt.json").unlink()
     (manager.path(2) / "notes.txt").write_text("mine")
-    assert (manager.steps(), manager.load().step) == ([2], 2)
+    with pytest.warns(ckptfmt.CheckpointWarning, match="skipped.*no ckptfmt.json"):
+        assert (manager.steps(), manager.load().step) == ([2], 2)
     for step in (3, 4):
         manager.save(at(step))
     assert sorted(tmp_path.iterdir()) == [manager.path(step) for step in (2, 3, 4)]
@@ -235,13 +236,13 @@ def test_a_manager_prunes_folders_and_clears_unfinished_ones(tmp_path):
 def test_a_folder_of_saves_is_not_taken_for_its_one_single_file(tmp_path):
     Manager(tmp_path).save(at(1))
     Manager(tmp_path, max_shard_size=100).save(at(2))
-    with pytest.raises(ckptfmt.UnsupportedError, match="several checkpoints"):
-        ckptfmt.load(tmp_path)
+    assert ckptfmt.load(tmp_path).step == 2
 
 
 def test_a_manager_prunes_a_link_and_not_what_it_leads_to(tmp_path):
     old, new = Manager(tmp_path / "old", max_shard_size=100), Manager(tmp_path, keep_last=1)
     new.path(1).symlink_to(old.save(at(1)))
+    new.load().close()
     new.save(at(2))
     assert (new.steps(), old.load().step) == ([2], 1)
 

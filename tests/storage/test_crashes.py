@@ -34,7 +34,7 @@ def whole_step(checkpoint):
 
 def save_for_ever(folder, committed, background):
     manager = Manager(folder, keep_last=1, background=background)
-    for step in itertools.count(max(manager.steps(), default=0) + 1):
+    for step in itertools.count(manager.load().step + 1):
         manager.save(at(step))
         committed.send(step - background)
 

@@ -68,13 +68,15 @@ def test_replacing(name):
 @pytest.mark.parametrize("shard", [None, 6000])
 def test_the_manager(shard):
     folder = f"memory://{uuid.uuid4().hex}"
+    first = ckptfmt.Manager(folder, max_shard_size=shard)
     for step in (1, 2):
-        ckptfmt.Manager(folder, max_shard_size=shard).save(numbered(step))
+        first.save(numbered(step))
     for result in outages(lambda: ckptfmt.Manager(folder).load().step):
         assert result == 2 or isinstance(result, ckptfmt.StorageError)
 
     steps = itertools.count(3)
     manager = ckptfmt.Manager(folder, keep_last=2, max_shard_size=shard)
+    manager.load().close()
     for _ in outages(lambda: manager.save(numbered(next(steps)))):
         assert len(manager.steps()) >= 2
         assert all(ckptfmt.validate(manager.path(step)).ok for step in manager.steps())

@@ -1,35 +1,37 @@
-"""The Manager."""
+"""The Manager: its public calls, and how threads and signal handlers take turns with them."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
-from ckptfmt._files import io
-from ckptfmt._live.manager.background import Background
-from ckptfmt._live.manager.retention import Mode, Retention
-from ckptfmt._live.manager.saves import Save, Saves
+from ckptfmt._files.runs import choice, sightings
+from ckptfmt._files.runs.history import Save, Scoring
+from ckptfmt._files.runs.manager_folder import ManagerFolder
+from ckptfmt._files.runs.names import save_name
+from ckptfmt._files.runs.record import Mode
+from ckptfmt._live.manager.background import BackgroundJob
+from ckptfmt._live.manager.lineage import head_at
+from ckptfmt._live.manager.retention import Retention
 from ckptfmt._live.manager.snapshot import Snapshots
+from ckptfmt._live.manager.writer import RunWriter
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import (
-    CheckpointError,
-    InvalidFileError,
-    MissingFileError,
-    UsageError,
-    warn,
-)
-from ckptfmt._model.flat import entries
-from ckptfmt._storage.files import is_url, name_of, path_of
-from ckptfmt._storage.parallel_reads import read_through
+from ckptfmt._model.errors import MissingFileError, UsageError, warn
+from ckptfmt._model.optimizer import checked_counter
+from ckptfmt._storage.files import is_url, path_of
+from ckptfmt._storage.signals import signals_deferred
 from ckptfmt._storage.sizes import Size, in_bytes
 
 
 class Manager:
-    """Numbered saves in a folder, of which it keeps those that any rule asks for.
+    """The saves of a training run, in a folder, of which it keeps those that any rule asks for.
 
-    With no rule, all are kept. The newest always is.
+    With no rule, all are kept. The newest always is. It continues the run that it last loaded or
+    restored, and otherwise starts a new one; the saves of other runs are never replaced or deleted.
+    Any thread may call it, and so may a signal handler.
 
     Args:
         folder: a path or a URL.
@@ -61,41 +63,72 @@ class Manager:
         path = path_of(folder) or ""
         self.folder = path if is_url(path) else Path(path).absolute()
         self.skipped: dict[Path | str, str] = {}
-        self._saves, self._shard_size = Saves(str(self.folder)), in_bytes(max_shard_size)
+        self._run = ManagerFolder(str(self.folder))
         self._retention = Retention(
-            last=keep_last, best=keep_best, every=keep_every, metric=metric, mode=mode
+            last=keep_last, best=keep_best, every=keep_every, scoring=Scoring(metric, mode)
         )
+        self._writer = RunWriter(self._run, self._retention, in_bytes(max_shard_size))
         self._snapshots = Snapshots() if background else None
-        self._background = Background()
-        self._scores: dict[Save, float | None] = {}
-        self._unusable: set[Save] = set()
+        self._job: BackgroundJob | None = None
+        self._lock = threading.Lock()
+        self._created = sightings.now()
 
     def path(self, step: int) -> Path | str:
-        return type(self.folder)(self._saves.path(step))
+        """Return where a step's save is, or will be. Of several, it is the one a resume prefers."""
+        names = self._run.names_of(step)
+        if len(names) > 1:
+            candidates = choice.OfStep(step).candidates(self._run.history())
+            names = [save.name for save in candidates] or names
+        return self._path_of(names[0] if names else save_name(step))
 
     def steps(self) -> list[int]:
-        """The steps that have a save, oldest first."""
-        self.wait()
-        return [save.step for save in self._saves.committed()]
+        """Return the steps that have a save, in ascending order."""
+        with self._turn():
+            return self._run.steps()
 
     def save(self, checkpoint: Checkpoint) -> Path | str:
         """Save under the checkpoint's step, and then delete what is no longer to be kept."""
         return self._save(checkpoint, ALONE)
 
-    def load(self) -> Checkpoint:
-        """Open the newest save that verifies in full, with a warning for each that doesn't."""
-        return self._load(ALONE)
+    def load(self, step: int | None = None) -> Checkpoint:
+        """Open the save that was made last, and continue the run from it.
+
+        It passes over, with a warning, any save that is damaged or whose weights have turned NaN.
+
+        Args:
+            step: go back to this step instead. The next save abandons those that came after it.
+        """
+        save, checkpoint = self._open(_wanted(step), ALONE)
+        self._continue_from(save)
+        return checkpoint
 
     def load_best(self) -> Checkpoint:
-        """Open the save with the best metric that verifies in full."""
-        self.wait()
-        saves = {save.step: save for save in self._saves.committed()}
-        ranked = [saves[step] for step in self._retention.ranked(self._usable()) if step in saves]
-        return self._first_sound(ranked, f"save with the metric {self._retention.metric!r}", ALONE)
+        """Open the sound save with the best metric in the folder. The run goes on as it was."""
+        with self._turn():
+            scoring, head = self._retention.scoring, self._writer.head
+            if scoring.metric is None:
+                scoring = self._run.history().scoring(scoring)
+        save, checkpoint = self._open(choice.Best(scoring), ALONE)
+        if head is not None and save.run != head.run:
+            warn(f"the best save in {self._run.name}, {save.name}, is of another run than this one")
+        return checkpoint
+
+    def delete(self, step: int) -> None:
+        """Delete a step's save. If several runs have one, only that of `path`'s run goes."""
+        with self._turn():
+            history = self._run.history()
+            saves = [save for save in history.saves if save.step == step]
+            if not saves:
+                raise MissingFileError(
+                    f"there is no save of step {step!r} here", path=self._run.name
+                )
+            preferred = (choice.OfStep(step).candidates(history) or saves)[0]
+            self._writer.delete([save for save in saves if save.run == preferred.run])
 
     def wait(self) -> None:
         """Return once a background save is durable, or raise its error."""
-        self._background.wait()
+        with self._turn():
+            pass
 
     def __enter__(self) -> Self:
         return self
@@ -103,107 +136,110 @@ class Manager:
     def __exit__(self, *exc_info: object) -> None:
         self.wait()
 
+    @contextmanager
+    def _turn(self, ranks: Ranks = ALONE) -> Iterator[None]:
+        """Have the Manager to oneself, with no save running and no signal handler interrupting."""
+        with ExitStack() as stack:
+            with ranks.together():
+                while True:
+                    # Nothing is held during this wait, so a handler that runs in it may save.
+                    if (job := self._job) is not None:
+                        job.join()
+                    stack.enter_context(signals_deferred(until_second_interrupt=True))
+                    stack.enter_context(self._lock)
+                    if self._job is None or not self._job.is_running:
+                        break
+                    stack.close()  # A handler or a thread has started another.
+                job, self._job = self._job, None
+                if job is not None:
+                    job.report()
+            yield
+
+    def _path_of(self, name: str) -> Path | str:
+        return type(self.folder)(self._run.path_of(name))
+
     def _save(self, checkpoint: Checkpoint, ranks: Ranks) -> Path | str:
-        """Every rank writes its part, and the first keeps the folder."""
+        """Save on every rank. `checkpoint` is this rank's view."""
+        with self._turn(ranks):
+            with ranks.together() as agree:
+                if not isinstance(checkpoint, Checkpoint) or checkpoint.step is None:
+                    raise UsageError(
+                        "a Manager saves a Checkpoint that has a step, by which it is numbered"
+                    )
+                step = checkpoint.step
+                name = agree(self._begin(checkpoint, step) if ranks.rank == 0 else None)[0]
+                # Once Python is exiting, nothing would wait for a new thread.
+                snapshots = self._snapshots if threading.main_thread().is_alive() else None
+                build_copy = None if snapshots is None else snapshots.copy_values(checkpoint)
+            if build_copy is None:
+                name, warnings = self._write(lambda: checkpoint, step, ranks)
+            else:
+                warnings, side_channel = [], ranks.side_channel(self)
+                with signals_deferred():  # Not even a second Ctrl-C may lose track of the job.
+                    self._job = BackgroundJob(
+                        lambda: self._write(build_copy, step, side_channel)[1]
+                    )
+            for message in warnings:
+                warn(message)
+        return self._path_of(name)
+
+    def _begin(self, checkpoint: Checkpoint, step: int) -> str:
+        self._retention.check_metric(checkpoint)
+        # A mere `load` before this Manager was made is too little to tie it to another's run.
+        seen = [
+            sighting
+            for sighting in sightings.take(self._run.path)
+            if sighting.is_restored or sighting.moment > self._created
+        ]
+        return self._writer.begin(checkpoint, step, seen)
+
+    def _write(
+        self, build: Callable[[], Checkpoint], step: int, ranks: Ranks
+    ) -> tuple[str, list[str]]:
         with ranks.together():
-            self.wait()
-            if not isinstance(checkpoint, Checkpoint) or checkpoint.step is None:
-                raise UsageError(
-                    "a Manager saves a Checkpoint that has a step, by which it is numbered"
-                )
-            step = checkpoint.step
-            if ranks.rank == 0:
-                self._warn_of_surprises(step, self._retention.score(checkpoint))
-            copy = None if self._snapshots is None else self._snapshots.copy_values(checkpoint)
-        if copy is None:
-            self._write(lambda: checkpoint, step, ranks)
-        else:
-            aside = ranks.side_channel(self)
-            self._background.start(lambda: self._write(copy, step, aside))
-        return self.path(step)
+            checkpoint = build()
+        return self._writer.write(checkpoint, step, ranks)
+
+    def _open(self, wanted: choice.ForResume, ranks: Ranks) -> tuple[Save, Checkpoint]:
+        """Open the first sound save of those that are wanted, on every rank."""
+        with self._turn(ranks):
+            chosen, opened = choice.open_sound(self._run, wanted, ranks)
+            self.skipped = {self._path_of(name): why for name, why in chosen.skipped.items()}
+            checkpoint = choice.reported(self._run, wanted, chosen, opened).checkpoint
+        assert chosen.save is not None
+        return chosen.save, checkpoint
+
+    def _continue_from(self, save: Save) -> None:
+        with self._turn():
+            sightings.take(self._run.path)
+            self._writer.head = head_at(save, is_restored=True)
 
     def _load(self, ranks: Ranks) -> Checkpoint:
-        with ranks.together() as agree:
-            self.wait()
-            saves = agree(self._saves.committed() if ranks.rank == 0 else None)[0]
-        return self._first_sound(reversed(saves), "save", ranks)
+        save, checkpoint = self._open(_wanted(None), ranks)
+        self._continue_from(save)
+        return checkpoint
 
     @contextmanager
-    def _restoring(self, ranks: Ranks, step: int | None) -> Iterator[Checkpoint]:
-        """Yield the save that a resume takes, or that of `step`, and close it afterwards."""
-        if step is None:
-            checkpoint = self._load(ranks)
-        else:
-            with ranks.together():
-                self.wait()
-            checkpoint = self._first_sound([Save(step, None)], f"save of step {step}", ranks)
+    def _restoring(
+        self, ranks: Ranks, step: int | None, *, takes_optimizers: bool = True
+    ) -> Iterator[Checkpoint]:
+        """Yield the save that a resume takes, or that of `step`, and close it afterwards.
+
+        If the block ends well, the run continues from that save, unless its optimizers were left
+        behind, as they are for an evaluation or a warm start.
+        """
+        save, checkpoint = self._open(_wanted(step), ranks)
         with checkpoint:
             yield checkpoint
+        if takes_optimizers or not checkpoint.optimizers:
+            self._continue_from(save)
 
     def _has_saves(self, ranks: Ranks) -> bool:
         """Return whether there is anything to restore. Every rank gets the first one's answer."""
-        with ranks.together() as agree:
-            self.wait()
-            return bool(agree(ranks.rank == 0 and bool(self.steps()))[0])
+        with self._turn(ranks):
+            return bool(ranks.from_first(self._run.steps))
 
-    def _warn_of_surprises(self, step: int, score: float | None) -> None:
-        scores, metric, folder = self._usable(), self._retention.metric, self._saves.name
-        if (latest := max(scores, default=0)) > step:
-            warn(f"saving step {step} in {folder}, where a resume would take step {latest}")
-        if score is None and scores.get(step) is not None:
-            warn(f"step {step} was saved with {metric!r}, and is replaced by a save without it")
-        scores[step] = score
-        if self._retention.lacks_metric(scores) and self._retention.surplus(scores, step):
-            warn(f"no save in {folder} has a number as state[{metric!r}], so none is pruned")
 
-    def _write(self, made: Callable[[], Checkpoint], step: int, ranks: Ranks) -> None:
-        with ranks.together():
-            if ranks.rank == 0:
-                self._saves.prepare()
-            checkpoint = made()
-        ranks.write(checkpoint, self._saves.path(step), fsync=True, shard=self._shard_size)
-        with ranks.together():
-            if ranks.rank == 0 and not self._retention.lacks_metric(scores := self._usable()):
-                for old in self._retention.surplus(scores, step):
-                    self._saves.remove(old)
-
-    def _open(self, step: int) -> Checkpoint:
-        path = self._saves.path(step)
-        checkpoint = io.load(path, format="ckptfmt")
-        if checkpoint.step != step:
-            checkpoint.close()
-            message = f"it holds step {checkpoint.step}, not {step}"
-            raise InvalidFileError(message, path=name_of(path))
-        return checkpoint
-
-    def _usable(self) -> dict[int, float | None]:
-        """Step → score. A file that isn't known to be ours is neither counted nor deleted."""
-        scores = {}
-        for save in self._saves.committed():
-            if save not in self._unusable:
-                with suppress(CheckpointError):
-                    if save not in self._scores:
-                        with self._open(save.step) as checkpoint:
-                            self._scores[save] = self._retention.score(checkpoint)
-                    scores[save] = self._scores[save]
-        self._scores = scores
-        return {save.step: score for save, score in scores.items()}
-
-    def _first_sound(self, saves: Iterable[Save], wanted: str, ranks: Ranks) -> Checkpoint:
-        self.skipped = {}
-        for save in saves:
-            try:
-                with ExitStack() as stack:
-                    with ranks.together():
-                        checkpoint = stack.enter_context(self._open(save.step))
-                        share = entries(checkpoint)[ranks.rank :: ranks.size]
-                        read_through(entry.tensor for entry in share)
-                    stack.pop_all()
-                return checkpoint
-            except InvalidFileError as error:
-                self._unusable.add(save)
-                self.skipped[self.path(save.step)] = error.message
-                warn(f"skipped {error}")
-        if self.skipped:
-            raise InvalidFileError(f"every {wanted} here is damaged", path=self._saves.name)
-        raise MissingFileError(f"there is no {wanted} here", path=self._saves.name)
+def _wanted(step: int | None) -> choice.ForResume:
+    step = checked_counter(step, "step")
+    return choice.ForResume() if step is None else choice.OfStep(step)

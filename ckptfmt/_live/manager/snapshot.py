@@ -1,6 +1,6 @@
-"""Copying a checkpoint out of the way of training."""
+"""Copies of a checkpoint that training can't change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,23 +19,19 @@ _CACHE_LINE = 64
 
 
 class Snapshots:
-    """Takes each copy into the same memory: fresh pages would cost more than the copy."""
+    """The memory that each copy is taken into: fresh pages would cost more than the copy."""
 
     def __init__(self) -> None:
         self._memory = allocate(0)
 
     def take(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The copy is valid until the next is taken."""
+        """Return a copy, which is valid until the next is taken."""
         return self.copy_values(checkpoint)()
 
     def copy_values(self, checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
-        """Do only what can't wait. The function that is returned does the rest."""
-        slots = (own.values() for o in checkpoint.optimizers.values() for own in o.slots.values())
-        values = [*checkpoint.weights.values(), *(value for own in slots for value in own)]
-        values += (
-            own for root, tree in trees(checkpoint) for _, own in walk(tree, root, atoms=False)
-        )
-        # Each is kept beside its copy, so that its id stays its own.
+        """Copy the values now, and return a function that builds the checkpoint from them later."""
+        values = list(_values(checkpoint))
+        # Each array is kept beside its copy, so that its id is not reused.
         arrays = {id(value): (value, value.copy()) for value in values if type(value) is np.ndarray}
         blobs = {value._identity: _held(value._blob) for value in values if type(value) is Tensor}
         buffers = self._buffers([blob.size for blob in blobs.values()])
@@ -54,24 +50,36 @@ class Snapshots:
         return [self._memory[at : at + size] for at, size in zip(starts, sizes, strict=True)]
 
 
+def _values(checkpoint: Checkpoint) -> Iterator[Any]:
+    """Yield everything that may be a tensor or an array."""
+    yield from checkpoint.weights.values()
+    for optimizer in checkpoint.optimizers.values():
+        for slots in optimizer.slots.values():
+            yield from slots.values()
+    for root, tree in trees(checkpoint):
+        for _, value in walk(tree, root, atoms=False):
+            yield value
+
+
 def _held(blob: Blob) -> Blob:
-    """As much of it as this process has."""
+    """Return as much of a blob as this process has."""
     return blob.local if type(blob) is Part else blob
 
 
 def _with_copies(
     checkpoint: Checkpoint, buffers: dict[object, memoryview], arrays: dict[int, Any]
 ) -> Checkpoint:
+    """Return the checkpoint with each tensor and array replaced by its copy, and its ties kept."""
     copies: dict[object, Tensor] = {}
 
     def copied(value: Any) -> Any:
         if type(value) is not Tensor:
             return arrays[id(value)][1] if id(value) in arrays else value
         if value._identity not in copies:
-            old, new = value._blob, InMemory(buffers[value._identity])
-            blob = (
-                Part(old.size, old.box, new, is_unique=old.is_unique) if type(old) is Part else new
-            )
+            old = value._blob
+            blob: Blob = InMemory(buffers[value._identity])
+            if type(old) is Part:
+                blob = Part(old.size, old.box, blob, is_unique=old.is_unique)
             copies[value._identity] = Tensor._lazy(value.dtype, value.shape, blob)
         return copies[value._identity]._tagged(value._tags)
 

@@ -1,0 +1,92 @@
+"""One file or folder, opened by its format's reader."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from ckptfmt._files import registry
+from ckptfmt._files.runs.record import SaveRecord, split_record
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._optimizers.order import with_order
+from ckptfmt._storage.assumptions import Assumptions
+from ckptfmt._storage.files import Location
+from ckptfmt._storage.format import Format, ReadResult
+from ckptfmt._storage.notes import BY_ORDER, BY_SHAPE
+from ckptfmt._storage.source import Source, errors_at
+
+
+@dataclass(frozen=True)
+class Opened:
+    """An open file or folder. Its checkpoint closes it.
+
+    Attributes:
+        name: what to call it in messages.
+        result: what its reader gave.
+        unread_files: the files of its folder that the reader passed over.
+        record: its place in a run's history, if a Manager saved it.
+    """
+
+    name: str
+    format: Format
+    source: Source
+    result: ReadResult
+    unread_files: tuple[str, ...]
+    record: SaveRecord | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.result.checkpoint
+
+    @property
+    def left_out(self) -> list[str]:
+        """What it holds besides a checkpoint."""
+        return [*self.result.left_out, *(f"the file {name!r}" for name in self.unread_files)]
+
+
+def open_checkpoint(
+    location: Location,
+    *,
+    format: str | None = None,
+    verify: bool = True,
+    ignore_manifest: bool = False,
+    assumed: Assumptions | None = None,
+) -> Opened:
+    """Open a file or folder that is one checkpoint."""
+    source = Source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
+    with closed_on_error(source):
+        return read_source(source, registry.for_input(source, format))
+
+
+def read_source(source: Source, format: Format) -> Opened:
+    """Read a source, which is closed with the checkpoint."""
+    result = _result_of(format.read(source), source)
+    checkpoint, record = split_record(result.checkpoint)
+    checkpoint = with_order(checkpoint, source.assumed)._closing(source.close)
+    result = replace(result, checkpoint=checkpoint)
+    return Opened(source.name, format, source, result, tuple(source.unread_files), record)
+
+
+@contextmanager
+def closed_on_error(source: Source) -> Iterator[None]:
+    """Close a source if the block fails, and name it in the error."""
+    try:
+        with errors_at(source.name):
+            yield
+    except BaseException:
+        source.close()
+        raise
+
+
+def _result_of(read: Checkpoint | ReadResult, source: Source) -> ReadResult:
+    result = read if isinstance(read, ReadResult) else ReadResult(read)
+    by_shape = [note for note in source.notes if note in (BY_ORDER, BY_SHAPE)]
+    notes = [note for note in source.notes if note not in by_shape]
+    return replace(
+        result,
+        notes=tuple(dict.fromkeys([*result.notes, *notes])),
+        binding_notes=tuple(dict.fromkeys([*result.binding_notes, *by_shape])),
+        left_out=(*result.left_out, *source.left_out),
+        checksums=result.checksums or source.checksums,
+        has_manifest=result.has_manifest or source.has_manifest,
+        graph=result.graph or source.graph,
+    )

@@ -1,0 +1,130 @@
+"""What a new save continues, and where it goes. Nothing here touches a file."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptfmt._files.runs.health import Health
+from ckptfmt._files.runs.history import History, Save, Scoring
+from ckptfmt._files.runs.names import save_name
+from ckptfmt._files.runs.record import Gap, Position, SaveRecord
+from ckptfmt._files.runs.sightings import Sighting
+
+_START = Position(-1, 0)
+# Every record has this list, so it is given up in a folder where it would be long.
+_MOST_EARLIER_NAMES = 32
+
+
+class Head(NamedTuple):
+    """The point in a run from which training goes on. Its save may have been deleted since.
+
+    Attributes:
+        gaps: what the run had abandoned by then.
+        is_restored: whether the Manager has saved nothing since it opened this save.
+    """
+
+    run: str
+    position: Position = _START
+    gaps: tuple[Gap, ...] = ()
+    is_restored: bool = False
+
+
+def head_at(save: Save, *, is_restored: bool = False) -> Head:
+    gaps = () if save.record is None else save.record.abandoned
+    return Head(save.run, save.position, gaps, is_restored)
+
+
+def parent_of(
+    step: int, history: History, head: Head | None, sightings: Iterable[Sighting]
+) -> Head | None:
+    """Return the point that a save of this step continues, or None if it starts a new run.
+
+    Args:
+        head: what the Manager last saved or restored.
+        sightings: the saves that the process has since opened by path. That may have been for an
+            evaluation, so they count only where `head` can't explain the step.
+    """
+    if head is not None and head.position.step <= step:
+        return head
+    newest = next(iter(history.resume_order()), None)
+    by_name = {save.name: save for save in history.usable}
+    for sighting in sorted(
+        sightings, key=lambda seen: (seen.is_restored, seen.moment), reverse=True
+    ):
+        save = newest if sighting.name is None else by_name.get(sighting.name)
+        if save is None or save.step > step:
+            continue
+        if sighting.is_restored or save is newest or (head is not None and save.run == head.run):
+            return head_at(save)
+    if head is None or head.is_restored:
+        # A counter that starts again after a restore is a warm start.
+        return None
+    line = [save for save in history.usable if save.run == head.run and not save.is_abandoned]
+    earlier = [save for save in line if save.step < step]
+    return head_at(earlier[-1]) if earlier else Head(head.run)
+
+
+def record_for(
+    step: int, history: History, parent: Head, health: Health, scoring: Scoring, time: float
+) -> SaveRecord:
+    """Return the record of a new save, which abandons all of its run that came after its parent."""
+    placed = [save for save in history.saves if save.sequence is not None]
+    sequence = max(history.last_sequence, parent.position.sequence) + 1
+    has_unread = any(save.sequence is None and save.is_finished for save in history.saves)
+    if has_unread:
+        # A save that can't be read now may be later, and must not then pass for the newer. Only
+        # here does a clock come in, as a number that is far above any count of saves.
+        sequence = max(sequence, int(time * 1e6))
+    positions = [save.position for save in placed if save.run == parent.run]
+
+    def is_needed(gap: Gap) -> bool:
+        return any(map(gap.covers, positions))
+
+    gaps = [gap for gap in parent.gaps if has_unread or is_needed(gap)]
+    if is_needed(new_gap := Gap(parent.position, Position(sequence, step))):
+        gaps.append(new_gap)
+    names = tuple(save.name for save in history.saves)
+    return SaveRecord(
+        run=parent.run,
+        sequence=sequence,
+        time=time,
+        health=health,
+        abandoned=tuple(gaps),
+        highest_unrecorded=max((save.step for save in placed if not save.record), default=-1),
+        earlier=names if len(names) <= _MOST_EARLIER_NAMES else None,
+        metric=scoring.metric,
+        mode=scoring.mode,
+    )
+
+
+def name_for(new: Save, history: History, parent: Head, scoring: Scoring) -> str:
+    """Return the name of a save that the new one may replace, or else one that is free."""
+    same_step = {save.name: save for save in history.saves if save.step == new.step}
+    for name in (save_name(new.step, copy) for copy in range(1, len(same_step) + 1)):
+        if name in same_step and _may_replace(same_step[name], new, parent, scoring):
+            return name
+    names = (save_name(new.step, copy) for copy in itertools.count(1))
+    return next(name for name in names if name not in same_step)
+
+
+def _may_replace(old: Save, new: Save, parent: Head, scoring: Scoring) -> bool:
+    if not old.is_finished:
+        return True
+    if old.sequence is None:
+        # Nothing says whose it is, but a run that resumed here has reason to think it its own.
+        is_damaged = old.problem is not None and old.problem.kind == "damaged"
+        return is_damaged and parent.position != _START
+    if old.run != parent.run:
+        return False
+    if old.problem is not None:
+        return True
+    if old.diverged != new.diverged:
+        return old.diverged > new.diverged
+    old_score, new_score = scoring.score(old), scoring.score(new)
+    return old_score is None or (new_score is not None and new_score <= old_score)
+
+
+def needed_rollbacks(history: History) -> dict[str, SaveRecord]:
+    """Return, by run, the records that keep a resume from a healthy save that was abandoned."""
+    runs = {save.run for save in history.usable if save.is_abandoned and not save.diverged}
+    return {run: history.last_records[run] for run in runs}

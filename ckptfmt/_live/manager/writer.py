@@ -1,0 +1,234 @@
+"""Adding a save to a Manager's folder, and deleting what that makes needless."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from ckptfmt._files.runs import health, record
+from ckptfmt._files.runs.choice import fault_of
+from ckptfmt._files.runs.health import Fault, Health
+from ckptfmt._files.runs.history import History, Save, as_metric
+from ckptfmt._files.runs.manager_folder import ManagerFolder
+from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME, rollback_name, save_name
+from ckptfmt._files.runs.sightings import Sighting
+from ckptfmt._live.manager import lineage
+from ckptfmt._live.manager.lineage import Head
+from ckptfmt._live.manager.retention import Pruning, Retention
+from ckptfmt._live.ranks import Ranks
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import CheckpointError, InvalidFileError, warn
+from ckptfmt._native import folder_writer
+from ckptfmt._storage.output import WriteOptions, writing
+from ckptfmt._storage.source import accessing
+from ckptfmt._storage.stores import store_for
+
+_MANAGED_NAME = re.compile(f"{SAVE_NAME.pattern}|{ROLLBACK_NAME.pattern}", re.ASCII)
+
+
+class RunWriter:
+    """A Manager's work on its folder, for one thread at a time.
+
+    Every rank writes its part of a save. The first also decides, and keeps the folder.
+
+    Attributes:
+        head: the point in a run that the next save continues.
+    """
+
+    def __init__(self, folder: ManagerFolder, retention: Retention, shard_size: int | None) -> None:
+        self._folder, self._retention, self._shard_size = folder, retention, shard_size
+        self.head: Head | None = None
+
+    def begin(self, checkpoint: Checkpoint, step: int, sightings: list[Sighting]) -> str:
+        """Settle what a save continues, and return the name that it will have if it is healthy.
+
+        This is the first rank's, and comes before `write`. As a rule it only lists the folder,
+        since a background save keeps training waiting for it.
+        """
+        is_next = self.head is not None and self.head.position.step <= step
+        if is_next and not self._folder.names_of(step):
+            return save_name(step)
+        history = self._folder.history()
+        parent = lineage.parent_of(step, history, self.head, sightings)
+        furthest = max((save.step for save in history.usable), default=-1)
+        if parent is None and step < furthest:
+            warn(
+                f"step {step} starts a new run in {self._folder.name}, which has saves up to step "
+                f"{furthest}. They are kept, but a resume will take the new run's"
+            )
+        self.head = parent or Head(run=os.urandom(8).hex())
+        return self._name_for(checkpoint, step, history, self.head, Health())
+
+    def write(self, checkpoint: Checkpoint, step: int, ranks: Ranks) -> tuple[str, list[str]]:
+        """Add a save and prune the run. Return the save's name, and any warnings."""
+        with ExitStack() as stack:
+            with ranks.together() as agree:
+                faults = [fault for part in agree(health.find_faults(checkpoint)) for fault in part]
+                new = None
+                if ranks.rank == 0:
+                    stack.enter_context(self._locked())
+                    new = self._plan(checkpoint, step, faults)
+                new = agree(new)[0]
+                stored = record.with_record(checkpoint, new.record)
+            ranks.write(stored, self._folder.path_of(new.name), fsync=True, shard=self._shard_size)
+            warnings = self._prune(new, ranks)
+        return new.name, warnings
+
+    def delete(self, saves: list[Save]) -> None:
+        with self._locked():
+            for save in saves:
+                self._remove(save)
+            self._update_rollbacks(self._folder.history())
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Make the folder, and have writers in other processes wait, where there are locks."""
+        path = self._folder.path
+        with ExitStack() as stack:
+            with accessing(self._folder.name, "manage the folder"):
+                store_for(path).make_folders(path)
+                stack.enter_context(store_for(path).lock(path, wait=True))
+            yield
+
+    def _plan(self, checkpoint: Checkpoint, step: int, faults: list[Fault]) -> Save:
+        """Return the name and the record of a new save, and move the head to it."""
+        parent = self.head
+        assert parent is not None
+        history = self._folder.history()
+        self._clear_leftovers(history)
+        verdict = self._judge(faults, history, parent)
+        scoring = self._retention.scoring
+        new_record = lineage.record_for(step, history, parent, verdict, scoring, time.time())
+        new = Save(
+            name=self._name_for(checkpoint, step, history, parent, verdict),
+            step=step,
+            record=new_record,
+            sequence=new_record.sequence,
+            health=verdict,
+        )
+        # Training has got this far whether or not the write succeeds.
+        self.head = lineage.head_at(new)
+        return new
+
+    def _name_for(
+        self, checkpoint: Checkpoint, step: int, history: History, parent: Head, verdict: Health
+    ) -> str:
+        scoring = history.scoring(self._retention.scoring)
+        new = Save(name="", step=step, health=verdict)
+        value = as_metric(checkpoint.state.get(scoring.metric))
+        if scoring.metric is not None and value is not None:
+            new = replace(new, metrics={scoring.metric: value})
+        return lineage.name_for(new, history, parent, scoring)
+
+    def _judge(self, faults: list[Fault], history: History, parent: Head) -> Health:
+        """Judge a save's faults by the last healthy save, which is of its own run if it has one."""
+        candidates = history.resume_order() if faults else []
+        same_run = [save for save in candidates if save.run == parent.run]
+        baseline = next(iter(same_run or candidates), None)
+        if baseline is None:
+            return health.judge_alone(faults)
+        tolerated = {} if baseline.health is None else baseline.health.tolerated
+        return health.judge(faults, tolerated, partial(self._absent_from, baseline))
+
+    def _absent_from(self, baseline: Save, faults: list[Fault]) -> list[Fault]:
+        """Return the faults of weights that an earlier save has, and has without them."""
+        try:
+            with self._folder.open(self._folder.path_of(baseline.name)).checkpoint as earlier:
+                shared = [fault for fault in faults if fault.weight in earlier.weights]
+                old = health.find_faults(earlier, [fault.weight for fault in shared])
+        except CheckpointError:  # In doubt, the new save is not to displace an older one.
+            return faults
+        known = {(fault.weight, fault.kind) for fault in old}
+        return [fault for fault in shared if (fault.weight, fault.kind) not in known]
+
+    def _clear_leftovers(self, history: History) -> None:
+        """Delete what killed saves have left: the next may need the room."""
+        store = store_for(self._folder.path)
+        last_step = max((save.step for save in history.saves if save.is_finished), default=-1)
+        with accessing(self._folder.name, "manage the folder"):
+            store.remove_abandoned(self._folder.path, _MANAGED_NAME)
+            for save in history.saves:
+                path = self._folder.path_of(save.name)
+                if save.is_finished or os.path.islink(path):
+                    continue
+                with suppress(FileNotFoundError), store.lock(path) as is_free:
+                    # Where no lock tells, only a later save shows that this one was given up.
+                    if is_free or (is_free is None and save.step < last_step):
+                        folder_writer.remove_unfinished(path)
+
+    def _prune(self, new: Save, ranks: Ranks) -> list[str]:
+        """Delete the surplus, once the saves that are kept in its place are known to be sound."""
+        ranks.from_first(partial(self._folder.note_written, new))
+        while True:
+            doubtful, warnings = ranks.from_first(partial(self._prune_unless_in_doubt, new))
+            if doubtful is None:
+                return warnings
+            if (opened := self._folder.check(doubtful, ranks)) is not None:
+                opened.checkpoint.close()
+
+    def _prune_unless_in_doubt(self, new: Save) -> tuple[Save | None, list[str]]:
+        """Return a save that must be checked first, or else prune and return the warnings."""
+        folder = self._folder
+        history = folder.history()
+        self._update_rollbacks(history)
+        written = next(save for save in [*history.saves, new] if save.name == new.name)
+        if written.problem is not None:
+            raise written.problem.error or InvalidFileError(
+                f"the new save can't be read back: {written.problem.message}", path=folder.name
+            )
+        pruning = self._retention.pruning(history, new.run)
+        if pruning.surplus:
+            for save in pruning.recent:
+                if save.health is None or folder.has_changed(save):
+                    return save, []
+            for save in pruning.best:
+                if not folder.was_checked(save) or folder.has_changed(save):
+                    return save, []
+        for save in pruning.surplus:
+            self._remove(save)
+        if any(save.is_abandoned for save in pruning.surplus):
+            self._update_rollbacks(folder.history())
+        return None, self._warnings(new, history, pruning)
+
+    def _warnings(self, new: Save, history: History, pruning: Pruning) -> list[str]:
+        warnings = []
+        if pruning.lacks_metric:
+            metric, folder = self._retention.scoring.metric, self._folder.name
+            warnings.append(
+                f"no save in {folder} has a number as state[{metric!r}], so none is pruned"
+            )
+        resumed = next(iter(history.resume_order()), new)
+        if new.diverged > resumed.diverged:
+            warnings.append(
+                f"step {new.step} is saved, but {fault_of(new)}; a resume would take step "
+                f"{resumed.step}"
+            )
+        return warnings
+
+    def _update_rollbacks(self, history: History) -> None:
+        """Keep a copy of a rollback's record, lest damage to its save undo the rollback."""
+        needed = lineage.needed_rollbacks(history)
+        for run, last in needed.items():
+            kept = history.rollbacks.get(run)
+            if kept is None or kept.abandoned != last.abandoned:
+                with writing(self._folder.path_of(rollback_name(run)), WriteOptions()) as output:
+                    output.write([record.encode(last)])
+        # A save that can't be read just now may be one of the abandoned.
+        if not any(save.problem is not None and save.problem.error for save in history.saves):
+            for run in history.rollbacks.keys() - needed.keys():
+                path = self._folder.path_of(rollback_name(run))
+                with accessing(self._folder.name, "manage the folder"):
+                    store_for(path).remove(path)
+
+    def _remove(self, save: Save) -> None:
+        path = self._folder.path_of(save.name)
+        with accessing(self._folder.name, "manage the folder"):
+            info = store_for(path).stat(path)
+            # What a link leads to belongs to someone else.
+            if info is not None and info.is_folder and not os.path.islink(path):
+                folder_writer.remove(path)
+            else:
+                store_for(path).remove(path)
