@@ -9,7 +9,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from ckptfmt._checks.diff import DiffReport, diff
     from ckptfmt._checks.fingerprint import fingerprint
-    from ckptfmt._checks.schema.writer import schema
+    from ckptfmt._checks.schema_writer import schema
     from ckptfmt._checks.validate import ValidationReport, validate
     from ckptfmt._files.convert import ConvertReport, convert
     from ckptfmt._files.io import load, save
@@ -96,7 +96,7 @@ _HOMES = {
     "_reset.report": ("ResetReport",),
     "_reset.files": ("reset",),
     "_reset.in_memory": ("reset_weights",),
-    "_checks.schema.writer": ("schema",),
+    "_checks.schema_writer": ("schema",),
     "_checks.validate": ("ValidationReport", "validate"),
 }
 

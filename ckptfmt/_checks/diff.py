@@ -1,4 +1,4 @@
-"""Comparing two checkpoints, whatever their formats."""
+"""`diff`: the differences between two checkpoints, whatever their formats."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +17,19 @@ from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.transform import contents
 from ckptfmt._model.tree import Path, path_text, walk
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location
+from ckptfmt._storage.files import Location, name_of
+from ckptfmt._storage.format import ReadResult
+
+# Ties are not among them: they change no value, and some formats can't keep them.
+_ALL_PARTS = ("weights", "optimizers", "step", "epoch", "state")
 
 
 @dataclass(frozen=True)
 class Changed:
-    """`max_error` is None where a value is finite on one side only."""
+    """A tensor of which `count` values differ, of its `size`.
+
+    `max_error` is None where a value is finite on one side only.
+    """
 
     name: str
     max_error: float | None
@@ -32,6 +39,8 @@ class Changed:
 
 @dataclass(frozen=True)
 class Differing:
+    """Something that differs, in a few words for each side."""
+
     name: str
     a: str
     b: str
@@ -39,13 +48,16 @@ class Differing:
 
 @dataclass(frozen=True, kw_only=True)
 class DiffReport(Report):
-    """Tensors go by their flat names. `equal`, and the report's truth value, say that all is alike.
+    """What `diff` found. `equal`, and the report's truth value, say that all is alike.
+
+    Tensors go by their flat names.
 
     Attributes:
         added, removed: the tensors that only the second has, and only the first.
         reshaped: those of another shape or, in an exact comparison, dtype.
-        values: the hyperparameters, counters and entries of the state that differ.
-        notes: differences that change no value.
+        values: all else that differs: hyperparameters, the roles of slots, the variant of an
+            algorithm, counters and entries of the state.
+        notes: what the readers assumed, and differences that change no value.
     """
 
     equal: bool
@@ -73,28 +85,42 @@ def diff(
     """Compare exactly, with NaN equal to NaN; or floats within `atol + rtol * abs(a)`."""
     if not (rtol >= 0 and atol >= 0):
         raise UsageError("a tolerance must be at least 0")
-    options: dict[str, Any] = {"ignore_manifest": ignore_manifest, "assume": Assumptions(assume)}
-    with io.opened(a, **options) as read_a, io.opened(b, **options) as read_b:
-        first, second = read_a.checkpoint, read_b.checkpoint
-        options["assume"].check_all_used()
-        comparison = _Comparison(rtol, atol)
-        parts = ["weights"] if weights_only else ["weights", "optimizers", "step", "epoch", "state"]
-        one, other = ({p: tree[p] for p in parts} for tree in map(contents, (first, second)))
-        for path, ours, theirs in differences(one, other):
-            comparison.add(path, ours, theirs)
-    found = {
-        name: getattr(comparison, name)
-        for name in ("added", "removed", "reshaped", "changed", "values")
-    }
-    notes = ["they tie different weights"] if _ties(first) != _ties(second) else []
-    return DiffReport(equal=not any(found.values()), notes=notes, **found)
+    parts = ("weights",) if weights_only else _ALL_PARTS
+    assumed = Assumptions(assume)
+    comparison = _Comparison(rtol, atol)
+    with (
+        io.opened(a, ignore_manifest=ignore_manifest, assume=assumed) as read_a,
+        io.opened(b, ignore_manifest=ignore_manifest, assume=assumed) as read_b,
+    ):
+        assumed.check_all_used()
+        tree_a = _tree_of(read_a.checkpoint, parts)
+        tree_b = _tree_of(read_b.checkpoint, parts)
+        for path, value_a, value_b in differences(tree_a, tree_b):
+            comparison.add(path, value_a, value_b)
+    notes = [*named_notes(a, read_a), *named_notes(b, read_b)]
+    if _ties(read_a.checkpoint) != _ties(read_b.checkpoint):
+        notes.append("they tie different weights")
+    return comparison.report(notes)
+
+
+def named_notes(source: Location | Checkpoint, read: ReadResult) -> list[str]:
+    """Return a reader's notes, each after the name of its file, for a report on several files."""
+    if isinstance(source, Checkpoint):
+        return []
+    return [f"{name_of(source)}: {note}" for note in read.notes]
+
+
+def _tree_of(checkpoint: Checkpoint, parts: tuple[str, ...]) -> dict[str, Any]:
+    tree = contents(checkpoint)
+    return {part: tree[part] for part in parts}
 
 
 def _ties(checkpoint: Checkpoint) -> set[frozenset[str]]:
     return {frozenset(pair) for pair in checkpoint.aliases.items()}
 
 
-def _name(path: Path) -> str:
+def _flat_name(path: Path) -> str:
+    """Return the name for a path in the `contents`: a weight's or a slot's is its flat name."""
     if path[0] == "weights":
         return path_text(path[1:])
     if path[0] == "optimizers" and path[2:3] == ("slots",):
@@ -103,65 +129,99 @@ def _name(path: Path) -> str:
 
 
 class _Comparison:
+    """The differences that lie outside a tolerance, sorted into the lists of a report."""
+
     def __init__(self, rtol: float, atol: float) -> None:
-        self._rtol, self._atol, self._is_exact = rtol, atol, not (rtol or atol)
-        self.added: list[str] = []
-        self.removed: list[str] = []
-        self.reshaped: list[Differing] = []
-        self.changed: list[Changed] = []
-        self.values: list[Differing] = []
+        self._rtol = rtol
+        self._atol = atol
+        self._is_exact = rtol == 0 and atol == 0
+        self._added: list[str] = []
+        self._removed: list[str] = []
+        self._reshaped: list[Differing] = []
+        self._changed: list[Changed] = []
+        self._values: list[Differing] = []
+
+    def report(self, notes: list[str]) -> DiffReport:
+        lists = (self._added, self._removed, self._reshaped, self._changed, self._values)
+        return DiffReport(
+            equal=not any(lists),
+            added=self._added,
+            removed=self._removed,
+            reshaped=self._reshaped,
+            changed=self._changed,
+            values=self._values,
+            notes=notes,
+        )
 
     def add(self, path: Path, a: Any, b: Any) -> None:
-        """Two values that are not the same in type and bits."""
-        ours, theirs = _as_tensor(a), _as_tensor(b)
-        if ours and theirs:
-            self._tensors(_name(path), ours, theirs)
-            return
-        if a is ABSENT or b is ABSENT:
-            listed, whole = (self.added, b) if a is ABSENT else (self.removed, a)
-            leaves = list(walk(whole, path))
-            listed += [_name(own) for own, leaf in leaves if type(leaf) is Tensor]
-            if type(whole) is Tensor:
-                return
-        elif type(a) is type(b) is float and not self._differs(np.array(a), np.array(b)):
-            return
-        self.values.append(Differing(_name(path), brief(a), brief(b)))
+        """Judge two values that are not the same in type and bits."""
+        tensor_a, tensor_b = _as_tensor(a), _as_tensor(b)
+        if tensor_a is not None and tensor_b is not None:
+            self._add_tensors(_flat_name(path), tensor_a, tensor_b)
+        elif a is ABSENT:
+            self._added += _tensor_names(b, path)
+            if type(b) is not Tensor:
+                self._add_values(path, a, b)
+        elif b is ABSENT:
+            self._removed += _tensor_names(a, path)
+            if type(a) is not Tensor:
+                self._add_values(path, a, b)
+        elif type(a) is float and type(b) is float:
+            if self._differ(np.array(a), np.array(b)):
+                self._add_values(path, a, b)
+        else:
+            self._add_values(path, a, b)
 
-    def _tensors(self, name: str, a: Tensor, b: Tensor) -> None:
+    def _add_values(self, path: Path, a: Any, b: Any) -> None:
+        self._values.append(Differing(_flat_name(path), brief(a), brief(b)))
+
+    def _add_tensors(self, name: str, a: Tensor, b: Tensor) -> None:
         are_comparable = a.dtype == b.dtype or (not self._is_exact and a.dtype.kind == b.dtype.kind)
         if a.shape != b.shape or not are_comparable:
-            self.reshaped.append(Differing(name, describe(a), describe(b)))
+            self._reshaped.append(Differing(name, describe(a), describe(b)))
             return
-        count, worst = 0, 0.0
-        for ours, theirs in zip(runs(a), runs(b), strict=True):
-            differs = self._differs(ours, theirs)
-            if differs.any():
-                count += int(differs.sum())
-                gaps = _gap(ours[differs], theirs[differs])
-                worst = max(worst, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
+        count = 0
+        max_error = 0.0
+        for run_a, run_b in zip(runs(a), runs(b), strict=True):
+            differ = self._differ(run_a, run_b)
+            if differ.any():
+                count += int(differ.sum())
+                errors = _distance(run_a[differ], run_b[differ])
+                errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+                max_error = max(max_error, float(errors.max()))
         if count:
-            self.changed.append(Changed(name, worst if np.isfinite(worst) else None, count, a.size))
+            finite_error = max_error if np.isfinite(max_error) else None
+            self._changed.append(Changed(name, finite_error, count, a.size))
 
-    def _differs(self, a: Array, b: Array) -> Array:
+    def _differ(self, a: Array, b: Array) -> Array:
+        """Tell for each pair of elements whether they differ by more than the tolerance."""
         with np.errstate(all="ignore"):
-            same = a == b
+            alike = a == b
             if a.dtype.kind == "f" and self._is_exact:
-                same &= np.signbit(a) == np.signbit(b)
+                alike &= np.signbit(a) == np.signbit(b)
             elif a.dtype.kind in "fc":
-                same |= np.isfinite(a) & (_gap(a, b) <= self._atol + self._rtol * np.abs(a))
-            return np.asarray(~(same | ((a != a) & (b != b))))
+                alike |= np.isfinite(a) & (_distance(a, b) <= self._atol + self._rtol * np.abs(a))
+            both_nan = (a != a) & (b != b)
+            return np.asarray(~(alike | both_nan))
 
 
-def _gap(a: Array, b: Array) -> Array:
+def _distance(a: Array, b: Array) -> Array:
+    """Return the absolute difference of each pair of elements, as a float."""
     with np.errstate(all="ignore"):
         if a.dtype.kind in "fc":
             return np.asarray(np.abs(a.astype(np.result_type(a, float)) - b))
         # As floats, two large integers could look equal.
-        high, low = np.maximum(a, b).astype(np.uint64), np.minimum(a, b).astype(np.uint64)
+        high = np.maximum(a, b).astype(np.uint64)
+        low = np.minimum(a, b).astype(np.uint64)
         return np.asarray((high - low).astype(float))
 
 
+def _tensor_names(tree: Any, path: Path) -> list[str]:
+    return [_flat_name(at) for at, value in walk(tree, path) if type(value) is Tensor]
+
+
 def _as_tensor(value: Any) -> Tensor | None:
+    """Return a tensor, or a NumPy array of numbers as one; None for any other value."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.itemsize <= 8:
         return Tensor(value)
     return value if type(value) is Tensor else None

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ckptfmt._model.errors import CheckpointError, StorageError, UnsupportedError
+
 Severity = Literal["error", "warning", "note"]
 
 # Besides these, each rule of the format's specification is an error under its own identifier.
@@ -56,4 +58,23 @@ class Finding:
 
 
 def finding(id: str, message: str, tensor: str | None = None) -> Finding:
+    """Return a finding with the severity that its identifier has."""
     return Finding(id=id, severity=SEVERITIES[id], message=message, tensor=tensor)
+
+
+def finding_of_error(error: CheckpointError, tensor: str | None = None) -> Finding:
+    """Return the finding for an error that was raised in reading a file, or one `tensor` of it."""
+    if error.rule:
+        id = error.rule
+    elif isinstance(error, StorageError):
+        id = "unreadable"
+    elif isinstance(error, UnsupportedError):
+        id = "unsupported"
+    else:
+        id = "damaged"
+    message = error.message
+    if error.tensor:
+        tensor = error.tensor
+    elif tensor is not None and repr(tensor) not in message:
+        message = f"tensor {tensor!r}: {message}"
+    return Finding(id=id, severity="error", message=message, tensor=tensor)

@@ -1,4 +1,4 @@
-"""Describing a checkpoint."""
+"""Descriptions of a checkpoint and of its values, for `inspect` and for messages."""
 
 import math
 from collections.abc import Mapping
@@ -20,21 +20,28 @@ from ckptfmt._model.tree import path_text
 
 
 def summary(file: io.Opened) -> dict[str, Any]:
-    """What `inspect --json` prints. No tensor is read for it."""
+    """Return what the command `inspect` shows, as strict JSON. No tensor is read for it."""
     checkpoint = file.checkpoint
     aliases, kinds = checkpoint.aliases, checkpoint.kinds
     return {
         "path": file.name,
         "format": file.format.name,
-        "origin": checkpoint.origin and checkpoint.origin.format,
+        "origin": checkpoint.origin.format if checkpoint.origin else None,
         "checksums": file.result.checksums,
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
         "weights": {
-            name: {**_form(tensor), "kind": kinds.get(name), "alias_of": aliases.get(name)}
+            name: {
+                **_describe_value(tensor),
+                "kind": kinds.get(name),
+                "alias_of": aliases.get(name),
+            }
             for name, tensor in checkpoint.weights.items()
         },
-        "optimizers": {name: _optimizer(own) for name, own in checkpoint.optimizers.items()},
+        "optimizers": {
+            name: _describe_optimizer(optimizer)
+            for name, optimizer in checkpoint.optimizers.items()
+        },
         "state": {path_text((key,)): brief(value) for key, value in checkpoint.state.items()},
         "notes": [
             *file.result.notes,
@@ -45,53 +52,62 @@ def summary(file: io.Opened) -> dict[str, Any]:
 
 
 def all_statistics(checkpoint: Checkpoint, progress: Progress | None) -> dict[str, Any]:
-    advance, found = counting(progress, checkpoint), {}
+    """Return flat name → statistics, for each weight and each other tensor that is no scalar."""
+    advance = counting(progress, checkpoint)
+    by_name = {}
     for entry in entries(checkpoint):
         if entry.part == "weight" or entry.tensor.ndim:
-            found[entry.name] = asdict(statistics(entry.tensor))
+            by_name[entry.name] = asdict(statistics(entry.tensor))
         if advance:
             advance(entry.tensor.nbytes)
-    return found
+    return by_name
 
 
-def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
+def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
     return {
         "algorithm": optimizer.algorithm,
         "step": optimizer.step,
         "binding": optimizer.binding,
         "roles": dict(optimizer.roles),
         "groups": [
-            {"parameters": list(group.parameters), "hyperparameters": _json(group.hyperparameters)}
+            {
+                "parameters": list(group.parameters),
+                "hyperparameters": _as_json(group.hyperparameters),
+            }
             for group in optimizer.groups
         ],
         "slots": {
-            parameter: {slot: _form(value) for slot, value in slots.items()}
+            parameter: {slot: _describe_value(value) for slot, value in slots.items()}
             for parameter, slots in optimizer.slots.items()
         },
-        "shared": _json(optimizer.shared),
+        "shared": _as_json(optimizer.shared),
     }
 
 
-def _form(value: Any) -> dict[str, Any]:
+def _describe_value(value: Any) -> dict[str, Any]:
+    """Describe a tensor, or under the same keys a slot that is a plain value."""
     if isinstance(value, Tensor):
         return {"dtype": value.dtype.value, "shape": list(value.shape), "nbytes": value.nbytes}
-    return {"dtype": type(value).__name__, "shape": [], "nbytes": 0, "value": _json(value)}
+    return {"dtype": type(value).__name__, "shape": [], "nbytes": 0, "value": _as_json(value)}
 
 
-def _json(value: Any) -> Any:
-    """Strict JSON: what it has no notation for is described in a string."""
+def _as_json(value: Any) -> Any:
+    """Return a value as strict JSON, with a string for whatever that has no notation for."""
     if isinstance(value, Mapping):
-        return {path_text((key,)): _json(item) for key, item in value.items()}
+        return {path_text((key,)): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
-    is_small = isinstance(value, int) and value.bit_length() <= 64
-    return value if value is None or is_small or isinstance(value, str) else brief(value)
+    if isinstance(value, int) and value.bit_length() <= 64:
+        return value
+    if value is None or isinstance(value, str):
+        return value
+    return brief(value)
 
 
 def brief(value: Any) -> str:
-    """A value in a few words."""
+    """Describe any value of a checkpoint in a few words."""
     if isinstance(value, Tensor):
         return describe(value)
     if isinstance(value, np.ndarray):
@@ -99,7 +115,7 @@ def brief(value: Any) -> str:
     if isinstance(value, Global):
         return str(value)
     if isinstance(value, Record):
-        return f"{brief(value.cls) if isinstance(value.cls, Global) else 'an object'} (inert)"
+        return f"{value.cls} (inert)" if isinstance(value.cls, Global) else "an object (inert)"
     if isinstance(value, int) and value.bit_length() > 200:
         return f"an integer of {value.bit_length()} bits"
     if value is None or isinstance(value, int | float | complex | np.generic):
@@ -108,5 +124,6 @@ def brief(value: Any) -> str:
         return repr(value) if len(value) <= 60 else f"{value[:57]!r}..."
     if value is ABSENT:
         return "absent"
-    sized = isinstance(value, bytes | list | tuple | set | Mapping)
-    return type(value).__name__ + (f" of {len(value):,}" if sized else "")
+    if isinstance(value, bytes | list | tuple | set | Mapping):
+        return f"{type(value).__name__} of {len(value):,}"
+    return type(value).__name__

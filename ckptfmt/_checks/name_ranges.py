@@ -1,9 +1,9 @@
-"""Folding names that differ only in their numbers: "h.0.w" and "h.1.w" into "h.{0..1}.w"."""
+"""Ranges in names, which fold "h.0.w" and "h.1.w" into "h.{0..1}.w"."""
 
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from itertools import groupby, product
+from itertools import product
 from math import prod
 from typing import TypeVar
 
@@ -11,53 +11,85 @@ from ckptfmt._model.errors import InvalidFileError
 
 T = TypeVar("T", bound=Hashable)
 
+# A name in parts, of which every second one is a number or its ranges: ("h.", "0", ".w").
+_Parts = tuple[str, ...]
+
 # A whole number, as int() would print it again.
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
+# An escaped character, which starts no range, or else a list of ranges in braces.
 _RANGES = re.compile(r"\\.|\{([0-9][0-9., ]*)\}", re.DOTALL)
-_DEEPEST = 8
+_RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9}))?")
+_MOST_NUMBERS_PER_NAME = 8
 MOST_NAMES = 1_000_000
 
 
 def fold(items: Mapping[str, T]) -> dict[str, T]:
-    """Only names with equal values fold together. Each pattern stands where its first name did."""
-    rows = [(tuple(_NUMBER.split(name, _DEEPEST)), value) for name, value in items.items()]
-    for at in reversed(range(1, max((len(parts) for parts, _ in rows), default=0), 2)):
-        groups: dict[tuple[tuple[str, ...], tuple[str, ...], T], list[int]] = defaultdict(list)
-        for parts, value in rows:
-            groups[parts[:at], parts[at + 1 :], value] += map(int, parts[at : at + 1])
-        rows = [
-            ((*before, *[_as_ranges(numbers)] * bool(numbers), *after), value)
-            for (before, after, value), numbers in groups.items()
-        ]
+    """Merge the names that differ only in their numbers, and have equal values, into patterns.
+
+    Each pattern stands where its first name did.
+    """
+    rows = [
+        (tuple(_NUMBER.split(name, _MOST_NUMBERS_PER_NAME)), value) for name, value in items.items()
+    ]
+    most_parts = max((len(parts) for parts, _ in rows), default=0)
+    for index in reversed(range(1, most_parts, 2)):
+        rows = _fold_at(rows, index)
     return {"".join(parts): value for parts, value in rows}
 
 
+def _fold_at(rows: list[tuple[_Parts, T]], index: int) -> list[tuple[_Parts, T]]:
+    """Merge the rows that differ only in the number that is their part at an index."""
+    groups: dict[tuple[_Parts, _Parts, T], list[int]] = defaultdict(list)
+    for parts, value in rows:
+        numbers = groups[parts[:index], parts[index + 1 :], value]
+        if index < len(parts):
+            numbers.append(int(parts[index]))
+    folded = []
+    for (before, after, value), numbers in groups.items():
+        parts = (*before, _as_ranges(numbers), *after) if numbers else before
+        folded.append((parts, value))
+    return folded
+
+
 def _as_ranges(numbers: list[int]) -> str:
+    """Spell distinct numbers: "3" for one, and otherwise like "{0..2,5}"."""
     if len(numbers) == 1:
         return str(numbers[0])
-    runs = [list(run) for _, run in groupby(enumerate(sorted(numbers)), lambda n: n[1] - n[0])]
-    texts = (f"{run[0][1]}..{run[-1][1]}" if len(run) > 1 else str(run[0][1]) for run in runs)
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    texts = [f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return "{" + ",".join(texts) + "}"
 
 
 def unfold(pattern: str) -> Iterator[str]:
-    """The patterns that one with ranges stands for."""
-    choices: list[list[str]] = []
-    end = 0
-    for found in _RANGES.finditer(pattern):
-        if found[1] is not None:
-            choices += [[pattern[end : found.start()]], _numbers(found[1], pattern)]
-            end = found.end()
-            if prod(map(len, choices)) > MOST_NAMES:
-                raise _too_many(pattern)
-    return ("".join(parts) + pattern[end:] for parts in product(*choices))
+    """Return the patterns that one with ranges stands for."""
+    # The alternatives for each part of the pattern: one for its text, many for its ranges.
+    alternatives: list[list[str]] = []
+    position = 0
+    for match in _RANGES.finditer(pattern):
+        if match[1] is None:
+            continue
+        alternatives.append([pattern[position : match.start()]])
+        alternatives.append(_numbers_in(match[1], pattern))
+        position = match.end()
+        if prod(map(len, alternatives)) > MOST_NAMES:
+            raise _too_many(pattern)
+    alternatives.append([pattern[position:]])
+    return map("".join, product(*alternatives))
 
 
-def _numbers(ranges: str, pattern: str) -> list[str]:
+def _numbers_in(ranges: str, pattern: str) -> list[str]:
+    """Return the numbers that text like "0..2,5" stands for. Errors name the whole `pattern`."""
     numbers: list[str] = []
     for text in ranges.replace(" ", "").split(","):
-        found = re.fullmatch(r"(\d{1,9})(?:\.\.(\d{1,9}))?", text)
-        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        span = range(0)
+        if match := _RANGE.fullmatch(text):
+            first, last = match.groups(default=match[1])
+            span = range(int(first), int(last) + 1)
         if not span:
             raise InvalidFileError(f"{pattern!r} has a range that is not like {{0..11}} or {{0,2}}")
         if len(numbers) + len(span) > MOST_NAMES:

@@ -1,43 +1,47 @@
 """`validate`: every check, and all their findings at once."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from ckptfmt._checks import value_checks
-from ckptfmt._checks.findings import Finding, finding
-from ckptfmt._checks.resumable import check_resumable
-from ckptfmt._checks.schema import check, reader
+from ckptfmt._checks.container_checks import check_container
+from ckptfmt._checks.findings import Finding, finding, finding_of_error
+from ckptfmt._checks.resume_checks import check_resumable
+from ckptfmt._checks.schema import Schema
+from ckptfmt._checks.schema_checks import check_schema
+from ckptfmt._checks.schema_reader import read_schema
+from ckptfmt._checks.value_checks import check_optimizers, check_tensors
 from ckptfmt._files import io, registry
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import (
-    CheckpointError,
-    RefusedError,
-    StorageError,
-    UnsupportedError,
-    UsageError,
-)
-from ckptfmt._model.flat import entries
-from ckptfmt._model.report import Progress, Report, counting
+from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
+from ckptfmt._model.options import option
+from ckptfmt._model.report import Progress, Report
 from ckptfmt._reset.files import reset
+from ckptfmt._reset.report import ResetReport
 from ckptfmt._rules.files import as_rules
 from ckptfmt._rules.patterns import Patterns
-from ckptfmt._rules.rules import listed
 from ckptfmt._storage.files import Location, name_of
+from ckptfmt._storage.format import ReadResult
 
 _RESET_OPTIONS = {"optimizer", "extra", "missing", "map", "rules"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationReport(Report):
-    """`ok`, and the report's truth value, say that no finding is an error."""
+    """What `validate` found. `ok`, and the report's truth value, say that no finding is an error.
+
+    Attributes:
+        notes: what the readers assumed, such as which save a run's folder stood for.
+    """
 
     path: str
     format: str | None
     ok: bool
     findings: list[Finding]
+    notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -67,117 +71,108 @@ def validate(
         strict: count warnings as errors.
         reset_options: `optimizer`, `extra`, `missing`, `map` and `rules`, as for `reset`.
     """
-    if unknown := reset_options.keys() - (set() if reset_into is None else _RESET_OPTIONS):
-        raise UsageError(f"{min(unknown)} is no option of validate, or needs --reset-into")
+    # A mistake in the arguments is raised here, since below it would pass for the file's fault.
+    _check_option_names(reset_options, has_target=reset_into is not None)
     if format is not None:
         registry.by_name(format)
-    described = None if schema is None else reader.read(schema)
+    expected = None if schema is None else read_schema(schema)
     reset_options["rules"] = as_rules(reset_options.get("rules"))
-    masks = Patterns(listed(allow_inf if isinstance(allow_inf, str) else list(allow_inf)))
+    masks = Patterns([allow_inf] if isinstance(allow_inf, str) else list(allow_inf))
+
     findings: list[Finding] = []
+    notes: list[str] = []
     with ExitStack() as stack:
         try:
-            file = None
             if isinstance(source, Checkpoint):
-                checkpoint = source
+                read = stack.enter_context(io.opened(source, assume=assume))
             else:
                 file = io.read(
                     source, format=format, ignore_manifest=ignore_manifest, assume=assume
                 )
-                checkpoint, format = stack.enter_context(file.checkpoint), file.format.name
-                findings += _check_container(file)
-
-            def may_be_infinite(name: str) -> bool:
-                is_mask = name in masks or (described is not None and name in described.allow_inf)
-                return is_mask or (file is not None and _is_constant(name, file))
-
-            findings += _check_data(checkpoint, may_be_infinite, progress)
-            findings += check.check(checkpoint, described) if described else ()
-            findings += check_resumable(checkpoint) if resumable else ()
-            findings += value_checks.check_optimizers(checkpoint)
+                stack.enter_context(file.checkpoint)
+                read, format = file.result, file.format.name
+                findings += check_container(file)
+            notes += read.notes
+            findings += _check_contents(read, expected, masks, resumable, progress)
         except UsageError:
             raise
         except CheckpointError as error:
             # A damaged counter is met again by the check that reads it.
-            findings = list(dict.fromkeys([*findings, _from_error(error)]))
+            findings = list(dict.fromkeys([*findings, finding_of_error(error)]))
         else:
             if reset_into is not None:
-                findings += _check_reset(reset_into, checkpoint, reset_options)
+                reset_findings, reset_notes = _try_reset(reset_into, read.checkpoint, reset_options)
+                findings += reset_findings
+                notes += reset_notes
     failing = ("error", "warning") if strict else ("error",)
     return ValidationReport(
         path="<checkpoint>" if isinstance(source, Checkpoint) else name_of(source),
         format=format,
-        ok=not any(own.severity in failing for own in findings),
+        ok=not any(item.severity in failing for item in findings),
         findings=findings,
+        notes=notes,
     )
 
 
-def _is_constant(name: str, file: io.Opened) -> bool:
-    graph = file.result.graph() if file.result.graph else None
-    return graph is not None and name in graph.places and graph.places[name].kind == "constant"
+def _check_option_names(reset_options: dict[str, Any], *, has_target: bool) -> None:
+    if unknown := reset_options.keys() - _RESET_OPTIONS:
+        raise UsageError(f"{min(unknown)} is no option of validate")
+    if reset_options and not has_target:
+        raise UsageError(f"{option(min(reset_options))} needs {option('reset_into')}")
 
 
-def _from_error(error: CheckpointError, tensor: str | None = None) -> Finding:
-    kinds = {StorageError: "unreadable", UnsupportedError: "unsupported"}
-    id = next((id for kind, id in kinds.items() if isinstance(error, kind)), "damaged")
-    named = error.tensor or tensor is None or repr(tensor) in error.message
-    message = error.message if named else f"tensor {tensor!r}: {error.message}"
-    return Finding(
-        id=error.rule or id, severity="error", message=message, tensor=error.tensor or tensor
-    )
-
-
-def _check_container(file: io.Opened) -> Iterator[Finding]:
-    if file.result.checksums is None:
-        yield finding(
-            "no-checksums", "the file has no checksums, so damage to its values can't be found"
-        )
-    # Neither an index of shards, nor a pipe that has been drained.
-    is_one_file = file.source.head[4:8] == bytes(4) and os.path.isfile(file.source.path or "")
-    if file.format.name in ("ckptfmt", "safetensors") and is_one_file:
-        import safetensors
-
-        try:
-            with safetensors.safe_open(file.source.path, "numpy"):
-                pass
-        except safetensors.SafetensorError as error:
-            yield finding("safetensors", f"the safetensors library refuses the file: {error}")
-
-
-def _check_data(
-    checkpoint: Checkpoint, may_be_infinite: Callable[[str], bool], progress: Progress | None
+def _check_contents(
+    read: ReadResult,
+    schema: Schema | None,
+    masks: Patterns,
+    resumable: bool,
+    progress: Progress | None,
 ) -> Iterator[Finding]:
-    advance, aliases = counting(progress, checkpoint), checkpoint.aliases
-    for entry in entries(checkpoint):
-        if entry.name not in aliases:
-            try:
-                yield from value_checks.check_values(checkpoint, entry, may_be_infinite, advance)
-            except CheckpointError as error:
-                yield _from_error(error, entry.name)
+    checkpoint = read.checkpoint
+    yield from check_tensors(checkpoint, partial(_may_be_infinite, read, schema, masks), progress)
+    if schema is not None:
+        yield from check_schema(checkpoint, schema)
+    if resumable:
+        yield from check_resumable(checkpoint)
+    yield from check_optimizers(checkpoint)
 
 
-def _check_reset(
-    target: Location, checkpoint: Checkpoint, options: dict[str, Any]
-) -> Iterator[Finding]:
+def _may_be_infinite(read: ReadResult, schema: Schema | None, masks: Patterns, name: str) -> bool:
+    """Tell whether a weight is a mask by the user's word, or a constant of the file's graph."""
+    if name in masks or (schema is not None and name in schema.allow_inf):
+        return True
+    if read.graph is None:
+        return False
+    places = read.graph().places
+    return name in places and places[name].kind == "constant"
+
+
+def _try_reset(
+    target: Location, source: Checkpoint, options: dict[str, Any]
+) -> tuple[list[Finding], list[str]]:
+    """Plan a reset without writing it, and return what stands in its way, and its notes."""
     try:
-        report = reset(target, checkpoint, None, **options)
+        report = reset(target, source, None, **options)
     except UsageError:
         raise
     except CheckpointError as error:
         if not isinstance(error, RefusedError) or error.report is None:
-            yield finding("reset-conflict", str(error))
-            return
+            return [finding("reset-conflict", str(error))], []
         report = error.report
+    return list(_findings_of_reset(report, name_of(target))), report.notes
+
+
+def _findings_of_reset(report: ResetReport, target_name: str) -> Iterator[Finding]:
     for item in report.extra:
-        option = "--extra ignore" if item.role in ("weight", "buffer") else "--optimizer ignore"
-        message = (
-            f"{item.name!r} ({item.role}) has no place in {name_of(target)}; use {option}, or --map"
-        )
+        policy = "extra" if item.role in ("weight", "buffer") else "optimizer"
+        advice = f"use {option(policy, 'ignore')}, or {option('map')}"
+        message = f"{item.name!r} ({item.role}) has no place in {target_name}; {advice}"
         yield finding("reset-extra", message, item.name)
     for item in report.missing:
-        message = (
-            f"the target's {item.name!r} ({item.role}) gets no value; use --missing keep, or --map"
-        )
+        advice = f"use {option('missing', 'keep')}, or {option('map')}"
+        message = f"the target's {item.name!r} ({item.role}) gets no value; {advice}"
         yield finding("reset-missing", message, item.name)
-    yield from (finding("reset-conflict", conflict) for conflict in report.conflicts)
-    yield from (finding("reset-warning", warning) for warning in report.warnings)
+    for conflict in report.conflicts:
+        yield finding("reset-conflict", conflict)
+    for warning in report.warnings:
+        yield finding("reset-warning", warning)

@@ -1,17 +1,21 @@
-"""Whether a checkpoint's contents make sense."""
+"""Checks that a checkpoint's values make sense, and that its optimizers fit its weights."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ckptfmt._checks.findings import Finding, finding
+from ckptfmt._checks.findings import Finding, finding, finding_of_error
+from ckptfmt._frameworks.algorithms import half_present
 from ckptfmt._model.checkpoint import Checkpoint, misfits
 from ckptfmt._model.counters import as_counter
-from ckptfmt._model.flat import Entry, slot_name
+from ckptfmt._model.errors import CheckpointError
+from ckptfmt._model.flat import Entry, entries, slot_name
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.report import counted
-from ckptfmt._model.roles import FACTORS, PENDING, Role, half_present, role_of
+from ckptfmt._model.options import option
+from ckptfmt._model.report import Progress, counted, counting
+from ckptfmt._model.roles import FACTORS, PENDING, Role, role_of
 from ckptfmt._model.statistics import runs
 from ckptfmt._model.tensor import Tensor, describe
 
@@ -25,111 +29,156 @@ _NEVER_NEGATIVE = FACTORS | {
 # These names mean a square in whatever optimizer they appear.
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg")
 
+_Advance = Callable[[int], None] | None
 
-def check_values(
-    checkpoint: Checkpoint,
-    entry: Entry,
-    may_be_infinite: Callable[[str], bool],
-    advance: Callable[[int], None] | None,
+
+class _BadValues(NamedTuple):
+    """How many of a tensor's values are of each kind that it should not have."""
+
+    nans: int
+    infinities: int
+    negatives: int
+
+
+def check_tensors(
+    checkpoint: Checkpoint, may_be_infinite: Callable[[str], bool], progress: Progress | None
 ) -> Iterator[Finding]:
-    """Reads the tensor, which checks its checksums too. State may hold any value."""
+    """Read every tensor, which checks its checksums, and judge the weights and the slots.
+
+    Args:
+        may_be_infinite: tells by a weight's name whether it, and its slots, may hold infinities.
+    """
+    advance = counting(progress, checkpoint)
+    aliases = checkpoint.aliases
+    for entry in entries(checkpoint):
+        if entry.name in aliases:
+            continue
+        try:
+            yield from _check_tensor(checkpoint, entry, may_be_infinite, advance)
+        except CheckpointError as error:
+            yield finding_of_error(error, entry.name)
+
+
+def _check_tensor(
+    checkpoint: Checkpoint, entry: Entry, may_be_infinite: Callable[[str], bool], advance: _Advance
+) -> Iterator[Finding]:
     name, tensor = entry.name, entry.tensor
     role = role_of(checkpoint.optimizers[entry.optimizer], entry.slot) if entry.slot else None
-    is_judged = entry.part in ("weight", "slot") and tensor.dtype.inexact
-    is_square = tensor.dtype.kind == "float" and (role in _NEVER_NEGATIVE or entry.slot in _SQUARES)
-    nans = infinities = negatives = 0
-    for run in runs(tensor, advance):
-        with np.errstate(invalid="ignore"):
-            if is_judged and not np.isfinite(run).all():
-                nans, infinities = (
-                    nans + int(np.isnan(run).sum()),
-                    infinities + int(np.isinf(run).sum()),
-                )
-            negatives += int((run < 0).sum()) if is_square else 0
+    is_square = role in _NEVER_NEGATIVE or entry.slot in _SQUARES
+    nans, infinities, negatives = _count_bad_values(
+        tensor,
+        advance,
+        # State may hold any value, such as an infinite best loss.
+        must_be_finite=entry.part in ("weight", "slot") and tensor.dtype.inexact,
+        must_not_be_negative=is_square and tensor.dtype.kind == "float",
+    )
     if role in PENDING:
         if nans or infinities:
-            yield finding(
-                "gradient-overflow", f"{name!r} is not finite, as under too high a loss scale", name
-            )
+            message = f"{name!r} is not finite, as under too high a loss scale"
+            yield finding("gradient-overflow", message, name)
         return
     if nans:
-        yield finding(
-            "nan", f"{name!r} has {nans:,} NaN among {counted(tensor.size, 'value')}", name
-        )
+        message = f"{name!r} has {nans:,} NaN among {counted(tensor.size, 'value')}"
+        yield finding("nan", message, name)
     if infinities and not may_be_infinite(entry.parameter or name):
-        message = f"{name!r} has {infinities:,} inf; if it is a mask, --allow-inf takes its name"
-        yield finding("inf", message, name)
+        advice = f"if it is a mask, {option('allow_inf')} takes its name"
+        yield finding("inf", f"{name!r} has {infinities:,} inf; {advice}", name)
     if negatives:
-        message = (
-            f"{name!r} has {counted(negatives, 'negative value')}, though it is made of squares"
-        )
+        how_many = counted(negatives, "negative value")
+        message = f"{name!r} has {how_many}, though it is made of squares"
         yield finding("negative-moment", message, name)
 
 
+def _count_bad_values(
+    tensor: Tensor, advance: _Advance, *, must_be_finite: bool, must_not_be_negative: bool
+) -> _BadValues:
+    """Read all of a tensor, and count only the kinds of value that it must not have."""
+    nans = infinities = negatives = 0
+    for run in runs(tensor, advance):
+        with np.errstate(invalid="ignore"):
+            if must_be_finite and not np.isfinite(run).all():
+                nans += int(np.isnan(run).sum())
+                infinities += int(np.isinf(run).sum())
+            if must_not_be_negative:
+                negatives += int((run < 0).sum())
+    return _BadValues(nans, infinities, negatives)
+
+
 def check_optimizers(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Check each optimizer's slots against the weights and one another, and its counters."""
     for name, optimizer in checkpoint.optimizers.items():
         if optimizer.binding != "unbound" and checkpoint.weights:
-            yield from _check_owners(checkpoint, name, optimizer)
-        yield from _check_presence(name, optimizer)
+            yield from _check_slots_fit(checkpoint, name, optimizer)
+        yield from _check_slots_present(name, optimizer)
         yield from _check_counters(checkpoint, name, optimizer)
 
 
-def _check_owners(checkpoint: Checkpoint, name: str, optimizer: Optimizer) -> Iterator[Finding]:
+def _check_slots_fit(checkpoint: Checkpoint, name: str, optimizer: Optimizer) -> Iterator[Finding]:
     for parameter, slots in optimizer.slots.items():
         weight = checkpoint.weights.get(parameter)
         if weight is None:
             if slots:
+                first_slot = slot_name(name, parameter, next(iter(slots)))
                 message = f"optimizer {name!r} has slots for {parameter!r}, which is no weight"
-                yield finding(
-                    "slot-without-weight", message, slot_name(name, parameter, next(iter(slots)))
-                )
+                yield finding("slot-without-weight", message, first_slot)
             continue
         for slot, value in slots.items():
             if isinstance(value, Tensor) and misfits(value, weight, role_of(optimizer, slot)):
-                flat = slot_name(name, parameter, slot)
-                message = f"{flat!r} is {describe(value)}, and its weight {describe(weight)}"
-                yield finding("slot-shape", message, flat)
+                flat_name = slot_name(name, parameter, slot)
+                message = f"{flat_name!r} is {describe(value)}, and its weight {describe(weight)}"
+                yield finding("slot-shape", message, flat_name)
 
 
-def _check_presence(name: str, optimizer: Optimizer) -> Iterator[Finding]:
+def _check_slots_present(name: str, optimizer: Optimizer) -> Iterator[Finding]:
+    """Report the slots that the algorithm needs, or else those that a group's others have."""
     lacking = half_present(optimizer) if optimizer.roles else []
     for parameter, slot in lacking:
-        flat = slot_name(name, parameter, slot)
-        yield finding(
-            "half-present",
-            f"{flat!r} is absent, though the parameter's other slots are there",
-            flat,
-        )
+        flat_name = slot_name(name, parameter, slot)
+        message = f"{flat_name!r} is absent, though the parameter's other slots are there"
+        yield finding("half-present", message, flat_name)
     if lacking:
         return
-    for parameters in [group.parameters for group in optimizer.groups] or [optimizer.parameters]:
-        lasting = {
-            own: frozenset(
-                s for s in optimizer.slots.get(own, ()) if role_of(optimizer, s) not in PENDING
-            )
-            for own in parameters
-        }
-        [(usual, _)] = Counter(filter(None, lasting.values())).most_common(1) or [(frozenset(), 0)]
-        for parameter, own in lasting.items():
-            if own and own < usual:
-                flat = slot_name(name, parameter, min(usual - own))
-                yield finding(
-                    "uneven-slots", f"{flat!r} is absent, unlike its group's others", flat
-                )
+    if not optimizer.groups:
+        yield from _check_slots_even(name, optimizer, optimizer.parameters)
+    for group in optimizer.groups:
+        yield from _check_slots_even(name, optimizer, group.parameters)
+
+
+def _check_slots_even(
+    name: str, optimizer: Optimizer, parameters: Sequence[str]
+) -> Iterator[Finding]:
+    """Report the parameters that have only some of the slots that are usual in their group."""
+    lasting_slots = {}
+    for parameter in parameters:
+        slots = optimizer.slots.get(parameter, ())
+        # One with no slots at all has merely not been updated yet.
+        if lasting := frozenset(slot for slot in slots if role_of(optimizer, slot) not in PENDING):
+            lasting_slots[parameter] = lasting
+    if not lasting_slots:
+        return
+    [(usual, _)] = Counter(lasting_slots.values()).most_common(1)
+    for parameter, lasting in lasting_slots.items():
+        if lasting < usual:
+            flat_name = slot_name(name, parameter, min(usual - lasting))
+            message = f"{flat_name!r} is absent, unlike its group's others"
+            yield finding("uneven-slots", message, flat_name)
 
 
 def _check_counters(checkpoint: Checkpoint, name: str, optimizer: Optimizer) -> Iterator[Finding]:
-    slots = (item for own in optimizer.slots.values() for item in own.items())
-    own = [as_counter(value) for slot, value in slots if role_of(optimizer, slot) == Role.STEP]
-    counts = sorted({count for count in (*own, optimizer.step) if count is not None})
+    counters = [optimizer.step]
+    for slots in optimizer.slots.values():
+        for slot, value in slots.items():
+            if role_of(optimizer, slot) == Role.STEP:
+                counters.append(as_counter(value))
+    counts = [count for count in counters if count is not None]
     if not counts:
         return
-    said = f"optimizer {name!r} has counted {counts[0]}" + f" to {counts[-1]}" * (len(counts) > 1)
-    step = counts[-1] if checkpoint.step is None else checkpoint.step
+    lowest, highest = min(counts), max(counts)
+    span = str(lowest) if lowest == highest else f"{lowest} to {highest}"
+    fact = f"optimizer {name!r} has counted {span} updates"
+    step = highest if checkpoint.step is None else checkpoint.step
     # A loop may save its index, which is one less. Skipped updates only make a counter lag.
-    if counts[-1] > step + 1:
-        yield finding("counter-ahead", f"{said} updates, but the checkpoint's step is only {step}")
-    elif len(counts) > 1 or (counts[0] != step and len(checkpoint.optimizers) == 1):
-        yield finding(
-            "counters-differ", f"{said} updates, and the checkpoint's step is {checkpoint.step}"
-        )
+    if highest > step + 1:
+        yield finding("counter-ahead", f"{fact}, but the checkpoint's step is only {step}")
+    elif lowest != highest or (lowest != step and len(checkpoint.optimizers) == 1):
+        yield finding("counters-differ", f"{fact}, and the checkpoint's step is {checkpoint.step}")

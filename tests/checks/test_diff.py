@@ -1,11 +1,15 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import ckptfmt
 from ckptfmt import Checkpoint, DType, Group, Optimizer
 from ckptfmt._model.blob import CHUNK
+from ckptfmt.testing import assert_same
+from tests.converters.helpers import SHARDS, save, training_checkpoint
 
 ONES = np.ones(3, "f4")
 
@@ -42,11 +46,11 @@ def test_every_kind_of_difference(tmp_path, run):
     ckptfmt.save(changed, tmp_path / "b")
     report = json.loads(run("diff", tmp_path / "a", tmp_path / "b", "--json", status=1).stdout)
     assert (report["added"], report["removed"]) == (["new"], ["gone"])
-    assert [own["name"] for own in report["reshaped"]] == ["grown", "half"]
+    assert [item["name"] for item in report["reshaped"]] == ["grown", "half"]
     assert report["changed"] == [
         {"name": "optimizers/main/w/m", "max_error": 0.5, "count": 2, "size": 3}
     ]
-    assert [own["name"] for own in report["values"]] == [
+    assert [item["name"] for item in report["values"]] == [
         "optimizers/main/groups/0/hyperparameters/lr",
         "step",
         "state/n/0",
@@ -77,3 +81,59 @@ def test_a_tolerance_compares_across_dtypes_and_chunks():
     assert ckptfmt.diff(of(values), rounded, rtol=2**-8)
     assert not ckptfmt.diff(of(values), rounded, rtol=2**-10)
     assert ckptfmt.diff(run_at(lr=0.1), run_at(lr=0.1001), atol=1e-3)
+
+
+def adam(roles=("first_moment", "second_moment"), **variant):
+    optimizer = Optimizer(
+        algorithm="adam",
+        variant=variant,
+        slots={"w": {"m": ONES, "v": 2 * ONES}},
+        roles=dict(zip("mv", roles, strict=True)),
+    )
+    return Checkpoint(weights={"w": ONES}, optimizers={"main": optimizer})
+
+
+def test_swapped_roles_are_a_difference(tmp_path, run):
+    swapped = adam(roles=("second_moment", "first_moment"))
+    paths = save(adam(), tmp_path / "a"), save(swapped, tmp_path / "b")
+    lines = run("diff", *paths, status=1).stdout.splitlines()
+    assert [" ".join(line.split()) for line in lines] == [
+        "2 differences",
+        "differs optimizers/main/roles/m 'first_moment' -> 'second_moment'",
+        "differs optimizers/main/roles/v 'second_moment' -> 'first_moment'",
+    ]
+    message = "optimizers/main/roles/m should be 'first_moment', but is 'second_moment'"
+    with pytest.raises(AssertionError, match=message):
+        assert_same(*paths)
+    assert ckptfmt.diff(*paths, weights_only=True)
+
+
+def test_another_variant_is_a_difference():
+    added, inside = adam(epsilon="added"), adam(epsilon="inside the root")
+    [difference] = ckptfmt.diff(added, inside, rtol=1).values
+    assert difference.name == "optimizers/main/variant/epsilon"
+    assert (difference.a, difference.b) == ("'added'", "'inside the root'")
+    with pytest.raises(AssertionError, match="variant/epsilon should be 'added', but is absent"):
+        assert_same(added, adam())
+
+
+@pytest.mark.parametrize(
+    "format", ["ckptfmt", "torch", "onnx", "hdf5", "npz", "safetensors", SHARDS]
+)
+def test_roles_and_variants_survive_a_conversion(tmp_path, format):
+    checkpoint = training_checkpoint()
+    optimizers = {**checkpoint.optimizers, "other": adam(epsilon="added").optimizers["main"]}
+    checkpoint = replace(checkpoint, optimizers=optimizers)
+    path = save(checkpoint, tmp_path / "converted", format)
+    assert ckptfmt.diff(checkpoint, path)
+    assert_same(checkpoint, path)
+
+
+def test_the_readers_notes_are_passed_on(tmp_path):
+    path = tmp_path / "arrays.pt"
+    torch.save({"model": {"fc.weight": np.ones(2)}}, path)
+    note = "no weights were found, so all of its tensors are in its state"
+    assert ckptfmt.diff(path, Checkpoint()).notes == [f"{path}: {note}"]
+    assert ckptfmt.validate(path).notes == [note]
+    with pytest.raises(AssertionError, match=note):
+        assert_same(Checkpoint(), path)

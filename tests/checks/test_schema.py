@@ -34,7 +34,9 @@ def with_weights(**changes):
         **model().weights,
         **{name.replace("_", "."): value for name, value in changes.items()},
     }
-    return replace(model(), weights={name: own for name, own in weights.items() if own is not None})
+    return replace(
+        model(), weights={name: value for name, value in weights.items() if value is not None}
+    )
 
 
 def with_slots(**slots):
@@ -49,7 +51,7 @@ def check(tmp_path):
     def findings(checkpoint, text):
         (tmp_path / "schema.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
         report = ckptfmt.validate(checkpoint, schema=tmp_path / "schema.toml")
-        return [(own.id, own.tensor) for own in report.findings if own.id.startswith("schema")]
+        return [(item.id, item.tensor) for item in report.findings if item.id.startswith("schema")]
 
     return findings
 
@@ -173,6 +175,32 @@ def test_every_real_checkpoint_meets_its_own_schema_in_any_format(corpus, check)
 
 def test_what_is_not_described_is_not_checked_but_a_misspelt_tie_is_found(check):
     assert check(model(), 'step = true\n[ties]\nhed = "wte.weight"') == [("schema-tie", "hed")]
+
+
+@pytest.mark.parametrize("suffix", ["ckptfmt", "pt", "safetensors", "onnx", "h5", "npz"])
+def test_a_schema_never_replaces_a_checkpoint(tmp_path, run, suffix):
+    ckptfmt.save(model(1), path := tmp_path / f"run.{suffix}", fsync=False)
+    before = path.read_bytes()
+    with pytest.raises(ckptfmt.RefusedError, match="checkpoint"):
+        ckptfmt.schema(model(), path)
+    run("schema", path, "-o", path, "--force", status=1)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("format", ["ckptfmt", "safetensors"])
+def test_nor_any_part_of_a_sharded_one(tmp_path, format):
+    folder = tmp_path / "run"
+    ckptfmt.save(model(1), folder, format=format, max_shard_size=512, fsync=False)
+    for path in (folder, *folder.iterdir()):
+        with pytest.raises(ckptfmt.RefusedError):
+            ckptfmt.schema(model(), path)
+    assert ckptfmt.diff(model(1), folder)
+
+
+@pytest.mark.parametrize("old", [b"", EDITED.encode(), EDITED.encode("utf-16")])
+def test_a_schema_replaces_an_older_one(tmp_path, old):
+    (path := tmp_path / "schema.toml").write_bytes(old)
+    assert ckptfmt.schema(model(), path) == path.read_text()
 
 
 def test_the_example_of_the_specification(tmp_path):

@@ -1,11 +1,13 @@
 import io
 import json
+import struct
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import safetensors
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
@@ -24,11 +26,11 @@ def healthy(weights=(), slots=(), **changes):
     def without_none(mapping):
         return {key: value for key, value in mapping.items() if value is not None}
 
-    own = {"m": np.ones(3), "v": np.ones(3), "step": 5}
+    usual = {"m": np.ones(3), "v": np.ones(3), "step": 5}
     optimizer = Optimizer(
         algorithm="adam",
         groups=[Group("ab", {"lr": 0.1})],
-        slots={"a": without_none(own | dict(slots)), "b": own},
+        slots={"a": without_none(usual | dict(slots)), "b": usual},
         roles=ROLES,
     )
     all_weights = without_none({"a": np.ones(3), "b": np.ones(3)} | dict(weights))
@@ -68,7 +70,7 @@ def test_a_fault_has_its_identifier_and_fails(tmp_path, run, suffix, id, tensor,
     ckptfmt.save(checkpoint, path := tmp_path / f"run.{suffix}", fsync=False)
     [report] = json.loads(run("validate", path, "--json", status=1).stdout)["files"]
     errors = [
-        (own["id"], own["tensor"]) for own in report["findings"] if own["severity"] == "error"
+        (item["id"], item["tensor"]) for item in report["findings"] if item["severity"] == "error"
     ]
     assert errors == [(id, tensor)]
 
@@ -167,6 +169,55 @@ def test_every_bit_and_every_cut_of_a_native_file_is_refused():
         assert (report.findings[0].tensor == "w") == (at >= len(whole) - 8)
         with pytest.raises(ckptfmt.CheckpointError):
             ckptfmt.load(io.BytesIO(data)).weights["w"][0]
+
+
+def entry(shape="[2]", offsets="[0,2]", dtype="U8", more=""):
+    return f'{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}{more}}}'
+
+
+def nested(depth):
+    return "[" * depth + "]" * depth
+
+
+SAFETENSORS_ENTRIES = {
+    "plain": entry(),
+    "a gap": entry(shape="[1]", offsets="[1,2]"),
+    "bytes left over": entry(shape="[1]", offsets="[0,1]"),
+    "a wrong size": entry(shape="[3]"),
+    "a float for a length": entry(shape="[2.0]"),
+    "an unknown dtype": entry(dtype="U7"),
+    "minus zero": entry(offsets="[-0,2]"),
+    "another field": entry(more=',"x":[-0,1e308,{"y":null}]'),
+    "a huge float": entry(more=',"x":1e999'),
+    "a huge integer": entry(more=',"x":{"y":' + "1" * 400 + "}"),
+    "deep": entry(more=f',"x":{nested(125)}'),
+    "too deep": entry(more=f',"x":{nested(126)}'),
+    "far too deep": entry(more=f',"x":{nested(950)}'),
+}
+
+
+@pytest.mark.parametrize("case", SAFETENSORS_ENTRIES)
+def test_a_safetensors_file_is_valid_only_if_the_library_opens_it(tmp_path, case):
+    header = f'{{"w":{SAFETENSORS_ENTRIES[case]}}}'.encode()
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header + b"ab")
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            opens = True
+    except safetensors.SafetensorError:
+        opens = False
+    assert ckptfmt.validate(path).ok == opens
+    if case in ("minus zero", "a huge float", "too deep"):
+        assert ids(path) == ["no-checksums", "safetensors"]
+
+
+def test_a_mistaken_option_is_raised():
+    with pytest.raises(ckptfmt.UsageError, match="extra= needs reset_into="):
+        ckptfmt.validate(healthy(), extra="ignore")
+    with pytest.raises(ckptfmt.UsageError, match="resumeable is no option"):
+        ckptfmt.validate(healthy(), resumeable=True)
+    with pytest.raises(ckptfmt.UsageError, match="colour"):
+        ckptfmt.validate(healthy(), assume={"colour": "red"})
 
 
 def test_the_corpus_has_no_error(corpus):

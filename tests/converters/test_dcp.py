@@ -106,7 +106,7 @@ def test_any_axis_may_be_sharded(sharded):
 
 
 def test_memory_does_not_grow_with_a_tensor(tmp_path):
-    """The chunks are the real library's; only the metadata that joins them is ours."""
+    """The chunks are the real library's; only the metadata that joins them is made here."""
     folder = saved({key: torch.ones(4096, 2048) for key in "abcd"}, tmp_path)
 
     def join(metadata):
@@ -138,15 +138,15 @@ def test_one_process(training, tmp_path, flat):
     app = {"model": weights, "optim": slots, "step": 11, "rng": torch.get_rng_state(), **state}
     checkpoint = ckptfmt.load(convert(saved({"app": app}, tmp_path), tmp_path / "out"))
     assert_weights(checkpoint, model.state_dict())
-    ours = checkpoint.optimizers["main"]
-    assert (checkpoint.step, ours.step, ours.algorithm, ours.binding) == (
+    loaded = checkpoint.optimizers["main"]
+    assert (checkpoint.step, loaded.step, loaded.algorithm, loaded.binding) == (
         11,
         2,
         "adamw",
         "recorded",
     )
-    assert_bound_truly(ours, optimizer, model.named_parameters())
-    assert [(g.parameters, g.hyperparameters["lr"]) for g in ours.groups] == [
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
+    assert [(g.parameters, g.hyperparameters["lr"]) for g in loaded.groups] == [
         (("2.weight", "2.bias"), 0.5),
         (("0.weight", "0.bias"), 0.001),
     ]
@@ -160,10 +160,10 @@ def test_an_optimizer_saved_by_position(training, tmp_path):
     whole = stepped(torch.optim.SGD(model.parameters(), momentum=0.9))
     fresh = torch.optim.Adam(model.parameters())
     optimizers = {"whole": whole, "ambiguous": ambiguous, "fresh": fresh}
-    ours = ckptfmt.load(saved({"model": model, **optimizers}, tmp_path)).optimizers
-    assert_bound_truly(ours["whole"], whole, model.named_parameters())
-    assert (ours["ambiguous"].binding, len(ours["ambiguous"].slots)) == ("unbound", 4)
-    assert (ours["fresh"].algorithm, ours["fresh"].slots) == ("adam", {})
+    loaded = ckptfmt.load(saved({"model": model, **optimizers}, tmp_path)).optimizers
+    assert_bound_truly(loaded["whole"], whole, model.named_parameters())
+    assert (loaded["ambiguous"].binding, len(loaded["ambiguous"].slots)) == ("unbound", 4)
+    assert (loaded["fresh"].algorithm, loaded["fresh"].slots) == ("adam", {})
 
 
 def test_tensors_of_every_kind(tmp_path):

@@ -119,9 +119,9 @@ def test_a_file_from_a_big_endian_machine(tmp_path, monkeypatch):
         patch.setattr(sys, "byteorder", "big")
         source = torch_file(saved, tmp_path)
     # The data was not swapped in saving, so torch now reads other values, and so must we.
-    theirs = torch.load(source)
-    assert anatomy(theirs) != anatomy(saved)
-    assert anatomy(torch.load(there_and_back(source))) == anatomy(theirs)
+    by_torch = torch.load(source)
+    assert anatomy(by_torch) != anatomy(saved)
+    assert anatomy(torch.load(there_and_back(source))) == anatomy(by_torch)
 
 
 @both_containers
@@ -227,9 +227,9 @@ def test_zip64(tmp_path, monkeypatch, format, threshold):
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
     assert_same_checkpoint(ckptfmt.load(path), checkpoint)
-    theirs = torch.load(convert(path, tmp_path / "out.pt"), mmap=True, weights_only=True)
+    by_torch = torch.load(convert(path, tmp_path / "out.pt"), mmap=True, weights_only=True)
     for name, tensor in checkpoint.weights.items():
-        assert_is_torch_tensor(tensor, theirs["model"][name])
+        assert_is_torch_tensor(tensor, by_torch["model"][name])
 
 
 @pytest.mark.parametrize("slots", [["exp_avg"], ["exp_avg", "grad"]])

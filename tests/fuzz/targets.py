@@ -58,7 +58,7 @@ def exercise(data, back_to, **options):
     file = files.read(io.BytesIO(data), **options)
     with file.checkpoint as checkpoint:
         inspect.summary(file)
-        graph = file.source.graph()
+        graph = file.result.graph() if file.result.graph else None
         if sum(tensor.nbytes for tensor in checkpoint.weights.values()) < SMALL:
             ckptfmt.validate(io.BytesIO(data), **options)
             if graph:
@@ -93,8 +93,8 @@ def native_seeds():
     plain = ckptfmt.load(io.BytesIO(saved("torch")), ignore_manifest=True)
     for data in (saved("ckptfmt"), saved("ckptfmt", plain)):
         end = 8 + struct.unpack_from("<Q", data)[0]
-        found = re.search(rb'manifest":"(.*?[^\\])"\}(.*)', data[8:end])
-        yield b"\n".join([re.sub(rb"\\(.)", rb"\1", found[1]), found[2], data[end:]])
+        match = re.search(rb'manifest":"(.*?[^\\])"\}(.*)', data[8:end])
+        yield b"\n".join([re.sub(rb"\\(.)", rb"\1", match[1]), match[2], data[end:]])
 
 
 def write_folder(data):
@@ -199,8 +199,8 @@ def typed_file_seeds():
         "'transpose', {slice = {stop = 2}}, {flip = [0]}, {split = 2}, {concatenate = 0}",
         "{reshape = [-1]}, {take = [[0, 2]]}, {broadcast = [3, 2]}, {scale = 2.0}",
     ]
-    for own in steps:
-        yield f"[[rule]]\nadd_prefix='a'\n[[rule]]\nfrom='a.{{m}}.weight'\nsteps=[{own}]".encode()
+    for text in steps:
+        yield f"[[rule]]\nadd_prefix='a'\n[[rule]]\nfrom='a.{{m}}.weight'\nsteps=[{text}]".encode()
 
 
 def msgpack_seeds():

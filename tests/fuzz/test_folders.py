@@ -29,9 +29,9 @@ def mutated(seed, chance):
     for _ in range(chance.randint(1, 2)):
         at = chance.choice([0, chance.choice([0, *range(1, len(lines), 2)])])
         root = json.loads(lines[at])
-        parts = [root] if at else [root.get(own) for own in ("tensors", "grids", "shards")]
-        if found := [place for part in parts for place in places(part)]:
-            (holder, key), (donor, other) = chance.choice(found), chance.choice(found)
+        parts = [root] if at else [root.get(key) for key in ("tensors", "grids", "shards")]
+        if candidates := [place for part in parts for place in places(part)]:
+            (holder, key), (donor, other) = chance.choice(candidates), chance.choice(candidates)
             match chance.randrange(4):
                 case 0:
                     del holder[key]
@@ -45,8 +45,13 @@ def mutated(seed, chance):
     return b"\n".join(lines)
 
 
+def weights_by_the_spec(path):
+    weights = minimal_reader.read(path)["weights"]
+    return {name: tensor.values.tobytes() for name, tensor in weights.items()}
+
+
 def compare_readers(path):
-    """Returns the rule that the library finds broken, if any."""
+    """Return the rule that the library finds broken, if any."""
     try:
         with ckptfmt.load(path, format="ckptfmt") as checkpoint:
             ckptfmt.save(checkpoint, copy := path.with_name("copy.ckptfmt"), fsync=False)
@@ -55,11 +60,7 @@ def compare_readers(path):
             with pytest.raises(minimal_reader.Refused):
                 minimal_reader.read(path)
         return error.rule or pytest.fail(f"no rule is named: {error}")
-    ours, theirs = (
-        {name: own.values.tobytes() for name, own in minimal_reader.read(p)["weights"].items()}
-        for p in (copy, path)
-    )
-    assert ours == theirs
+    assert weights_by_the_spec(copy) == weights_by_the_spec(path)
     return None
 
 

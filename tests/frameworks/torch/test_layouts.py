@@ -135,10 +135,10 @@ def test_several_optimizers_each_find_their_model(tmp_path):
     saved = {name: model.state_dict() for name, model in models.items()}
     saved["optimizer_states"] = [optimizer.state_dict() for optimizer in optimizers]
     checkpoint = assert_returns_as_saved(saved, tmp_path)
-    assert [own.step for own in checkpoint.optimizers.values()] == [2, 4]
+    assert [optimizer.step for optimizer in checkpoint.optimizers.values()] == [2, 4]
     assert checkpoint.step is None
-    for ours, theirs in zip(checkpoint.optimizers.values(), optimizers, strict=True):
-        assert_bound_truly(ours, theirs, models.named_parameters())
+    for loaded, live in zip(checkpoint.optimizers.values(), optimizers, strict=True):
+        assert_bound_truly(loaded, live, models.named_parameters())
 
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["copy", "AveragedModel"])
@@ -215,9 +215,9 @@ def test_adamw_with_batch_norm_ties_groups_and_bfloat16(tmp_path, run, format):
     assert anatomy(back) == anatomy(saved)
     assert back["model"]["head.weight"].data_ptr() == back["model"]["embed.weight"].data_ptr()
     middle = ckptfmt.load(tmp_path / "middle")
-    ours = middle.optimizers["main"]
-    assert (ours.algorithm, ours.binding, middle.step) == ("adamw", "inferred", 3)
-    assert_bound_truly(ours, optimizer, model.named_parameters())
+    loaded = middle.optimizers["main"]
+    assert (loaded.algorithm, loaded.binding, middle.step) == ("adamw", "inferred", 3)
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "torch"])

@@ -101,9 +101,9 @@ def test_a_pickled_optimizer_is_bound_by_identity(tmp_path, whole):
     saved = {"model": model if whole else model.state_dict(), "optimizer": optimizer}
     source = torch_file(saved, tmp_path)
     checkpoint = ckptfmt.load(source)
-    ours = checkpoint.optimizers["main"]
-    assert (ours.algorithm, ours.binding, checkpoint.step) == ("adam", "recorded", 2)
-    assert_bound_truly(ours, optimizer, model.named_parameters())
+    loaded = checkpoint.optimizers["main"]
+    assert (loaded.algorithm, loaded.binding, checkpoint.step) == ("adam", "recorded", 2)
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
     as_dict = torch.load(there_and_back(source), weights_only=True)
     assert anatomy(as_dict["optimizer"]) == anatomy(optimizer.state_dict())
 
@@ -146,9 +146,9 @@ def test_a_module_among_the_hyperparameters_is_not_the_model(tmp_path):
 
 def test_the_optimizer_in_an_opennmt_file(corpus):
     with ckptfmt.load(corpus[0] / "torch/opennmt-2017-pickled-optimizer-object.pt") as checkpoint:
-        ours = checkpoint.optimizers["main"]
-        assert (ours.algorithm, checkpoint.step) == ("sgd", 7319)
-        assert len(ours.parameters) == len(checkpoint.weights)
+        loaded = checkpoint.optimizers["main"]
+        assert (loaded.algorithm, checkpoint.step) == ("sgd", 7319)
+        assert len(loaded.parameters) == len(checkpoint.weights)
 
 
 def scripted(module, folder):

@@ -31,15 +31,15 @@ def read(folder, model, optimizer, **others):
 
 
 def assert_binds(folder, model, optimizer, binding="inferred"):
-    ours = read(folder, model, optimizer)
-    assert ours.binding == binding
-    assert_bound_truly(ours, optimizer, model.named_parameters())
-    return ours
+    loaded = read(folder, model, optimizer)
+    assert loaded.binding == binding
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
+    return loaded
 
 
-def assert_unbound(ours):
-    assert ours.binding == "unbound"
-    assert ours.parameters == [f"#{position}" for position in range(len(ours.parameters))]
+def assert_unbound(loaded):
+    assert loaded.binding == "unbound"
+    assert loaded.parameters == [f"#{position}" for position in range(len(loaded.parameters))]
 
 
 @pytest.mark.parametrize(
@@ -67,12 +67,12 @@ def test_torchs_optimizers(tmp_path, name, options, algorithm):
     model = layers(2, 3, 3, 3)
     parameters = [p for p in model.parameters() if p.ndim == 2 or name != "Muon"]
     optimizer = stepped(getattr(optim, name)(parameters, **options))
-    ours = assert_binds(tmp_path, model, optimizer)
-    assert ours.algorithm == algorithm
-    assert ours.step == (None if name in ("SGD", "Muon") else 2)
-    assert ours.groups[0].hyperparameters.keys() == optimizer.defaults.keys()
+    loaded = assert_binds(tmp_path, model, optimizer)
+    assert loaded.algorithm == algorithm
+    assert loaded.step == (None if name in ("SGD", "Muon") else 2)
+    assert loaded.groups[0].hyperparameters.keys() == optimizer.defaults.keys()
     if algorithm:
-        assert ours.roles.keys() == set(chain(*ours.slots.values())) - {"step"}
+        assert loaded.roles.keys() == set(chain(*loaded.slots.values())) - {"step"}
 
 
 def test_lbfgs_keeps_flat_vectors_that_belong_to_no_one_weight(tmp_path):
@@ -93,8 +93,8 @@ def test_an_old_adam_may_be_an_adamw(tmp_path):
     model = layers(2, 3)
     optimizer = stepped(optim.AdamW(model.parameters()))
     del optimizer.param_groups[0]["decoupled_weight_decay"]
-    ours = read(tmp_path, model, optimizer)
-    assert (ours.algorithm, ours.variant["weight_decay"]) == ("adam", "unknown")
+    loaded = read(tmp_path, model, optimizer)
+    assert (loaded.algorithm, loaded.variant["weight_decay"]) == ("adam", "unknown")
 
 
 def test_binding_by_shape_says_what_it_assumed(tmp_path):
@@ -138,8 +138,8 @@ def test_named_state_without_any_group_is_no_optimizer(tmp_path):
 def test_a_frozen_parameter_holds_a_place_but_no_state(tmp_path):
     model = layers(3, 3, 3, 3)
     model[1].requires_grad_(False)
-    ours = assert_binds(tmp_path, model, stepped(optim.Adam(model.parameters())))
-    assert ours.parameters == [name for name, _ in model.named_parameters()]
+    loaded = assert_binds(tmp_path, model, stepped(optim.Adam(model.parameters())))
+    assert loaded.parameters == [name for name, _ in model.named_parameters()]
 
 
 def test_an_omitted_layer_of_another_shape(tmp_path):
@@ -158,8 +158,8 @@ def test_parameters_saved_as_such_rule_out_buffers(tmp_path):
     optimizer = stepped(optim.Adam(model.parameters()))
     assert_unbound(read(tmp_path, model, optimizer))
     saved = {"model": model.state_dict(keep_vars=True), "optimizer": optimizer.state_dict()}
-    ours = assert_returns_as_saved(saved, tmp_path).optimizers["main"]
-    assert_bound_truly(ours, optimizer, model.named_parameters())
+    loaded = assert_returns_as_saved(saved, tmp_path).optimizers["main"]
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
 
 
 @pytest.mark.parametrize(
@@ -200,8 +200,8 @@ def test_a_loss_beside_the_model_is_no_rival(tmp_path):
     model = layers(2, 3)
     model.register_parameter("temperature", nn.Parameter(torch.tensor(1.0)))
     optimizer = stepped(optim.Adam(model.parameters()))
-    ours = read(tmp_path, model, optimizer, loss=torch.tensor(1.0, requires_grad=True))
-    assert_bound_truly(ours, optimizer, model.named_parameters())
+    loaded = read(tmp_path, model, optimizer, loss=torch.tensor(1.0, requires_grad=True))
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
 
 
 def test_names_can_be_given_to_an_optimizer_saved_alone(tmp_path):
@@ -219,8 +219,8 @@ def test_recorded_names_overrule_module_order(tmp_path, prefix):
     model = layers(3, 3, 3)
     named = [(prefix + name, parameter) for name, parameter in model.named_parameters()]
     optimizer = stepped(optim.Adam(named[2:] + named[:2]))
-    ours = assert_binds(tmp_path, model, optimizer, "recorded")
-    assert "param_names" not in ours.groups[0].hyperparameters
+    loaded = assert_binds(tmp_path, model, optimizer, "recorded")
+    assert "param_names" not in loaded.groups[0].hyperparameters
 
 
 def test_names_recorded_by_a_submodule(tmp_path):
@@ -250,8 +250,8 @@ def test_a_deep_model_with_a_decay_split_is_bound(tmp_path):
     groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
     optimizer = stepped(optim.SGD(groups, momentum=0.9), steps=1)
     saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-    ours = ckptfmt.load(torch_file(saved, tmp_path)).optimizers["main"]
-    assert_bound_truly(ours, optimizer, model.named_parameters())
+    loaded = ckptfmt.load(torch_file(saved, tmp_path)).optimizers["main"]
+    assert_bound_truly(loaded, optimizer, model.named_parameters())
 
 
 def owners_by_brute_force(groups, models):
@@ -266,8 +266,8 @@ def owners_by_brute_force(groups, models):
             )
             placed = list(zip(group_of, chosen, strict=True))
             if fit and placed == sorted(placed):
-                for own, n in zip(owners, chosen, strict=True):
-                    own.add(weights[n][0])
+                for names, n in zip(owners, chosen, strict=True):
+                    names.add(weights[n][0])
     return owners
 
 
@@ -277,7 +277,9 @@ shapes = st.sampled_from([(1,), (2,), (2, 2)])
 @settings(max_examples=250)
 @given(st.lists(st.lists(shapes, min_size=1, max_size=3), min_size=1, max_size=2), st.data())
 def test_the_search_agrees_with_brute_force(shapes_by_model, data):
-    models = [[(f"{m}.{n}", s) for n, s in enumerate(own)] for m, own in enumerate(shapes_by_model)]
+    models = [
+        [(f"{m}.{n}", s) for n, s in enumerate(shapes)] for m, shapes in enumerate(shapes_by_model)
+    ]
     # Mostly a true optimizer, since random ones rarely fit.
     groups = [[], [], [], []]
     for _, shape in chain(*models):

@@ -51,27 +51,27 @@ def fp16_run(frozen=0):
 
 def test_flat_slots_are_split_among_the_parameters(tmp_path):
     model, saved = fp16_run()
-    ours = assert_returns_as_saved(saved, tmp_path).optimizers["main"]
-    assert (ours.binding, ours.step, ours.shared) == ("inferred", 2, {"loss_scale": 64.0})
+    loaded = assert_returns_as_saved(saved, tmp_path).optimizers["main"]
+    assert (loaded.binding, loaded.step, loaded.shared) == ("inferred", 2, {"loss_scale": 64.0})
     flat = saved["last_optimizer_state"]["state"][0]["exp_avg"]
     nn.utils.vector_to_parameters(flat, model.parameters())
-    assert list(ours.slots) == [name for name, _ in model.named_parameters()]
+    assert list(loaded.slots) == [name for name, _ in model.named_parameters()]
     for name, part in model.named_parameters():
-        assert_is_torch_tensor(ours.slots[name]["exp_avg"], part)
+        assert_is_torch_tensor(loaded.slots[name]["exp_avg"], part)
 
 
 # The second leaves as many values as one weight has, by chance.
 @pytest.mark.parametrize("frozen", [6, 18])
 def test_flat_slots_that_span_only_some_parameters_are_shared(tmp_path, frozen):
-    ours = assert_returns_as_saved(fp16_run(frozen)[1], tmp_path).optimizers["main"]
-    assert not ours.slots
-    assert ours.shared["flat"]["exp_avg"].shape == (21 - frozen,)
+    loaded = assert_returns_as_saved(fp16_run(frozen)[1], tmp_path).optimizers["main"]
+    assert not loaded.slots
+    assert loaded.shared["flat"]["exp_avg"].shape == (21 - frozen,)
 
 
 def test_slots_that_can_no_longer_be_made_flat_are_refused(tmp_path):
     checkpoint = ckptfmt.load(torch_file(fp16_run()[1], tmp_path))
-    ours = checkpoint.optimizers["main"]
-    fewer = replace(ours, slots=dict(list(ours.slots.items())[1:]))
+    loaded = checkpoint.optimizers["main"]
+    fewer = replace(loaded, slots=dict(list(loaded.slots.items())[1:]))
     with pytest.raises(ckptfmt.CheckpointError, match="cannot be joined"):
         save(replace(checkpoint, optimizers={"main": fewer}), tmp_path / "out.pt")
 

@@ -1,1 +1,0 @@
-"""Schemas, which state what a checkpoint must hold."""
