@@ -191,7 +191,9 @@ def test_a_schema_never_replaces_a_checkpoint(tmp_path, run, suffix):
 def test_nor_any_part_of_a_sharded_one(tmp_path, format):
     folder = tmp_path / "run"
     ckptfmt.save(model(1), folder, format=format, max_shard_size=512, fsync=False)
-    for path in (folder, *folder.iterdir()):
+    with pytest.raises(ckptfmt.StorageError, match="it is a folder"):
+        ckptfmt.schema(model(), folder)
+    for path in folder.iterdir():
         with pytest.raises(ckptfmt.RefusedError):
             ckptfmt.schema(model(), path)
     assert ckptfmt.diff(model(1), folder)

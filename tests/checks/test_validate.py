@@ -240,3 +240,20 @@ def test_the_manual_lists_every_identifier_with_its_severity():
         for id in row[1].split(",")
     }
     assert listed == SEVERITIES
+
+
+def test_each_check_of_a_runs_folder_says_which_save_it_took(tmp_path, run):
+    folder = tmp_path / "run"
+    with ckptfmt.Manager(folder) as manager:
+        manager.save(healthy())
+        manager.save(healthy(step=6))
+        newest = manager.path(6)
+    name = Path(newest).name
+    assert name in ckptfmt.validate(folder).notes[0]
+    assert name in ckptfmt.validate(newest, reset_into=folder).notes[0]
+    report = ckptfmt.diff(newest, folder)
+    assert report.equal
+    assert name in report.notes[0]
+    for arguments in (["validate"], ["inspect"], ["schema"], ["diff", newest]):
+        assert name in run(*arguments, folder).output
+        assert name in run(*arguments, folder, "--json").stdout

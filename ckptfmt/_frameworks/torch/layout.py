@@ -20,7 +20,6 @@ Each node is a dict whose "part" is one of:
 - "state": whatever the checkpoint's state has at the same keys.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -49,10 +48,6 @@ Node = dict[str, Any]
 _BARE_TENSOR = "tensor"
 BARE_VALUE = "object"
 _UNSAVED = "not_in_state_dict"
-
-
-def split(root: Any, note: Callable[[str], None]) -> Checkpoint:
-    return to_checkpoint(root).checkpoint
 
 
 def to_checkpoint(saved: Any) -> ReadResult:
