@@ -31,13 +31,17 @@ from ckptfmt._model.options import assumption
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._model.variant import FIXED_SLOTS, INITIAL, SESSION_SETTINGS, UNEXPLAINED
+from ckptfmt._model.variant import (
+    ASSUMED_SETTINGS,
+    FIXED_SLOTS,
+    INITIAL,
+    SESSION_SETTINGS,
+    UNEXPLAINED,
+)
 from ckptfmt._model.variant import FRAMEWORK as FRAMEWORK_KEY
 from ckptfmt._storage.assumptions import Assumptions
 
 FRAMEWORK = OPTAX.name
-# A variant fact: the hyperparameters that were assumed, and so need no place in the tree.
-ASSUMED = "assumed_settings"
 
 # A state may hold a hyperparameter rounded, even to bfloat16.
 _ROUNDING = 0.01
@@ -95,12 +99,12 @@ class _OptimizerReader:
         groups = self._groups()
         step = self._step()
 
-        variant: dict[str, Any] = {FRAMEWORK_KEY: FRAMEWORK, FIXED_SLOTS: True}
+        variant: dict[str, Any] = {FRAMEWORK_KEY: OPTAX.name, FIXED_SLOTS: True}
         if not any(group.hyperparameters for group in groups):
             variant[SESSION_SETTINGS] = True
         settings = assumed_settings(assumed)
         if settings:
-            variant[ASSUMED] = list(settings)
+            variant[ASSUMED_SETTINGS] = list(settings)
             groups = self._with_assumed(groups, settings)
         if algorithm is None and slots:
             variant[UNEXPLAINED] = ["algorithm"]

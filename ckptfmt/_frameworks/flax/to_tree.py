@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfmt._frameworks.flax.optimizers import ASSUMED
 from ckptfmt._frameworks.flax.paths import nested
 from ckptfmt._frameworks.flax.skeleton import SKELETON, FilledTree, fill, implied_step, tree_layout
 from ckptfmt._model.checkpoint import Checkpoint
@@ -16,6 +15,7 @@ from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text
+from ckptfmt._model.variant import ASSUMED_SETTINGS
 from ckptfmt._storage.loss import Loss, of_optimizer
 
 
@@ -78,7 +78,7 @@ def _unplaced_values(checkpoint: Checkpoint, filled: FilledTree) -> Iterator[Los
 
 def _was_assumed(optimizer: Optimizer, key: str) -> bool:
     """Tell whether a hyperparameter came from the user, so that the tree never held it."""
-    assumed = optimizer.variant.get(ASSUMED)
+    assumed = optimizer.variant.get(ASSUMED_SETTINGS)
     return type(assumed) is list and key in assumed
 
 
