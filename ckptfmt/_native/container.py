@@ -61,11 +61,12 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 def holds(tensor: Tensor) -> bool:
+    """Return whether safetensors can store a tensor as it is."""
     return tensor.dtype in CODES and has_whole_rows(tensor)
 
 
 def read_header(blob: Blob) -> bytes:
-    """The length and the JSON text."""
+    """Return the start of a file: the header's length, and its JSON text."""
     if blob.size >= LENGTH.size:
         (length,) = LENGTH.unpack(blob.read(0, LENGTH.size))
         if length <= min(limits.HEADER_BYTES, blob.size - LENGTH.size):
@@ -78,15 +79,17 @@ def read_header(blob: Blob) -> bytes:
 
 
 def parse(blob: Blob, header: bytes) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """The metadata, and the tensors in the header's order."""
+    """Return the metadata, and the tensors in the header's order."""
     return _parse(blob, header)[:2]
 
 
 def parse_with_offsets(
     blob: Blob, header: bytes
 ) -> tuple[dict[str, str], dict[str, Tensor], dict[str, int]]:
+    """Return what `parse` does, and each tensor's offset in the file."""
     metadata, tensors, entries = _parse(blob, header)
-    return metadata, tensors, {k: len(header) + own.data_offsets[0] for k, own in entries.items()}
+    offsets = {key: len(header) + entry.data_offsets[0] for key, entry in entries.items()}
+    return metadata, tensors, offsets
 
 
 def _parse(
@@ -107,12 +110,14 @@ def _parse(
 
 
 def _tensors(blob: Blob, start: int, entries: Mapping[str, _Entry]) -> dict[str, Tensor]:
+    """Make the lazy tensors, whose data begins at `start`. Each dtype and shape is checked once."""
     tensors = {}
     forms: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     for name, entry in entries.items():
         if (form := forms.get((entry.dtype, entry.shape))) is None:
             form = forms[entry.dtype, entry.shape] = _form(name, entry)
-        (dtype, shape, size), (begin, end) = form, entry.data_offsets
+        dtype, shape, size = form
+        begin, end = entry.data_offsets
         if end - begin != size:
             raise InvalidFileError(
                 f"tensor {name!r} has {end - begin} bytes, but {dtype}{list(shape)} takes {size}",
@@ -123,6 +128,7 @@ def _tensors(blob: Blob, start: int, entries: Mapping[str, _Entry]) -> dict[str,
 
 
 def _form(name: str, entry: _Entry) -> tuple[DType, Shape, int]:
+    """Return an entry's dtype, its shape and the number of bytes that they call for."""
     dtype = _DTYPES.get(entry.dtype)
     if dtype is None:
         raise InvalidFileError(
@@ -137,6 +143,7 @@ def _form(name: str, entry: _Entry) -> tuple[DType, Shape, int]:
 
 
 def _check_layout(entries: Mapping[str, _Entry], size: int) -> None:
+    """Raise unless the tensors cover the data exactly."""
     position = 0
     for begin, end in sorted(entry.data_offsets for entry in entries.values()):
         if begin != position or end < begin:
@@ -171,7 +178,7 @@ def write_data(
     tensors: Mapping[str, Tensor],
     metadata: Callable[[Digests | None], Mapping[str, str]],
 ) -> tuple[bytes, Digests]:
-    """Leaves room for the header, and returns it."""
+    """Write the data after room for the header, and return that header and the digests."""
     # Wide types go first, so that every tensor is aligned without a gap.
     keys = sorted(tensors, key=lambda key: -tensors[key]._dtype.bits)
     entries: dict[str, _Entry | None] = dict.fromkeys(tensors)
@@ -179,10 +186,11 @@ def write_data(
     with gc_paused(len(keys)):
         for key in keys:
             tensor = tensors[key]
-            span = end, (end := end + tensor._blob.size)
-            entries[key] = _Entry(CODES[tensor._dtype], tensor._shape, span)
+            begin, end = end, end + tensor._blob.size
+            entries[key] = _Entry(CODES[tensor._dtype], tensor._shape, (begin, end))
             blobs.append(tensor._blob)
-    listed = b"," * bool(entries) + msgspec.json.encode(entries)[1:]
+    # The entries are encoded once, as the JSON that follows the metadata.
+    listed = b"," + msgspec.json.encode(entries)[1:] if entries else b"}"
     del entries
 
     def header(digests: Digests | None) -> bytes:
@@ -199,6 +207,5 @@ def write_data(
         )
     with gc_paused(len(keys)):
         placed = end_to_end(start, blobs)
-    sums = pump(file, placed)
-    digests = {key: own.digests for key, own in zip(keys, sums, strict=True)}
+    digests = {key: sums.digests for key, sums in zip(keys, pump(file, placed), strict=True)}
     return header(digests), digests

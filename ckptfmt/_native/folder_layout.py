@@ -17,7 +17,9 @@ _LEAST_HEADER_BYTES = 64
 
 
 class Layout:
-    """It takes time and memory in proportion to the manifest, however many pieces that implies.
+    """The pieces of a folder's tensors, checked against each other.
+
+    It takes time and memory in proportion to the manifest, however many pieces that implies.
 
     Attributes:
         forms: each tensor's dtype and shape.
@@ -32,7 +34,7 @@ class Layout:
         self.cut_as: list[DType] = []
         self.grids: list[Grid] = []
         # Each tensor's shards, in the order of its grid's cells.
-        self._homes: list[tuple[int, ...]] = []
+        self._shard_numbers: list[tuple[int, ...]] = []
         # The tensors of each grid.
         self._users: dict[int, list[int]] = defaultdict(list)
         for entry in manifest.tensors:
@@ -43,16 +45,20 @@ class Layout:
             cells = self._grids[grid].cells()
             for shard, cell in zip(manifest.grids[grid].shards, cells, strict=True):
                 self._cells[shard].append((grid, cell))
-        if idle := [s.name for s, own in zip(manifest.shards, self._cells, strict=True) if not own]:
+        idle = [
+            shard.name for number, shard in enumerate(manifest.shards) if not self._cells[number]
+        ]
+        if idle:
             raise InvalidFileError(
                 f"no tensor has a piece in {quote_names(idle)}", rule="shard-match"
             )
 
     def shard_of(self, tensor: int, cell: Cell) -> int:
-        return self._homes[tensor][self.grids[tensor].number(cell)]
+        """Return the number of the shard that has one piece of a tensor."""
+        return self._shard_numbers[tensor][self.grids[tensor].number(cell)]
 
     def pieces_in(self, shard: int) -> Iterator[tuple[int, Shape]]:
-        """Each tensor that has a piece in a shard, with that piece's shape."""
+        """Yield each tensor that has a piece in a shard, with that piece's shape."""
         for grid, cell in self._cells[shard]:
             shape = self._grids[grid].box(cell).shape
             for tensor in self._users[grid]:
@@ -62,10 +68,8 @@ class Layout:
         dtype, shape = unpacking.form_of(entry)
         cut_as, cut_shape = (dtype, shape) if dtype.bits >= 8 else stand_in(dtype, shape)
         grid = entry.grid
-        is_fit = (
-            grid is not None and grid < len(self._grids) and self._grids[grid].shape == cut_shape
-        )
-        if grid is None or not is_fit or entry.xxh3 or entry.copies:
+        fits = grid is not None and grid < len(self._grids) and self._grids[grid].shape == cut_shape
+        if grid is None or not fits or entry.xxh3 or entry.copies:
             raise InvalidFileError(
                 f"tensor {entry.key!r} must have a grid of its shape, and no digests or copies",
                 rule="tensor-grid",
@@ -74,26 +78,27 @@ class Layout:
         self.forms.append((dtype, shape))
         self.cut_as.append(cut_as)
         self.grids.append(self._grids[grid])
-        self._homes.append(self._manifest.grids[grid].shards)
+        self._shard_numbers.append(self._manifest.grids[grid].shards)
 
     def _check_sizes(self) -> None:
-        """Before anything is allocated for a tensor or a piece."""
+        """Raise if the shards are too small for the tensors, before anything is allocated."""
         needed = sum(dtype.nbytes(shape) for dtype, shape in self.forms)
-        needed += _LEAST_HEADER_BYTES * sum(map(len, self._homes))
-        there = sum(shard.size for shard in self._manifest.shards)
-        if needed > there:
+        needed += _LEAST_HEADER_BYTES * sum(map(len, self._shard_numbers))
+        available = sum(shard.size for shard in self._manifest.shards)
+        if needed > available:
             raise InvalidFileError(
-                f"the tensors take at least {needed:,} bytes, and the shards have {there:,}",
+                f"the tensors take at least {needed:,} bytes, and the shards have {available:,}",
                 rule="shard-match",
             )
 
 
 def _grid(entry: schema.GridEntry, shard_count: int) -> Grid:
+    """Check an entry of the manifest, and return its grid."""
     is_sound = (
         len(entry.lengths) <= limits.RANK
         and prod(map(len, entry.lengths)) == len(entry.shards) == len(set(entry.shards))
         and all(shard < shard_count for shard in entry.shards)
-        and all(length > 0 for own in entry.lengths for length in own)
+        and all(length > 0 for axis in entry.lengths for length in axis)
     )
     if not is_sound:
         raise InvalidFileError(

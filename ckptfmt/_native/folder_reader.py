@@ -1,6 +1,7 @@
 """Reading the folder form. Opening it takes the manifest and a listing, and no shard."""
 
 import os
+import resource
 import threading
 from array import array
 from bisect import bisect_left
@@ -22,8 +23,9 @@ from ckptfmt._storage.checksums import DIGEST_LENGTH, Verified, chunk_count
 from ckptfmt._storage.files import OpenFile, is_url
 from ckptfmt._storage.source import Source, errors_at
 
-# There may be more shards than a process may have open files.
-_OPEN_FILES = 64
+# How many shards are kept open, by the process's limit. There may be more than that allows.
+_FEWEST_OPEN, _MOST_OPEN = 64, 512
+_CACHED_PIECES = 64
 
 
 class _Index(NamedTuple):
@@ -43,17 +45,19 @@ class _Refusal(NamedTuple):
 
 
 def detect(source: Source) -> bool:
-    """By the shards too, so that an unfinished folder is refused for what it is."""
+    """Recognise a folder or its manifest. Shards alone count, to be refused as unfinished."""
     if source.is_folder:
         return is_folder(source.listing())
     return source.head.startswith(b'{"ckptfmt":')
 
 
 def is_folder(names: list[str]) -> bool:
+    """Return whether a folder with these entries is a native one, finished or not."""
     return MANIFEST in names or any(map(shards.NAME.fullmatch, names))
 
 
 def read(source: Source) -> Checkpoint:
+    """Open a folder, or the manifest in one."""
     folder = source.name if source.is_folder else os.path.dirname(source.name)
     if source.is_folder:
         _enter(source)
@@ -64,18 +68,19 @@ def read(source: Source) -> Checkpoint:
         )
     manifest = unpacking.parse(bytes(source.blob.read()), schema.FOLDER)
     _check_files(source, manifest.shards)
-    return unpacking.build(source, manifest, _Folder(source, folder, manifest).tensors())
+    return unpacking.build(manifest, _Folder(source, folder, manifest).tensors())
 
 
 def _enter(source: Source) -> None:
-    facts = source.facts(MANIFEST)
-    if facts is None:
+    """Turn a folder's source to its manifest, under the folder's name."""
+    info = source.facts(MANIFEST)
+    if info is None:
         raise InvalidFileError(
             f"the folder has no {MANIFEST}, so it is no checkpoint: its save did not finish",
             rule="folder-manifest",
         )
     # A pipe or a device has no size, and reading one might never end.
-    if facts.is_folder or not facts.size:
+    if info.is_folder or not info.size:
         raise InvalidFileError(
             f"{MANIFEST} is empty or not a file; fetch or restore the folder again",
             rule="folder-manifest",
@@ -93,17 +98,20 @@ class _Folder:
         self._layout = Layout(manifest)
         self._openers = [source.opener(shard.name) for shard in manifest.shards]
         is_local = not is_url(source.path or "")
-        self._file = lru_cache(_OPEN_FILES if is_local else None)(self._open)
-        self._piece = lru_cache(_OPEN_FILES)(self._find_piece)
+        most_open = _open_file_allowance()
+        self._file = lru_cache(most_open if is_local else None)(self._open)
+        self._piece = lru_cache(_CACHED_PIECES)(self._find_piece)
         self._is_closed = False
         source.on_close(self._close)
         self._indexes: dict[int, _Index | _Refusal] = {}
         self._locks = [threading.Lock() for _ in manifest.shards]
-        # Like a single file, a folder of few shards outlasts being replaced.
-        for number in range(min(_OPEN_FILES, len(manifest.shards)) if is_local else 0):
-            self._file(number)
+        if is_local:
+            # Like a single file, a folder whose shards are all open outlasts being replaced.
+            for number in range(min(most_open, len(manifest.shards))):
+                self._file(number)
 
     def tensors(self) -> list[Tensor]:
+        """Return the manifest's tensors, in its order."""
         layout, tensors = self._layout, []
         for number, form in enumerate(layout.forms):
             grid, itemsize = layout.grids[number], layout.cut_as[number].bits // 8
@@ -116,11 +124,11 @@ class _Folder:
         shard = layout.shard_of(tensor, cell)
         size = layout.cut_as[tensor].nbytes(layout.grids[tensor].box(cell).shape)
         index = self._index(shard)
-        at = bisect_left(index.tensors, tensor)
-        blob = _InShard(self, shard, index.offsets[at], size)
+        position = bisect_left(index.tensors, tensor)
+        blob = _InShard(self, shard, index.offsets[position], size)
         if not self._verify:
             return blob
-        first = index.first_digests[at]
+        first = index.first_digests[position]
         digests = index.digests[first : first + DIGEST_LENGTH * chunk_count(size)]
         name = unpacking.name_of(self._manifest.tensors[tensor])
         return Verified(blob, digests, name, partial(_damaged, self._path(shard)))
@@ -139,11 +147,12 @@ class _Folder:
         return index
 
     def _read_index(self, shard: int) -> _Index:
-        found = shards.read(self._file(shard), self._manifest.shards[shard].name)
+        """Read a shard's header, and check that it has just the pieces that the manifest says."""
+        stored = shards.read(self._file(shard), self._manifest.shards[shard].name)
         pieces = {}
         for tensor, shape in self._layout.pieces_in(shard):
             key, dtype = self._manifest.tensors[tensor].key, self._layout.cut_as[tensor]
-            if (piece := found.pop(key, None)) is None:
+            if (piece := stored.pop(key, None)) is None:
                 raise _mismatch(f"lacks its piece of {key!r}")
             form = piece.tensor.dtype, piece.tensor.shape
             if form != (dtype, shape) and form != stand_in(dtype, shape):
@@ -151,8 +160,8 @@ class _Folder:
                     f"has {key!r} as {describe(piece.tensor)}, not {dtype}{list(shape)}"
                 )
             pieces[tensor] = piece
-        if found:
-            raise _mismatch(f"also holds {quote_names(found)}")
+        if stored:
+            raise _mismatch(f"also holds {quote_names(stored)}")
         tensors = array("q", sorted(pieces))
         digests = [pieces[tensor].digests for tensor in tensors]
         return _Index(
@@ -166,7 +175,7 @@ class _Folder:
         return os.path.join(self._name, self._manifest.shards[shard].name)
 
     def _open(self, shard: int) -> OpenFile:
-        """A file that drops out of the cache closes once nothing reads it."""
+        """Open a shard. Once it drops out of the cache, it closes when nothing reads it."""
         if self._is_closed:
             raise UsageError("the checkpoint is closed; read its tensors first", path=self._name)
         return self._openers[shard]()
@@ -189,17 +198,23 @@ class _InShard(Blob):
         self._folder._file(self._shard).read_into(buffer, self._offset + offset)
 
 
+def _open_file_allowance() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(_FEWEST_OPEN, min(limit // 16, _MOST_OPEN))
+
+
 def _check_files(source: Source, listed: list[schema.ShardEntry]) -> None:
+    """Raise unless every shard is there, with the size that the manifest says."""
     unpacking.unique(((shard.name, None) for shard in listed), "shard")
     for shard in listed:
-        facts = source.facts(shard.name)
+        info = source.facts(shard.name)
         if not shards.NAME.fullmatch(shard.name):
             state = "doesn't have a shard's name"
-        elif facts is None or facts.is_folder:
+        elif info is None or info.is_folder:
             state = "is missing"
-        elif facts.size != shard.size:
-            state = f"has {facts.size:,} bytes, not {shard.size:,}"
-        elif not facts.size:
+        elif info.size != shard.size:
+            state = f"has {info.size:,} bytes, not {shard.size:,}"
+        elif not info.size:
             state = "is empty or not a file"
         else:
             continue

@@ -1,8 +1,7 @@
 """Writing the folder form: the shards first, and the manifest last."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 from ckptfmt._model.blob import Blob
@@ -12,9 +11,9 @@ from ckptfmt._model.pieces import Grid
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import schema, shards
 from ckptfmt._native.packing import NATIVE_FOLDER, Packing, held_as
+from ckptfmt._native.unpacking import name_of
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.stores import store_for
-from ckptfmt._storage.temporary import remove_abandoned
 
 MANIFEST = "ckptfmt.json"
 
@@ -39,40 +38,64 @@ class Written(Blob):
 def enter(output: Output) -> str:
     """Make the output a folder, and return where its shards go."""
     output.enter(MANIFEST)
-    folder = os.path.dirname(output.beside(MANIFEST))
-    if not output.options.dry_run:
-        with suppress(OSError):  # A URL has no such leftovers.
-            remove_abandoned(folder, shards.DRAFTS)
-    return folder
+    return os.path.dirname(output.beside(MANIFEST))
 
 
 def write(
     checkpoint: Checkpoint, output: Output, written: Sequence[schema.ShardEntry] = ()
 ) -> None:
-    """Into an output that has been entered. `written` are the shards of other processes."""
-    packing, listed = Packing(checkpoint, NATIVE_FOLDER), list(written)
-    limit = output.options.max_shard_size or shards.DEFAULT_SHARD_BYTES
-    own = {k: _cut(t, limit) for k, t in packing.tensors.items() if type(t._blob) is not Written}
-    homes: dict[str, list[str]] = {key: [] for key in own}
-    pieces = ((key, piece) for key, (cut, grid) in own.items() for piece in _pieces(cut, grid))
-    for number, shard in enumerate(shards.grouped(pieces, limit)):
-        listed.append(shards.write(output, f"{number:05}", shard))
-        for key in shard:
-            homes[key].append(listed[-1].name)
-    numbers = {shard.name: number for number, shard in enumerate(listed)}
-    grids: dict[tuple[Grid, tuple[int, ...]], int] = {}
-    for entry in packing.entries:
-        blob = packing.tensors[entry.key]._blob
-        if type(blob) is not Written:
-            blob = Written(blob.size, entry.key, own[entry.key][1], homes[entry.key])
-        name = entry.key if entry.name is None else entry.name
-        grid = blob.grid, tuple(numbers[own] for own in blob.shards)
-        entry.key, entry.name = blob.key, None if name == blob.key else name
-        entry.xxh3, entry.grid = "", grids.setdefault(grid, len(grids))
-    packing.add_folder(listed, [schema.GridEntry(grid.lengths, own) for grid, own in grids])
+    """Write into an output that has been entered. `written` are the shards of other processes."""
+    packing = Packing(checkpoint, NATIVE_FOLDER)
+    blobs = {key: tensor._blob for key, tensor in packing.tensors.items()}
+    placed = {key: blob for key, blob in blobs.items() if isinstance(blob, Written)}
+    unwritten = {key: tensor for key, tensor in packing.tensors.items() if key not in placed}
+    new_shards, newly_placed = _write_shards(unwritten, output)
+    all_shards = [*written, *new_shards]
+    _describe_pieces(packing, placed | newly_placed, all_shards)
     output.main_file().write_at(0, packing.manifest())
     if not output.options.dry_run:
-        output.supersede(_check_shards(output, listed))
+        output.supersede(_check_shards(output, all_shards))
+
+
+def _write_shards(
+    tensors: Mapping[str, Tensor], output: Output
+) -> tuple[list[schema.ShardEntry], dict[str, Written]]:
+    """Cut tensors into shards, and return those and where each tensor went."""
+    limit = output.options.max_shard_size or shards.DEFAULT_SHARD_BYTES
+    cut = {key: as_cut(tensor) for key, tensor in tensors.items()}
+    grids = {
+        key: Grid.in_runs(tensor.shape, limit * 8 // tensor.dtype.bits)
+        for key, tensor in cut.items()
+    }
+    pieces = ((key, piece) for key in cut for piece in _pieces(cut[key], grids[key]))
+    entries = []
+    shard_names: dict[str, list[str]] = {key: [] for key in cut}
+    for number, shard in enumerate(shards.grouped(pieces, limit)):
+        entry = shards.write(output, f"{number:05}", shard)
+        entries.append(entry)
+        for key in shard:
+            shard_names[key].append(entry.name)
+    placed = {key: Written(cut[key].nbytes, key, grids[key], shard_names[key]) for key in cut}
+    return entries, placed
+
+
+def _describe_pieces(
+    packing: Packing, placed: Mapping[str, Written], all_shards: list[schema.ShardEntry]
+) -> None:
+    """Put into the manifest which shard has which piece. Tensors cut alike share a grid."""
+    shard_numbers = {shard.name: number for number, shard in enumerate(all_shards)}
+    grid_numbers: dict[tuple[Grid, tuple[int, ...]], int] = {}
+    for entry in packing.entries:
+        place = placed[entry.key]
+        name = name_of(entry)
+        # Another process chose the key in its shards.
+        entry.key = place.key
+        entry.name = None if name == place.key else name
+        entry.xxh3 = ""
+        layout = place.grid, tuple(shard_numbers[shard] for shard in place.shards)
+        entry.grid = grid_numbers.setdefault(layout, len(grid_numbers))
+    grids = [schema.GridEntry(grid.lengths, numbers) for grid, numbers in grid_numbers]
+    packing.add_folder(all_shards, grids)
 
 
 def remove(folder: str) -> None:
@@ -84,27 +107,22 @@ def remove(folder: str) -> None:
 def remove_unfinished(folder: str) -> None:
     """Delete the shards of a folder that has no manifest, and the folder if that was all."""
     store = store_for(folder)
-    names = store.listing(folder)
+    names = store.list(folder)
     if MANIFEST in names:
         return
     for name in filter(shards.NAME.fullmatch, names):
         store.remove(os.path.join(folder, name))
-    with suppress(OSError):
-        remove_abandoned(folder, shards.DRAFTS)
+    store.remove_abandoned(folder, shards.DRAFTS)
     store.remove_folder(folder)
 
 
 def as_cut(tensor: Tensor) -> Tensor:
-    """Elements narrower than a byte are cut as bytes."""
-    return held_as(tensor, lambda own: own.dtype.bits >= 8)
-
-
-def _cut(tensor: Tensor, limit: int) -> tuple[Tensor, Grid]:
-    tensor = as_cut(tensor)
-    return tensor, Grid.in_runs(tensor.shape, limit * 8 // tensor.dtype.bits)
+    """Return a tensor as it is cut into pieces: as bytes, if its elements are narrower."""
+    return held_as(tensor, lambda candidate: candidate.dtype.bits >= 8)
 
 
 def _pieces(tensor: Tensor, grid: Grid) -> Iterator[Tensor]:
+    """Yield the pieces of a grid whose cells lie end to end."""
     start = 0
     for cell in grid.cells():
         shape = grid.box(cell).shape
@@ -116,10 +134,10 @@ def _pieces(tensor: Tensor, grid: Grid) -> Iterator[Tensor]:
 def _check_shards(output: Output, listed: Sequence[schema.ShardEntry]) -> set[str]:
     """Refuse to commit without every shard. Returns those that an earlier save left."""
     folder = os.path.dirname(output.beside(MANIFEST))
-    found = {name: facts.size for name, facts in store_for(folder).listing(folder).items()}
-    if absent := [shard.name for shard in listed if found.get(shard.name) != shard.size]:
+    sizes = {name: info.size for name, info in store_for(folder).list(folder).items()}
+    if absent := [shard.name for shard in listed if sizes.get(shard.name) != shard.size]:
         raise StorageError(
-            f"{quote_names(absent)} can't be found where they were written; every process must see the "
-            "same folder, and no other save may be going into it"
+            f"{quote_names(absent)} can't be found where they were written; every process must "
+            "see the same folder, and no other save may be going into it"
         )
-    return set(filter(shards.NAME.fullmatch, found)) - {shard.name for shard in listed}
+    return set(filter(shards.NAME.fullmatch, sizes)) - {shard.name for shard in listed}

@@ -1,11 +1,13 @@
 """The native format: a sealed safetensors file with a manifest, or a folder of shards."""
 
+from dataclasses import replace
+
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._native import container, folder_reader, folder_writer, schema, sealed, shards
 from ckptfmt._native.packing import NATIVE_FILE, Packing
 from ckptfmt._native.unpacking import unpack
-from ckptfmt._storage.format import Format
+from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import store_for
@@ -16,23 +18,42 @@ def _detect(source: Source) -> bool:
     return sealed.begins(source.head) or folder_reader.detect(source)
 
 
-def _read(source: Source) -> Checkpoint:
+def _read(source: Source) -> ReadResult:
     if source.is_folder or folder_reader.detect(source):
-        return folder_reader.read(source)
+        result = ReadResult.from_manifest(folder_reader.read(source))
+        return replace(result, rewrite=_rewrite_folder)
     blob = source.blob
     if not source.use_manifest:
-        return Checkpoint(weights=container.parse(blob, container.read_header(blob))[1])
+        _, tensors = container.parse(blob, container.read_header(blob))
+        return ReadResult(Checkpoint(weights=tensors))
     metadata, tensors = container.parse(blob, sealed.read_header(blob))
     if shards.DIGESTS_KEY in metadata and container.MANIFEST_KEY not in metadata:
         raise UnsupportedError("this is one shard of a checkpoint; name the folder that it is in")
-    return unpack(source, schema.NATIVE, metadata.get(container.MANIFEST_KEY, "").encode(), tensors)
+    manifest = metadata.get(container.MANIFEST_KEY, "").encode()
+    return ReadResult.from_manifest(unpack(source, schema.NATIVE, manifest, tensors))
 
 
 def _write(checkpoint: Checkpoint, output: Output) -> None:
-    if output.options.max_shard_size is not None or _stays_a_folder(output):
-        folder_writer.enter(output)
-        folder_writer.write(checkpoint, output)
-        return
+    if output.options.max_shard_size is not None or _replaces_shards(output):
+        _write_folder(checkpoint, output)
+    else:
+        _write_file(checkpoint, output)
+
+
+def _rewrite_folder(checkpoint: Checkpoint, output: Output) -> None:
+    """Write the reset of a folder, which stays one unless it goes to a stream."""
+    if output.path is None:
+        _write(checkpoint, output)
+    else:
+        _write_folder(checkpoint, output)
+
+
+def _write_folder(checkpoint: Checkpoint, output: Output) -> None:
+    folder_writer.enter(output)
+    folder_writer.write(checkpoint, output)
+
+
+def _write_file(checkpoint: Checkpoint, output: Output) -> None:
     packing = Packing(checkpoint, NATIVE_FILE)
     sealed.write(
         output.main_file(),
@@ -41,17 +62,18 @@ def _write(checkpoint: Checkpoint, output: Output) -> None:
     )
 
 
-def _stays_a_folder(output: Output) -> bool:
-    """Whether it replaces a folder of shards, or is the reset of one."""
-    path, template = output.path, output.options.template
-    if path is None:
+def _replaces_shards(output: Output) -> bool:
+    """Return whether the destination is a folder of shards, or what a killed save left of one."""
+    if output.path is None:
         return False
-    if template is not None and folder_reader.detect(template):
+    if output.options.template is not None and folder_reader.detect(output.options.template):
         return True
-    store = store_for(path)
-    found = store.facts(path)
-    names = list(store.listing(path)) if found and found.is_folder else []
-    return folder_reader.is_folder(names) or any(is_draft(own, shards.DRAFTS) for own in names)
+    store = store_for(output.path)
+    info = store.stat(output.path)
+    if info is None or not info.is_folder:
+        return False
+    names = list(store.list(output.path))
+    return folder_reader.is_folder(names) or any(is_draft(name, shards.DRAFTS) for name in names)
 
 
 FORMAT = Format(

@@ -14,7 +14,7 @@ from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.plain import array_from_bytes, from_record, to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor, describe
-from ckptfmt._model.tree import Path, path_text
+from ckptfmt._model.tree import Path, path_text, unstorable
 from ckptfmt._native import schema
 from ckptfmt._native.schema import Node
 from ckptfmt._native.strict_json import too_deep
@@ -28,12 +28,14 @@ SLOT_DEPTH = 1
 _TYPE_STRING = re.compile(
     r"[<>|]([biufcSUV][1-9][0-9]{0,7}|[Mm]8(\[([1-9][0-9]{0,8})?([YMWDhm]|[munpfa]?s)\])?)"
 )
+# What `dtype.isbuiltin` says of a type that another package has added to NumPy.
+_USER_DEFINED = 2
 _BARE = frozenset({type(None), bool, int, str})
 _CONTAINERS = (schema.ListNode, schema.TupleNode, schema.DictNode, schema.RecordNode)
 
 
 class Encoder:
-    """Encodes the trees of one manifest. `store` gives a tensor its index there."""
+    """The encoder of the trees of one manifest. `store` gives a tensor its index there."""
 
     def __init__(self, store: Callable[[Path, Tensor], int]) -> None:
         self._store = store
@@ -41,10 +43,12 @@ class Encoder:
         self._longest_path = 0
 
     def tree(self, value: Any, path: Path, depth: int = 0) -> Node:
+        """Encode a whole tree, which lies `depth` levels down already."""
         self._begin(path, depth)
         return self._node(value, path)
 
     def mapping(self, value: Mapping[Any, Any], path: Path) -> schema.DictTree:
+        """Encode a tree whose root is a dict."""
         self._begin(path, 0)
         return schema.DictTree("dict", self._pairs(value.items(), path))
 
@@ -88,7 +92,8 @@ class Encoder:
         if isinstance(value, np.ndarray | np.generic) and _is_flat(value.dtype):
             return self._numpy(value, path)
         record = to_record(value)
-        assert record is not None, "a Checkpoint holds nothing else"
+        if record is None:  # It was put into a nested list after the checkpoint was made.
+            raise unstorable(value, path)
         return self._record(record, None, path)
 
     def _numpy(self, value: Any, path: Path) -> Node:
@@ -118,7 +123,9 @@ class Encoder:
 
     def _pairs(self, pairs: Any, path: Path) -> list[tuple[Node, Node]]:
         self._check_depth(path)
-        return [(self._node(k, (*path, k)), self._node(v, (*path, k))) for k, v in pairs]
+        return [
+            (self._node(key, (*path, key)), self._node(value, (*path, key))) for key, value in pairs
+        ]
 
     def _check_depth(self, path: Path) -> None:
         # The model counts a structured array as a leaf, but here it takes several levels.
@@ -129,7 +136,7 @@ class Encoder:
 
 
 def check_rank(rank: int, path: Path) -> None:
-    """NumPy allows more dimensions than a reader would."""
+    """Refuse more dimensions than a reader would take, which NumPy allows."""
     if rank > limits.RANK:
         raise UnsupportedError(
             f"{path_text(path)!r} has {rank} dimensions, over the limit of {limits.RANK}"
@@ -137,13 +144,13 @@ def check_rank(rank: int, path: Path) -> None:
 
 
 def _is_flat(dtype: np.dtype[Any]) -> bool:
-    """Whether a name or a type string says all there is to say about a dtype."""
+    """Return whether a name or a type string says all there is to say about a dtype."""
     simple = dtype.names is None and not dtype.hasobject and dtype.itemsize > 0
-    return simple and (dtype.isbuiltin != 2 or from_numpy(dtype) is not None)
+    return simple and (dtype.isbuiltin != _USER_DEFINED or from_numpy(dtype) is not None)
 
 
 class Decoder:
-    """Decodes the trees of one manifest. `tensor` looks one up by its index there."""
+    """The decoder of the trees of one manifest. `tensor` looks one up by its index there."""
 
     def __init__(self, tensor: Callable[[int], Tensor]) -> None:
         self._tensor = tensor
@@ -151,10 +158,12 @@ class Decoder:
         self._stored: set[int] = set()
 
     def tree(self, node: Node, depth: int = 0) -> Any:
+        """Decode a whole tree, which lies `depth` levels down already."""
         self._records = {}
         return self._value(node, depth)
 
     def mapping(self, root: schema.DictTree) -> Any:
+        """Decode a tree whose root is a dict."""
         return self.tree(schema.DictNode(root.items))
 
     def _value(self, node: Node, depth: int) -> Any:
@@ -229,13 +238,14 @@ class Decoder:
 
 
 def _one_line(number: str) -> str:
-    # The "$" of the schema's patterns lets a final newline pass in Python alone.
+    """Refuse a final newline, which the "$" of the schema's patterns lets pass in Python alone."""
     if number.endswith("\n"):
         raise InvalidFileError("a number's text ends with a newline", rule="manifest-schema")
     return number
 
 
 def _raw_value(node: schema.TextNode | schema.NumpyNode) -> Any:
+    """Decode a node that holds its value as bytes."""
     try:
         if isinstance(node, schema.TextNode):
             return node.data.decode(errors="surrogatepass")

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.flat import Namer, entries, tree_name
@@ -17,6 +17,7 @@ from ckptfmt._model.tree import Path
 from ckptfmt._native import container, schema
 from ckptfmt._native.nodes import SLOT_DEPTH, Encoder, check_rank
 from ckptfmt._storage.checksums import BLANK_DIGEST, chunk_count, seal
+from ckptfmt._storage.temporary import changed_while_saved
 
 MANIFEST_START = b'{"ckptfmt":1,"checksum":"'
 
@@ -48,14 +49,14 @@ NATIVE_FOLDER = Carrier(name=schema.FOLDER, reserved=NATIVE_FILE.reserved, copie
 
 
 def held_as(tensor: Tensor, holds: Callable[[Tensor], bool]) -> Tensor:
-    """The tensor itself, or else its stand-in."""
+    """Return the tensor itself if the container holds it, or else its stand-in."""
     if holds(tensor):
         return tensor
     return Tensor._lazy(*stand_in(tensor.dtype, tensor.shape), tensor._blob)
 
 
 def stand_in(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
-    """How a container that lacks a dtype holds its bytes."""
+    """Return the dtype and shape in which a container that lacks a dtype holds its bytes."""
     if 8 <= dtype.bits <= 64:
         return BY_NAME[f"uint{dtype.bits}"], shape
     return DType.UINT8, (dtype.nbytes(shape),)
@@ -93,7 +94,7 @@ class Packing:
             self._place(self._namer.claim(key), name, tensor)
 
     def reserve(self, wanted: str) -> str:
-        """A key that no tensor has."""
+        """Claim and return a key that no tensor has."""
         return self._namer.claim(wanted)
 
     def include(self, wanted: str, tensor: Tensor) -> str:
@@ -104,30 +105,38 @@ class Packing:
         return key
 
     def add_folder(self, shards: list[schema.ShardEntry], grids: list[schema.GridEntry]) -> None:
+        """Put a folder's shards and grids into the manifest."""
         self._manifest.shards, self._manifest.grids = shards, grids
 
     def key_of(self, tensor: Tensor) -> str | None:
+        """Return the first key under which a tensor is stored, if it is."""
         index = self._indices.get(tensor._identity)
         return None if index is None else self.entries[index].key
 
     def manifest(self, digests: Mapping[str, str] | None = None) -> bytes:
-        """The manifest's text, given each key's digests. Without them it is as long."""
+        """Return the manifest's text, given each key's digests. Without them it is as long."""
         if digests is not None:
             for entry in self.entries:
                 entry.xxh3 = digests[entry.key]
+                for key in entry.copies:
+                    if digests.get(key, entry.xxh3) != entry.xxh3:
+                        raise changed_while_saved()
         return seal(msgspec.json.encode(self._manifest), len(MANIFEST_START))
 
     def _add(self, name: str, tensor: Tensor) -> int:
+        """Note a tensor that is to be stored under a name, and return its index."""
         check_rank(len(tensor._shape), (name,))
         self._names.append(name)
         self._added.append(tensor)
         return self._indices.setdefault(tensor._identity, len(self._indices))
 
     def _store(self, path: Path, tensor: Tensor) -> int:
+        """Return the index of a tensor in a tree, which is added if it is new."""
         index = self._indices.get(tensor._identity)
         return self._add(tree_name(path), tensor) if index is None else index
 
     def _place(self, key: str, name: str, tensor: Tensor) -> None:
+        """Give a tensor its key, in a new entry or as a copy in the one that it has."""
         index = self._indices[tensor._identity]
         if index < len(self.entries):
             self.entries[index].copies += (key,)
@@ -140,8 +149,8 @@ class Packing:
             self.stand_ins[key] = tensor.dtype
 
     def _describe(self, checkpoint: Checkpoint) -> schema.Manifest:
+        """Return the manifest, whose `tensors` are still to be filled in."""
         encoder = Encoder(self._store)
-        origin = checkpoint.origin
         kinds: Mapping[str, Any] = checkpoint.kinds
         return schema.Manifest(
             ckptfmt=1,
@@ -159,10 +168,14 @@ class Packing:
             ],
             optimizers=[_optimizer(*item, encoder) for item in checkpoint.optimizers.items()],
             state=encoder.mapping(checkpoint.state, ("state",)),
-            origin=schema.OriginEntry(origin.format, encoder.tree(origin.layout, ("origin",)))
-            if origin
-            else None,
+            origin=_origin(checkpoint.origin, encoder),
         )
+
+
+def _origin(origin: Origin | None, encoder: Encoder) -> schema.OriginEntry | None:
+    if origin is None:
+        return None
+    return schema.OriginEntry(origin.format, encoder.tree(origin.layout, ("origin",)))
 
 
 def _optimizer(name: str, optimizer: Optimizer, encoder: Encoder) -> schema.OptimizerEntry:
@@ -184,7 +197,10 @@ def _optimizer(name: str, optimizer: Optimizer, encoder: Encoder) -> schema.Opti
         slots=[
             schema.SlotsEntry(
                 parameter,
-                [(s, encoder.tree(v, (*root, parameter, s), SLOT_DEPTH)) for s, v in slots.items()],
+                [
+                    (slot, encoder.tree(value, (*root, parameter, slot), SLOT_DEPTH))
+                    for slot, value in slots.items()
+                ],
             )
             for parameter, slots in optimizer.slots.items()
         ],

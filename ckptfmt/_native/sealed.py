@@ -17,6 +17,7 @@ _CHECKSUM_AT = container.LENGTH.size + len(_PREFIX)
 
 
 def begins(head: bytes) -> bool:
+    """Return whether a file starts as a sealed one does."""
     return head.startswith(_PREFIX, container.LENGTH.size)
 
 
@@ -25,6 +26,7 @@ def checksum_of(header: bytes) -> str:
 
 
 def read_header(blob: Blob) -> bytes:
+    """Return a file's header, if it matches its checksum."""
     header = container.read_header(blob)
     if not begins(header):
         raise InvalidFileError("the header doesn't begin as a native one", rule="header-prefix")
@@ -38,8 +40,10 @@ def write(
     tensors: Mapping[str, Tensor],
     metadata: Callable[[container.Digests | None], Mapping[str, str]],
 ) -> bytes:
-    """Returns the header."""
-    header, _ = container.write_data(file, tensors, lambda own: {**_OPENING, **metadata(own)})
+    """Write a file as `container.write` does, and return its sealed header."""
+    header, _ = container.write_data(
+        file, tensors, lambda digests: {**_OPENING, **metadata(digests)}
+    )
     header = seal(header, _CHECKSUM_AT)
     file.write_at(0, header)
     return header

@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 def grouped(pieces: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Keyed pieces, in shards that are at most so large, and have no key twice."""
+    """Share out keyed pieces among shards that are at most so large, and have no key twice."""
     shard: dict[str, Tensor] = {}
     size = 0
     for key, piece in pieces:
@@ -48,7 +48,7 @@ def write(output: Output, label: str, pieces: Mapping[str, Tensor]) -> schema.Sh
 
     def metadata(digests: container.Digests | None) -> dict[str, str]:
         if digests is None:
-            return {DIGESTS_KEY: BLANK_DIGEST * sum(chunk_count(t.nbytes) for t in held.values())}
+            return {DIGESTS_KEY: BLANK_DIGEST * _chunks_in(held)}
         return {DIGESTS_KEY: "".join(digests[key] for key in sorted(held))}
 
     file = output.side_file()
@@ -59,7 +59,7 @@ def write(output: Output, label: str, pieces: Mapping[str, Tensor]) -> schema.Sh
 
 
 def read(blob: Blob, name: str) -> dict[str, Piece]:
-    """The header of the shard that the manifest has under this name."""
+    """Read the header of the shard that the manifest has under this name."""
     header = sealed.read_header(blob)
     if not name.endswith(f"-{sealed.checksum_of(header)}.ckptfmt"):
         raise InvalidFileError(
@@ -67,9 +67,15 @@ def read(blob: Blob, name: str) -> dict[str, Piece]:
             rule="shard-file",
         )
     metadata, tensors, offsets = container.parse_with_offsets(blob, header)
-    digests, at, pieces = metadata.get(DIGESTS_KEY, ""), 0, {}
-    check_digests(digests, sum(chunk_count(t.nbytes) for t in tensors.values()), None)
+    digests = metadata.get(DIGESTS_KEY, "")
+    check_digests(digests, _chunks_in(tensors), None)
+    pieces, start = {}, 0
     for key in sorted(tensors):
-        end = at + DIGEST_LENGTH * chunk_count(tensors[key].nbytes)
-        pieces[key], at = Piece(tensors[key], offsets[key], digests[at:end]), end
+        end = start + DIGEST_LENGTH * chunk_count(tensors[key].nbytes)
+        pieces[key] = Piece(tensors[key], offsets[key], digests[start:end])
+        start = end
     return pieces
+
+
+def _chunks_in(tensors: Mapping[str, Tensor]) -> int:
+    return sum(chunk_count(tensor.nbytes) for tensor in tensors.values())

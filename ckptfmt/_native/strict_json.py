@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def decode(text: bytes, model: type[T], what: str, rule: str | None = None) -> T:
+    """Parse a text as the model, and refuse a repeated key. `what` and `rule` go into errors."""
     try:
         value = msgspec.json.decode(text, type=model)
         # msgspec lets the last of two equal keys win. Text that it would itself have

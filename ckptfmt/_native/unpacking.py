@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint, Origin
@@ -12,6 +12,7 @@ from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.dtypes import BY_NAME, DType
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError, UsageError, quote_names
 from ckptfmt._model.optimizer import Group, Optimizer
+from ckptfmt._model.options import Spelling, option
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape, describe
 from ckptfmt._native import schema, strict_json
@@ -24,27 +25,35 @@ T = TypeVar("T")
 
 _HEX = "0123456789abcdef"
 
-IF_EDITED = (
-    "If another tool edited the file on purpose, --ignore-manifest reads it as a plain one; "
+_IF_EDITED = (
+    "If another tool edited the file on purpose, {} reads it as a plain one; "
     "otherwise fetch or restore it again."
+)
+_IGNORE_MANIFEST = option("ignore_manifest", True)
+IF_EDITED = Spelling(
+    _IF_EDITED.format(_IGNORE_MANIFEST.command_line), _IF_EDITED.format(_IGNORE_MANIFEST.python)
 )
 
 
 def unpack(
-    source: Source, container: str, text: bytes, found: Mapping[str, Tensor | Blob]
+    source: Source, container: str, text: bytes, stored: Mapping[str, Tensor | Blob]
 ) -> Checkpoint:
-    """`found` is all that the container stores, by key: bare bytes where it keeps no types."""
+    """Return the checkpoint that a manifest's text describes.
+
+    `stored` is all that the container holds, by key: bare bytes where it keeps no types.
+    """
+    source.has_manifest, source.checksums = True, "xxh3"
     manifest = parse(text, container)
-    with gc_paused(len(found)):
-        return build(source, manifest, _tensors(source, manifest.tensors, found))
+    with gc_paused(len(stored)):
+        return build(manifest, _tensors(source, manifest.tensors, stored))
 
 
 def parse(text: bytes, container: str) -> schema.Manifest:
-    advice = "Fetch or restore it again." if container == schema.FOLDER else IF_EDITED
+    """Decode a manifest, which must have been written for this kind of container."""
+    advice = "Fetch or restore it again." if container == schema.FOLDER else str(IF_EDITED)
     manifest = _decode(text, advice)
-    has_pieces = (
-        manifest.shards or manifest.grids or any(t.grid is not None for t in manifest.tensors)
-    )
+    has_grids = any(entry.grid is not None for entry in manifest.tensors)
+    has_pieces = bool(manifest.shards or manifest.grids or has_grids)
     kind = schema.FOLDER if has_pieces and container != schema.FOLDER else manifest.container
     if kind != container:
         raise InvalidFileError(
@@ -55,9 +64,8 @@ def parse(text: bytes, container: str) -> schema.Manifest:
     return manifest
 
 
-def build(source: Source, manifest: schema.Manifest, tensors: list[Tensor]) -> Checkpoint:
-    """`tensors` are the manifest's, in its order."""
-    source.has_manifest, source.checksums = True, "xxh3"
+def build(manifest: schema.Manifest, tensors: list[Tensor]) -> Checkpoint:
+    """Return a manifest's checkpoint, given its tensors in its order."""
     unused = set(range(len(tensors)))
 
     def tensor(index: int) -> Tensor:
@@ -82,12 +90,13 @@ def build(source: Source, manifest: schema.Manifest, tensors: list[Tensor]) -> C
 
 
 def _decode(text: bytes, advice: str) -> schema.Manifest:
-    start = re.match(rb'\{"ckptfmt":[1-9]\d{0,8},"checksum":"', text)
+    """Check a manifest's seal, version and features, and parse it."""
+    start = re.match(rb'\{"ckptfmt":(?P<version>[1-9]\d{0,8}),"checksum":"', text)
     if not start or not is_sealed(text, start.end()):
         raise InvalidFileError(f"the manifest is damaged. {advice}", rule="manifest-checksum")
     if not text.startswith(MANIFEST_START):
         raise UnsupportedError(
-            f"the file has format version {int(start[0][11:-13])}, and this release reads "
+            f"the file has format version {int(start['version'])}, and this release reads "
             f"version {schema.VERSION}; upgrade ckptfmt",
             rule="version",
         )
@@ -111,15 +120,15 @@ def _check_features(required: list[str]) -> None:
 
 
 def _tensors(
-    source: Source, listed: list[schema.TensorEntry], found: Mapping[str, Tensor | Blob]
+    source: Source, listed: list[schema.TensorEntry], stored: Mapping[str, Tensor | Blob]
 ) -> list[Tensor]:
+    """Match the manifest's entries with what is stored, and return their checked tensors."""
     keys = [entry.key for entry in listed] + [key for entry in listed for key in entry.copies]
-    if len(keys) != len(found) or found.keys() != set(keys):
+    if len(keys) != len(stored) or stored.keys() != set(keys):
         named = unique(((key, None) for key in keys), "tensor key")
-        lacks, adds = [k for k in named if k not in found], [k for k in found if k not in named]
-        raise _mismatch(
-            f"lacks {quote_names(lacks)}" if lacks else f"also holds {quote_names(adds)}"
-        )
+        if absent := [key for key in named if key not in stored]:
+            raise _mismatch(f"lacks {quote_names(absent)}")
+        raise _mismatch(f"also holds {quote_names(key for key in stored if key not in named)}")
     on_damage = partial(_damaged, source.name)
     forms: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     tensors = []
@@ -128,8 +137,8 @@ def _tensors(
             dtype, shape = form_of(entry)
             form = forms[entry.dtype, entry.shape] = dtype, shape, dtype.nbytes(shape)
         dtype, shape, nbytes = form
-        blob = _held(found, entry.key, dtype, shape, nbytes)
-        copies = [_held(found, key, *form) for key in entry.copies] if entry.copies else ()
+        blob = _held(stored, entry.key, dtype, shape, nbytes)
+        copies = [_held(stored, key, *form) for key in entry.copies] if entry.copies else ()
         check_digests(entry.xxh3, chunk_count(nbytes), entry.key)
         if source.verify:
             blob = Verified(blob, entry.xxh3, name_of(entry), on_damage, copies)
@@ -138,9 +147,10 @@ def _tensors(
 
 
 def _held(
-    found: Mapping[str, Tensor | Blob], key: str, dtype: DType, shape: Shape, nbytes: int
+    stored: Mapping[str, Tensor | Blob], key: str, dtype: DType, shape: Shape, nbytes: int
 ) -> Blob:
-    held = found[key]
+    """Return the bytes under a key, which must fit what the manifest says of them."""
+    held = stored[key]
     if isinstance(held, Tensor):
         form = (held._dtype, held._shape)
         if form != (dtype, shape) and form != stand_in(dtype, shape):
@@ -152,10 +162,12 @@ def _held(
 
 
 def name_of(entry: schema.TensorEntry) -> str:
+    """Return a stored tensor's flat name, which its key may only approximate."""
     return entry.key if entry.name is None else entry.name
 
 
 def form_of(entry: schema.TensorEntry) -> tuple[DType, Shape]:
+    """Return an entry's dtype and shape, once they are checked."""
     dtype = BY_NAME.get(entry.dtype)
     if dtype is None:
         raise InvalidFileError(
@@ -165,7 +177,7 @@ def form_of(entry: schema.TensorEntry) -> tuple[DType, Shape]:
 
 
 def check_digests(digests: str, chunks: int, key: str | None) -> None:
-    """Of the tensor with this key, or else of a whole shard."""
+    """Raise unless each chunk has a digest: of the tensor with this key, or else of a shard."""
     if len(digests) != DIGEST_LENGTH * chunks or digests.strip(_HEX):
         what = "the shard" if key is None else f"tensor {key!r}"
         raise InvalidFileError(f"{what} lacks one digest for each chunk", rule="tensor-digests")
@@ -189,15 +201,16 @@ def _mismatch(difference: str) -> InvalidFileError:
 
 def _checkpoint(manifest: schema.Manifest, tensor: Callable[[int], Tensor]) -> Checkpoint:
     decoder = Decoder(tensor)
-    weights = (
-        (w.name, tensor(w.tensor)._tagged(w.tags) if w.tags else tensor(w.tensor))
-        for w in manifest.weights
-    )
+
+    def weight(entry: schema.WeightEntry) -> tuple[str, Tensor]:
+        value = tensor(entry.tensor)
+        return entry.name, value._tagged(entry.tags) if entry.tags else value
+
     optimizers = ((entry.name, _optimizer(entry, decoder)) for entry in manifest.optimizers)
     origin = manifest.origin
     return Checkpoint(
-        weights=unique(weights, "weight"),
-        kinds={weight.name: weight.kind for weight in manifest.weights if weight.kind},
+        weights=unique(map(weight, manifest.weights), "weight"),
+        kinds={entry.name: entry.kind for entry in manifest.weights if entry.kind},
         optimizers=unique(optimizers, "optimizer"),
         step=manifest.step,
         epoch=manifest.epoch,
@@ -207,23 +220,27 @@ def _checkpoint(manifest: schema.Manifest, tensor: Callable[[int], Tensor]) -> C
 
 
 def _optimizer(entry: schema.OptimizerEntry, decoder: Decoder) -> Optimizer:
-    slots = (
-        (own.parameter, unique(((s, decoder.tree(n, SLOT_DEPTH)) for s, n in own.values), "slot"))
-        for own in entry.slots
-    )
+    def slots_of(listed: schema.SlotsEntry) -> tuple[str, dict[str, Any]]:
+        values = ((slot, decoder.tree(node, SLOT_DEPTH)) for slot, node in listed.values)
+        return listed.parameter, unique(values, "slot")
+
     return Optimizer(
         algorithm=entry.algorithm,
         step=entry.step,
         binding=entry.binding,
         roles=unique(entry.roles, "role of slot"),
         variant=decoder.mapping(entry.variant),
-        groups=[Group(g.parameters, decoder.mapping(g.hyperparameters)) for g in entry.groups],
-        slots=unique(slots, "parameter"),
+        groups=[
+            Group(group.parameters, decoder.mapping(group.hyperparameters))
+            for group in entry.groups
+        ],
+        slots=unique(map(slots_of, entry.slots), "parameter"),
         shared=decoder.mapping(entry.shared),
     )
 
 
 def unique(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
+    """Return pairs as a dict, and refuse a name that comes twice."""
     listed = list(pairs)
     mapping = dict(listed)
     if len(mapping) != len(listed):

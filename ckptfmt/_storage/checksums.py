@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple
 
 import xxhash
 
@@ -23,12 +23,13 @@ def digest(data: Bytes) -> str:
 
 
 def tensor_digest(tensor: Tensor) -> str:
-    """Of its dtype, shape and values. Files store this, so its text may never change."""
+    """Return a digest of dtype, shape and values. Files store it, so it may never change."""
     form = f"{tensor.dtype.value}[{', '.join(map(str, tensor.shape))}]"
     return digest((form + "".join(map(digest, tensor.chunks()))).encode())
 
 
 def digest_at(digests: str, index: int) -> str:
+    """Return one chunk's digest, out of those of a blob end to end."""
     return digests[index * DIGEST_LENGTH : (index + 1) * DIGEST_LENGTH]
 
 
@@ -42,16 +43,24 @@ def seal(data: bytes, at: int) -> bytes:
 
 
 def is_sealed(data: Bytes, at: int) -> bool:
+    """Return whether `data` has the digest that `seal` wrote at the offset `at`."""
     view, hasher = memoryview(data), xxhash.xxh3_64()
     for part in (view[:at], BLANK_DIGEST.encode(), view[at + DIGEST_LENGTH :]):
         hasher.update(part)
     return view[at : at + DIGEST_LENGTH] == hasher.hexdigest().encode()
 
 
+class _KeptChunk(NamedTuple):
+    blob: "weakref.ref[Verified]"
+    number: int
+    data: memoryview
+
+
 class Verified(Blob):
     """Bytes that are handed out only once their chunk matches its digest.
 
     Where a file holds several copies, all are checked: other tools may read any of them.
+    `damaged` makes the error, from the name and the offset of the bad chunk.
     """
 
     __slots__ = ("__weakref__", "_copies", "_damaged", "_digests", "_name", "_stored")
@@ -75,7 +84,7 @@ class Verified(Blob):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if 0 < len(buffer) == self.size <= CHUNK:
             self._read_chunk(buffer, 0)
-        else:
+        elif buffer:
             self._read_range(buffer, offset)
 
     def _read_range(self, buffer: memoryview, offset: int) -> None:
@@ -90,7 +99,7 @@ class Verified(Blob):
             else:
                 wanted[:] = self._whole_chunk(index, last - first)[start - first : stop - first]
 
-        indices = range(offset // CHUNK, chunk_count(end) if buffer else 0)
+        indices = range(offset // CHUNK, chunk_count(end))
         if len(indices) > 2 and self.is_random_access:
             for_each(read_chunk, indices)
         else:
@@ -104,9 +113,10 @@ class Verified(Blob):
                 raise self._damaged(self._name, index * CHUNK)
 
     def _whole_chunk(self, index: int, size: int) -> memoryview:
-        """A slice with gaps reads one chunk in many parts, so each thread keeps its last."""
-        blob, number, chunk = getattr(_last_chunk, "kept", (lambda: None, 0, None))
-        if blob() is not self or number != index:
-            self._read_chunk(chunk := allocate(size), index)
-            _last_chunk.kept = weakref.ref(self), index, chunk
-        return cast(memoryview, chunk)
+        """Return a checked chunk. Each thread keeps its last, for a slice with gaps comes back."""
+        kept: _KeptChunk | None = getattr(_last_chunk, "kept", None)
+        if kept is None or kept.blob() is not self or kept.number != index:
+            chunk = allocate(size)
+            self._read_chunk(chunk, index)
+            kept = _last_chunk.kept = _KeptChunk(weakref.ref(self), index, chunk)
+        return kept.data

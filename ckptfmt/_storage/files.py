@@ -1,5 +1,6 @@
 """Files and file objects as blobs."""
 
+import errno
 import io
 import os
 import re
@@ -14,12 +15,13 @@ from typing import Any, BinaryIO
 from ckptfmt._model.blob import CHUNK, Blob, InMemory
 from ckptfmt._model.errors import InvalidFileError, UsageError, storage_error
 from ckptfmt._storage import kernel
+from ckptfmt._storage.logins import public_url
 
 Location = str | os.PathLike[str] | BinaryIO
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::.*://)")
-# A password before the host, and a query, which may be a signature.
-_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|(?<=\?).*")
+# pathlib makes one slash of a URL's two. That is no URL any more, but it still has its secrets.
+_ONCE_A_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::.*)?:/")
 
 
 def is_url(path: str) -> bool:
@@ -27,7 +29,7 @@ def is_url(path: str) -> bool:
 
 
 def path_of(location: Location) -> str | None:
-    """A local path, or a URL of anything else; None for a file object."""
+    """Return a local path, or a URL of anything else; None for a file object."""
     if not isinstance(location, str | os.PathLike):
         return None
     path = os.fspath(location)
@@ -43,16 +45,21 @@ def is_remote(location: Location) -> bool:
 
 
 def name_of(location: Location) -> str:
-    """What to call a location in messages."""
+    """Return what to call a location in messages, without a URL's login and query."""
     name = path_of(location) or getattr(location, "name", None)
     if not isinstance(name, str):
         return "<stream>"
-    return _SECRETS.sub("", name).removesuffix("?") if is_url(name) else name
+    return public_url(name) if _ONCE_A_URL.match(name) else name
 
 
 def check_stream(stream: Any, method: str) -> None:
+    """Raise unless this is a binary file object that has the method."""
     if isinstance(stream, io.TextIOBase) or not hasattr(stream, method):
         raise UsageError(f"expected a path or a file opened in binary mode, not {type(stream)}")
+
+
+def replaced_while_open() -> OSError:
+    return OSError(errno.ESTALE, "the file was replaced while it was open; load it again")
 
 
 class OpenFile(Blob):
@@ -62,7 +69,11 @@ class OpenFile(Blob):
 
 
 class FileBlob(OpenFile):
-    """An open file, read with pread: mapped pages would count as our memory."""
+    """An open file, read with pread: mapped pages would count as our memory.
+
+    If another file takes its name, or it is deleted, it still gives its old bytes. If it is
+    written to, reads fail.
+    """
 
     is_random_access = True
 
@@ -70,12 +81,15 @@ class FileBlob(OpenFile):
         self._descriptor, self._name = descriptor, name
         self.close = self._finalizer = weakref.finalize(self, os.close, descriptor)
         self._finalizer.atexit = False  # Background work may still be reading at exit.
-        self.size = os.fstat(descriptor).st_size
+        status = os.fstat(descriptor)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
         kernel.expect_long_reads(descriptor)
 
     def check(self, offset: int, size: int) -> None:
         is_large = size > 2**16 and self._finalizer.alive
-        if not (is_large and kernel.page_in(self._descriptor, offset, size)):
+        if is_large and kernel.page_in(self._descriptor, offset, size):
+            self._check_unchanged()
+        else:
             super().check(offset, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -89,6 +103,17 @@ class FileBlob(OpenFile):
             if not count:
                 raise InvalidFileError("the file shrank while it was open", path=self._name)
             buffer, offset = buffer[count:], offset + count
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        """Raise if what was just read may be of a newer file. A write sets the time first."""
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError as error:
+            raise storage_error(error, "read", self._name) from error
+        # Not the ctime, which a rename, a chmod or a new link changes too.
+        if status.st_mtime_ns != self._modified or status.st_size != self.size:
+            raise storage_error(replaced_while_open(), "read", self._name)
 
 
 class _StreamBlob(Blob):
@@ -113,17 +138,18 @@ class _StreamBlob(Blob):
 
 
 def open_path(path: str) -> FileBlob:
+    """Open a local file, or read a pipe to its end."""
     try:
         with open(path, "rb", buffering=0) as file:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 return FileBlob(os.dup(file.fileno()), path)
             return _spool(file, path)
     except OSError as error:
-        raise storage_error(error, "read", path) from error
+        raise storage_error(error, "read", name_of(path)) from error
 
 
 def open_stream(stream: BinaryIO, name: str) -> tuple[Blob, int]:
-    """A file object's bytes, and where in them it stood."""
+    """Return a file object's bytes, and where in them it stood."""
     check_stream(stream, "read")
     try:
         if not (hasattr(stream, "seekable") and stream.seekable()):
@@ -144,7 +170,7 @@ def open_stream(stream: BinaryIO, name: str) -> tuple[Blob, int]:
 
 
 def _spool(stream: BinaryIO, name: str) -> FileBlob:
-    """Lazy tensors need to seek, so a pipe's contents go to a temporary file."""
+    """Copy a pipe's contents to a temporary file, since lazy tensors need to seek."""
     with tempfile.TemporaryFile() as spool:
         shutil.copyfileobj(stream, spool, CHUNK)
         spool.flush()
@@ -152,6 +178,8 @@ def _spool(stream: BinaryIO, name: str) -> FileBlob:
 
 
 class _RawReader(io.RawIOBase):
+    """A blob with a position."""
+
     def __init__(self, blob: Blob) -> None:
         self._blob, self._position = blob, 0
 
@@ -162,7 +190,8 @@ class _RawReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._blob.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._blob.size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError("seek before the start of the file")
         self._position = position
@@ -177,5 +206,5 @@ class _RawReader(io.RawIOBase):
 
 
 def as_file(blob: Blob) -> BinaryIO:
-    """A blob as a file object, for the libraries that want one."""
+    """Return a blob as a file object, for the libraries that want one."""
     return io.BufferedReader(_RawReader(blob))

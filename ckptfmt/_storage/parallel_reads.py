@@ -31,6 +31,8 @@ def read_all(jobs: Iterable[tuple[Blob, memoryview]]) -> None:
 
 
 def _for_spans(blobs: Sequence[Blob], work: Callable[[int, int, int], None]) -> None:
+    """Do the work for every span of every blob, on several threads."""
+
     def run(stretch: list[_Span]) -> None:
         for span in stretch:
             work(*span)
@@ -39,7 +41,7 @@ def _for_spans(blobs: Sequence[Blob], work: Callable[[int, int, int], None]) -> 
 
 
 def _stretches(blobs: Sequence[Blob]) -> Iterator[list[_Span]]:
-    """They shorten towards the end, so that all the threads finish together."""
+    """Yield each thread's next spans: fewer towards the end, so that all finish together."""
     left, shares = sum(blob.size for blob in blobs), 2 * worker_count()
     stretch: list[_Span] = []
     size = 0

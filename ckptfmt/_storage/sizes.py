@@ -7,12 +7,17 @@ from ckptfmt._model.errors import UsageError
 # Bytes, or text such as "500MB" or "2GiB".
 Size = int | str
 
+_SIZE = re.compile(r"\s*(?P<number>\d+\.?\d*)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
 
 def in_bytes(size: Size | None) -> int | None:
+    """Return the number of bytes that a size stands for."""
     if size is None:
         return None
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
-    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
-    if not found or float(found[1]) * unit < 1:
-        raise UsageError(f"{size!r} is not a size such as 500MB or 2GiB")
-    return int(float(found[1]) * unit)
+    if match := _SIZE.fullmatch(str(size).lower()):
+        base = 1024 if match["binary"] else 1000
+        count: float = float(match["number"]) * base ** _POWERS[match["prefix"]]
+        if count >= 1:
+            return int(count)
+    raise UsageError(f"{size!r} is not a size such as 500MB or 2GiB")

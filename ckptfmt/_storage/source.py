@@ -1,5 +1,6 @@
 """What a format's reader is given."""
 
+import errno
 import os
 import re
 import stat
@@ -23,12 +24,19 @@ from ckptfmt._model.errors import (
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location, OpenFile, is_url, name_of, open_stream, path_of
+from ckptfmt._storage.folders import refuse_half_replaced
 from ckptfmt._storage.stores import FileInfo, store_for
 
 if TYPE_CHECKING:  # Only a reset needs it.
     from ckptfmt._model.graph import Graph
 
 T = TypeVar("T")
+
+# In a URL, these would lead to another host or file system, or be decoded into a way out.
+_LEAVES_URL = re.compile(r"::|://|[?#\\]|%2[eEfF]")
+# A folder of Hugging Face's cache, and a file of the store that its repositories share.
+_HUB_SNAPSHOT = re.compile(r"(?P<repository>.*)/snapshots/.+", re.DOTALL)
+_HUB_SHARED_BLOB = re.compile(r"blobs/(?P<start>[0-9a-f]{2})/(?P=start)[0-9a-f]{62}")
 
 
 class Source:
@@ -75,15 +83,17 @@ class Source:
         self._parsed: dict[object, Any] = {}
         self._expanded = 0
         self.blob: Blob = InMemory(b"")
-        if self.path is not None:
-            with accessing(self.name):
-                found = store_for(self.path).facts(self.path)
-            self.is_folder = found is not None and found.is_folder
-            if not self.is_folder:
-                self.blob = self._own(_open(self.path))
-        else:
+        if self.path is None:
             blob, start = open_stream(cast(BinaryIO, location), self.name)
-            self.blob = self._own(blob).window(start, blob.size - start)
+            self.blob = self._closing(blob).window(start, blob.size - start)
+            return
+        with accessing(self.name):
+            info = store_for(self.path).stat(self.path)
+            self.is_folder = info is not None and info.is_folder
+            if not self.is_folder:
+                self.blob = self._closing(_open(self.path))
+            elif not is_url(self.path):
+                refuse_half_replaced(self.path)
 
     @cached_property
     def head(self) -> bytes:
@@ -96,58 +106,65 @@ class Source:
         return self.blob.size
 
     def read(self, offset: int, size: int) -> bytes:
-        """Exactly these bytes. A range past the end is an `InvalidFileError`, not an allocation."""
+        """Return these bytes. A range past the end is an `InvalidFileError`, not an allocation."""
         return bytes(self._window(offset, size).read())
 
     def tensor(self, dtype: str, shape: Iterable[int], offset: int) -> Tensor:
-        """A tensor whose little-endian, C-order bytes start here, and are read on demand.
+        """Return a tensor whose little-endian, C-order bytes start here, and are read on demand.
 
         `dtype` is a `DType` or its full name, since "i8" means one thing in NumPy and another
         elsewhere.
         """
-        found = BY_NAME.get(str(dtype))
-        if found is None:
+        element = BY_NAME.get(str(dtype))
+        if element is None:
             raise UnsupportedError(f"there is no dtype {dtype!r}; there are {', '.join(BY_NAME)}")
         lengths = (int(n) if isinstance(n, np.integer) else n for n in shape)
         dims = checked_shape(lengths, f"at byte {offset}")
-        return Tensor._lazy(found, dims, self._window(offset, found.nbytes(dims)))
+        return Tensor._lazy(element, dims, self._window(offset, element.nbytes(dims)))
 
     def _window(self, offset: int, size: int) -> Blob:
-        """The numbers may come straight from a damaged header."""
+        """Return a range of the file, by numbers that may come straight from a damaged header."""
         if not all(type(n) is int or isinstance(n, np.integer) for n in (offset, size)):
             raise InvalidFileError(f"an offset of {offset!r} and a size of {size!r} are no range")
         return self.blob.window(int(offset), int(size))
 
     def listing(self) -> list[str]:
-        """The names in a folder; none for a file."""
+        """Return the names in a folder; none for a file."""
         return sorted(self._neighbours) if self.is_folder else []
 
     def facts(self, name: str) -> FileInfo | None:
-        """Of a file or folder in this folder, or beside this file."""
+        """Describe a file or folder in this folder, or beside this file; None if it is absent."""
         if self._neighbours or not is_url(self.path or ""):
             return self._neighbours.get(name)
         path = self._locate(name)  # A web server lists nothing.
         with accessing(self.name):
-            return store_for(path).facts(path)
+            return store_for(path).stat(path)
 
     @cached_property
     def _neighbours(self) -> dict[str, FileInfo]:
         if self.path is None:
             return {}
         with accessing(self.name, "list"):
-            return store_for(self.path).listing(self._folder_of(self.path))
+            try:
+                return store_for(self.path).list(self._folder_of(self.path))
+            except OSError as error:
+                # A bucket may hand out its files and yet refuse to list them.
+                if error.errno == errno.EACCES and is_url(self.path) and not self.is_folder:
+                    return {}
+                raise
 
     def enter(self, member: str) -> None:
         """Turn from a folder to one file in it."""
         self.expect_to_read_all()
         self._unread.discard(member)
-        self.name, self.path = (os.path.join(own or "", member) for own in (self.name, self.path))
-        self.blob = self._own(_open(self.path))
+        self.name = os.path.join(self.name, member)
+        self.path = os.path.join(self.path or "", member)
+        self.blob = self._closing(_open(self.path))
         self.is_folder = False
         vars(self).pop("head", None)
 
     def member(self, relative: str) -> "Source":
-        """A file or folder in this one's folder, for any format's reader. It closes with this."""
+        """Open a file or folder in this one's folder, for any reader. It closes with this one."""
         self._mark_read(relative)
         path = self._locate(relative, may_be_folder=True)
         member = Source(
@@ -168,13 +185,13 @@ class Source:
         return path if self.is_folder else os.path.dirname(path)
 
     def sibling(self, relative: str) -> Blob:
-        """A file that this one names, which must lie in the same folder or below it."""
+        """Open a file that this one names, which must lie in the same folder or below it."""
         if relative not in self._siblings:
-            self._siblings[relative] = self._own(self.opener(relative)())
+            self._siblings[relative] = self._closing(self.opener(relative)())
         return self._siblings[relative]
 
     def opener(self, relative: str) -> Callable[[], OpenFile]:
-        """Opens a sibling that is the caller's to close, for there may be too many to keep open."""
+        """Return a function that opens a sibling, for when there are too many to keep open."""
         self._mark_read(relative)
         return partial(_open, self._locate(relative))
 
@@ -184,22 +201,23 @@ class Source:
         return sorted(name for name in self._unread if not name.startswith("."))
 
     def _locate(self, relative: str, *, may_be_folder: bool = False) -> str:
+        """Return the path of a name that the file gives, unless it leads out of the folder."""
         if self.path is None:
             raise UsageError(f"it refers to the file {relative!r}, so it must be opened by path")
         outside = InvalidFileError(f"it refers to {relative!r}, which is not a file in its folder")
         if "\0" in relative or os.path.isabs(relative) or ".." in relative.split("/"):
             raise outside
         if is_url(self.path):
-            # These would lead to another host or file system, or be decoded into a way out.
-            if re.search(r"::|://|[?#\\]|%2[eEfF]", relative):
+            if _LEAVES_URL.search(relative):
                 raise outside
             return os.path.join(self._folder_of(self.path), relative)
         folder = os.path.realpath(self._folder_of(self.path))
-        path = os.path.realpath(os.path.join(folder, relative))
+        link = os.path.join(folder, relative)
+        path = os.path.realpath(link)
         # Download caches link every file of a folder into one store, this file included.
         store = folder if self.is_folder else os.path.dirname(os.path.realpath(self.path))
-        inside = os.path.commonpath([folder, path]) == folder
-        if not inside and os.path.dirname(path) != store and not _is_cached(folder, path):
+        is_inside = os.path.commonpath([folder, path]) == folder
+        if not is_inside and os.path.dirname(path) != store and not _is_in_hub_cache(folder, path):
             raise outside
         try:
             mode = os.stat(path).st_mode
@@ -207,7 +225,8 @@ class Source:
                 raise outside
         except OSError as error:
             raise storage_error(error, f"read {relative!r}, which it needs", self.name) from error
-        return path
+        # By its link, a member can find its own siblings in turn.
+        return path if is_inside else link
 
     def expect_expansion(self, nbytes: int, what: str) -> None:
         """Account for data that is larger than its stored form, and refuse a bomb."""
@@ -220,17 +239,19 @@ class Source:
             )
 
     def once(self, parse: Callable[["Source"], T]) -> T:
-        """The result of a parse that detection, reading and a reset may all ask for."""
+        """Return the result of a parse, which is run only the first time that it is asked for."""
         if parse not in self._parsed:
             self._parsed[parse] = parse(self)
         result: T = self._parsed[parse]
         return result
 
     def note(self, text: str) -> None:
+        """Tell the user of something that a plug-in's reader assumed."""
         if text not in self.notes:
             self.notes.append(text)
 
     def on_close(self, close: Callable[[], object]) -> None:
+        """Have a function called when this source is closed."""
         self._closers.append(close)
 
     def close(self) -> None:
@@ -243,7 +264,8 @@ class Source:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _own(self, blob: Blob) -> Blob:
+    def _closing(self, blob: Blob) -> Blob:
+        """Return the blob, which now closes with this source."""
         if isinstance(blob, OpenFile):
             self.on_close(blob.close)
         return blob
@@ -254,10 +276,19 @@ def _open(path: str) -> OpenFile:
         return store_for(path).open(path)
 
 
-def _is_cached(folder: str, path: str) -> bool:
-    """Hugging Face's cache links snapshots/<revision>/... into the blobs beside snapshots."""
-    repository, found, _ = folder.rpartition("/snapshots/")
-    return bool(found) and os.path.dirname(path) == os.path.join(repository, "blobs")
+def _is_in_hub_cache(folder: str, path: str) -> bool:
+    """Return whether a link in a snapshot of Hugging Face's cache leads to one of its blobs.
+
+    Those lie in <cache>/<repository>/blobs, or else in the <cache>/blobs that all share.
+    """
+    snapshot = _HUB_SNAPSHOT.fullmatch(folder)
+    if snapshot is None:
+        return False
+    repository = snapshot["repository"]
+    if os.path.dirname(path) == os.path.join(repository, "blobs"):
+        return True
+    in_cache = os.path.relpath(path, os.path.dirname(repository))
+    return _HUB_SHARED_BLOB.fullmatch(in_cache) is not None
 
 
 @contextmanager
@@ -284,7 +315,7 @@ def accessing(path: str, action: str = "read") -> Iterator[None]:
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """Around a library that reads a file for us: whatever it raises, the file is bad."""
+    """Call the file damaged, whatever the library that reads it in this block raises."""
     try:
         yield
     except (CheckpointError, MemoryError):

@@ -22,7 +22,7 @@ _LONGEST_ENDING = 22 + 0xFFFF
 
 
 def directory(source: Source) -> dict[str, zipfile.ZipInfo]:
-    """The archive's files by name; none if the source is not an archive."""
+    """Return the archive's files by name; none if the source is not an archive."""
     is_archive = source.head.startswith((LOCAL_SIGNATURE, _END_SIGNATURE))
     return source.once(_read_directory) if is_archive else {}
 
@@ -50,13 +50,14 @@ def _read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
 
 
 def _stated_count(archive: Blob) -> int:
+    """Return the number of members that the archive's end record gives."""
     tail = bytes(archive.read(max(0, archive.size - _LONGEST_ENDING)))
     at = tail.rindex(_END_SIGNATURE, 0, len(tail) - 18) + 10
     return int.from_bytes(tail[at : at + 2], "little")
 
 
 def data_offset(source: Source, info: zipfile.ZipInfo) -> int:
-    """Where a member's data starts. No CRC covers its name, so its two copies must agree."""
+    """Return where a member's data starts. No CRC covers its name, so both copies must agree."""
     name = info.orig_filename.encode("utf-8" if info.flag_bits & UTF8_NAMES else "cp437")
     header = source.blob.window(info.header_offset, LOCAL_HEADER.size + len(name)).read()
     signature, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
@@ -67,6 +68,7 @@ def data_offset(source: Source, info: zipfile.ZipInfo) -> int:
 
 
 def unchecked_member(source: Source, info: zipfile.ZipInfo) -> Blob:
+    """Return a member's bytes, inflated if need be, without a look at their CRC."""
     if info.flag_bits & _ENCRYPTED:
         raise UnsupportedError(f"zip member {info.filename!r} is encrypted")
     stored = source.blob.window(data_offset(source, info), info.compress_size)
@@ -101,7 +103,7 @@ class Member(Blob):
     def __init__(
         self, source: Source, info: zipfile.ZipInfo, *, has_crc: bool = True, skip: int = 0
     ) -> None:
-        """The first `skip` bytes are left out, but count towards the CRC."""
+        """Open a member without its first `skip` bytes, which still count towards the CRC."""
         whole = unchecked_member(source, info)
         self._data = whole.window(skip, whole.size - skip)
         self._path, self._name, self._crc = source.name, info.filename, info.CRC

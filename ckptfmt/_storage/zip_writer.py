@@ -26,27 +26,35 @@ _REGULAR_FILE = 0o100644 << 16
 
 @dataclass(slots=True)
 class _Member:
+    """A member's entry in the archive. `offset` is that of its local header."""
+
     name: bytes
     offset: int
     size: int
     crc32: int = 0
 
-    def _common(self) -> tuple[int, ...]:
+    def _shared_fields(self) -> tuple[int, ...]:
+        """Return the fields that the local and the central header both have."""
         size = _SEE_ZIP64 if self.size >= _ZIP64_FROM else self.size
         fixed = (_ZIP64_VERSION, UTF8_NAMES, 0, 0, _JANUARY_1980)
         return (*fixed, self.crc32, size, size, len(self.name))
 
-    def local_header(self, skew: int) -> bytes:
-        extra = _zip64_field([self.size] * 2 if self.size >= _ZIP64_FROM else [])
-        end = self.offset + LOCAL_HEADER.size + len(self.name) + len(extra) + 4 + skew
+    def local_header(self, preamble_size: int) -> bytes:
+        """Return a header that is padded so that the data after the preamble is aligned."""
+        extra = _zip64_field([self.size, self.size] if self.size >= _ZIP64_FROM else [])
+        end = self.offset + LOCAL_HEADER.size + len(self.name) + len(extra) + 4 + preamble_size
         padding = -end % _ALIGNMENT
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        return LOCAL_HEADER.pack(LOCAL_SIGNATURE, *self._common(), len(extra)) + self.name + extra
+        return (
+            LOCAL_HEADER.pack(LOCAL_SIGNATURE, *self._shared_fields(), len(extra))
+            + self.name
+            + extra
+        )
 
     def central_header(self) -> bytes:
         extra = _zip64_field([n for n in (self.size, self.size, self.offset) if n >= _ZIP64_FROM])
         offset = _SEE_ZIP64 if self.offset >= _ZIP64_FROM else self.offset
-        fields = (*self._common(), len(extra), 0, 0, 0, _REGULAR_FILE, offset)
+        fields = (*self._shared_fields(), len(extra), 0, 0, 0, _REGULAR_FILE, offset)
         header = _CENTRAL_HEADER.pack(b"PK\x01\x02", _UNIX | _ZIP64_VERSION, *fields)
         return header + self.name + extra
 
@@ -56,6 +64,8 @@ def _zip64_field(values: list[int]) -> bytes:
 
 
 class ZipWriter:
+    """An archive that is whole once `finish` is called."""
+
     def __init__(self, file: TemporaryFile) -> None:
         self._file = file
         self._members: list[_Member] = []
@@ -81,6 +91,7 @@ class ZipWriter:
         self.add([(name, data, InMemory(b""))])
 
     def finish(self) -> None:
+        """Write the central directory and the end records."""
         directory = b"".join(member.central_header() for member in self._members)
         count, size, start = len(self._members), len(directory), self._end
         ending = b""

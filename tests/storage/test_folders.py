@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from ckptfmt import InvalidFileError, RefusedError, StorageError
-from ckptfmt._storage import folders
+from ckptfmt._storage import kernel
 from ckptfmt._storage.output import WriteOptions, writing
 
 OLD = {"a": b"old", "sub/stale": b"old"}
@@ -30,7 +30,7 @@ def contents(folder):
 @pytest.fixture(params=["exchanged", "renamed"])
 def old(request, tmp_path, monkeypatch):
     if request.param == "renamed":
-        monkeypatch.setattr(folders.ctypes, "CDLL", lambda _: object())
+        monkeypatch.setattr(kernel, "exchange", lambda first, second: False)
     write(tmp_path / "out", OLD)
     return tmp_path / "out"
 
@@ -57,10 +57,10 @@ def test_a_failed_rename_puts_the_old_folder_back(tmp_path, monkeypatch):
     rename = os.replace
 
     def unless_new(source, destination):
-        is_new = destination == str(target) and source.endswith("-tmp")
+        is_new = destination == str(target / "a") and "/new/" in source
         fail() if is_new else rename(source, destination)
 
-    monkeypatch.setattr(folders.ctypes, "CDLL", lambda _: object())
+    monkeypatch.setattr(kernel, "exchange", lambda first, second: False)
     monkeypatch.setattr(os, "replace", unless_new)
     with pytest.raises(StorageError, match="full"):
         write(target, NEW)

@@ -8,7 +8,7 @@ import pytest
 
 import ckptfmt
 from ckptfmt._model.errors import StorageError, UnsupportedError
-from ckptfmt._storage.remote import Remote
+from ckptfmt._storage.stores import store_for
 
 DATA = random.Random(0).randbytes(100_000)
 
@@ -51,7 +51,7 @@ def web():
 
 
 def opened(web, path="/a"):
-    return Remote(web.url).open(web.url + path)
+    return store_for(web.url).open(web.url + path)
 
 
 def test_only_the_ranges_asked_for_are_fetched(web):
@@ -75,7 +75,7 @@ def test_a_lesser_server_is_read_in_one_go(web, lacks):
 @pytest.mark.parametrize("size", [0, 10])
 def test_a_tiny_file(web, size):
     web.files["/a"] = DATA[:size]
-    assert Remote(web.url).facts(f"{web.url}/a").size == size
+    assert store_for(web.url).stat(f"{web.url}/a").size == size
     assert opened(web).read() == DATA[:size]
 
 
@@ -106,15 +106,15 @@ def test_a_signature_is_sent_as_it_is_spelled(web):
 
 
 def test_absent_is_told_from_forbidden(web):
-    assert Remote(web.url).facts(f"{web.url}/b") is None
+    assert store_for(web.url).stat(f"{web.url}/b") is None
     with pytest.raises(StorageError, match="403 Forbidden") as caught:
-        Remote(web.url).facts(f"{web.url}/private?signature=hunter2")
+        store_for(web.url).stat(f"{web.url}/private?signature=hunter2")
     assert "hunter2" not in str(caught.value)
 
 
 def test_writing_is_refused(web):
     with pytest.raises(UnsupportedError, match="only read"):
-        Remote(web.url).upload(f"{web.url}/a", 1, [b"a"])
+        store_for(web.url).upload(f"{web.url}/a", 1, [b"a"])
 
 
 def test_a_folder_of_shards_is_read_by_its_manifest(web, tmp_path):

@@ -15,9 +15,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from ckptfmt._model.errors import StorageError, UnsupportedError, UsageError
-from ckptfmt._storage.remote import Remote
-from ckptfmt._storage.remote.ranges import RangedFile
-from ckptfmt._storage.remote.store import part_size
+from ckptfmt._storage.stores import store_for
+from ckptfmt._storage.stores.ranges import RangedFile
+from ckptfmt._storage.stores.remote import part_size
 from tests.s3 import ONE_SERVER
 
 pytestmark = ONE_SERVER
@@ -72,13 +72,13 @@ def impatient(monkeypatch):
 
 
 def put(url, data):
-    Remote(url).upload(
+    store_for(url).upload(
         url, len(data), (data[at : at + 3 * MB] for at in range(0, len(data), 3 * MB))
     )
 
 
 def get(url):
-    return bytes(Remote(url).open(url).read())
+    return bytes(store_for(url).open(url).read())
 
 
 @pytest.mark.parametrize("size", [0, 1, PART, len(DATA)])
@@ -89,16 +89,17 @@ def test_a_file_comes_back(folder, size):
     assert get(url) == DATA[:size]
 
 
-def test_facts_and_listings(folder):
-    store = Remote(folder)
-    assert (store.facts(f"{folder}/a"), store.listing(folder)) == (None, {})
+def test_stat_and_list(folder):
+    store = store_for(folder)
+    assert (store.stat(f"{folder}/a"), store.list(folder)) == (None, {})
     with pytest.raises(FileNotFoundError, match="No such file"):
         store.open(f"{folder}/a")
     put(f"{folder}/a", b"one")
     put(f"{folder}/below/b", b"four")
-    listed = store.listing(f"{folder}/")
-    assert listed == {name: store.facts(f"{folder}/{name}") for name in ("a", "below")}
-    assert [listed["a"][:2], listed["below"].is_folder] == [(False, 3), True]
+    listed = store.list(f"{folder}/")
+    assert listed == {name: store.stat(f"{folder}/{name}") for name in ("a", "below")}
+    assert (listed["a"].is_folder, listed["a"].size, listed["below"].is_folder) == (False, 3, True)
+    assert listed["a"].modified > 1e9
     with pytest.raises(StorageError, match="directory"):
         store.open(f"{folder}/below")
     store.remove_folder(f"{folder}/below")
@@ -106,8 +107,8 @@ def test_facts_and_listings(folder):
     for _ in range(2):
         store.remove(f"{folder}/below/b")
         store.remove_folder(f"{folder}/below")
-    assert list(store.listing(folder)) == ["a"]
-    assert store.facts(f"{folder}/below") is None
+    assert list(store.list(folder)) == ["a"]
+    assert store.stat(f"{folder}/below") is None
 
 
 @pytest.mark.parametrize("failure", [ValueError("ours"), KeyboardInterrupt()], ids=repr)
@@ -119,20 +120,20 @@ def test_a_failed_upload_leaves_the_old_file(folder, failure, sent, request):
 
     put(url := f"{folder}/a", b"old")
     with pytest.raises(type(failure)) as caught:
-        Remote(url).upload(url, len(DATA), chunks())
+        store_for(url).upload(url, len(DATA), chunks())
     assert caught.value is failure
     failure.__traceback__ = None
     del caught
     gc.collect(1)
-    assert (list(Remote(url).listing(folder)), get(url)) == (["a"], b"old")
+    assert (list(store_for(url).list(folder)), get(url)) == (["a"], b"old")
     assert not url.startswith("s3") or not request.getfixturevalue("s3").unfinished_uploads()
 
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_an_upload_of_another_size_than_stated_is_refused(folder, size):
     with pytest.raises(UsageError, match="was given 3"):
-        Remote(folder).upload(f"{folder}/a", size, [b"new"])
-    assert Remote(folder).listing(folder) == {}
+        store_for(folder).upload(f"{folder}/a", size, [b"new"])
+    assert store_for(folder).list(folder) == {}
 
 
 @pytest.mark.parametrize("size", [0, 10_000 * PART, 10_000 * PART + 1, 5 * 2**40])
@@ -143,12 +144,12 @@ def test_parts_are_within_the_limits_of_s3(size):
 
 def test_a_replaced_file_is_not_mixed_with_the_old_one(folder):
     put(url := f"{folder}/a", DATA[:MB])
-    file = Remote(url).open(url)
+    file = store_for(url).open(url)
     assert file.read(10_000, 10) == DATA[10_000:10_010]
     put(url, DATA[MB : 2 * MB])
     with pytest.raises(StorageError, match="replaced while it was open"):
         file.read(500_000, 10)
-    Remote(url).remove(url)
+    store_for(url).remove(url)
     with pytest.raises(StorageError):
         file.read(500_000, 10)
     file.close()
@@ -158,7 +159,7 @@ def test_a_replaced_file_is_not_mixed_with_the_old_one(folder):
 
 def test_threads_share_a_file(folder):
     put(url := f"{folder}/a", DATA[:MB])
-    file = Remote(url).open(url)
+    file = store_for(url).open(url)
     with ThreadPoolExecutor(4) as pool:
         pieces = pool.map(lambda at: bytes(file.read(at, 512)), range(0, MB, 512))
     assert b"".join(pieces) == DATA[:MB]
@@ -195,12 +196,12 @@ def test_reads_in_any_order_give_the_right_bytes():
 
 
 def test_a_save_by_another_client_shows_at_once(s3):
-    store = Remote(s3.url)
+    store = store_for(s3.url)
     put(s3 / "a", b"one")
-    before = store.listing(s3.url)
+    before = store.list(s3.url)
     s3.direct.pipe({s3 / "a": b"two", s3 / "b": b"new"})
-    assert list(store.listing(s3.url)) == ["a", "b"]
-    assert store.facts(s3 / "a").stamp != before["a"].stamp
+    assert list(store.list(s3.url)) == ["a", "b"]
+    assert store.stat(s3 / "a").stamp != before["a"].stamp
     assert get(s3 / "a") == b"two"
 
 
@@ -233,7 +234,7 @@ def test_a_short_read_is_refused(s3):
 
 UPLOADER = """
 import os, signal, sys
-from ckptfmt._storage.remote import Remote
+from ckptfmt._storage.stores import store_for
 
 # A shell starts its background jobs with this signal ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -243,7 +244,7 @@ def chunks():
     os.kill(os.getpid(), int(sys.argv[2]))
     yield from [bytes(2**23)] * 97
 
-Remote(sys.argv[1]).upload(sys.argv[1], 100 * 2**23, chunks())
+store_for(sys.argv[1]).upload(sys.argv[1], 100 * 2**23, chunks())
 """
 
 
@@ -260,12 +261,12 @@ def test_wrong_or_absent_credentials_say_so(s3, monkeypatch):
     settings = fsspec.config.conf["s3"]
     monkeypatch.setitem(fsspec.config.conf, "s3", settings | {"key": "no", "secret": "no"})
     with pytest.raises(StorageError, match="check the credentials"):
-        Remote(s3.url).facts(s3 / "a")
+        store_for(s3.url).stat(s3 / "a")
     monkeypatch.setitem(fsspec.config.conf, "s3", settings | {"skip_instance_cache": True})
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(StorageError, match="set AWS_ACCESS_KEY_ID"):
-        Remote(s3.url).facts(s3 / "a")
+        store_for(s3.url).stat(s3 / "a")
 
 
 @pytest.mark.parametrize(
@@ -294,7 +295,7 @@ def test_a_missing_package_gives_the_install_command(absent, url, package, monke
     monkeypatch.setitem(sys.modules, absent, None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
     with pytest.raises(UnsupportedError, match=f"pip install {package}$"):
-        Remote(url)
+        store_for(url)
 
 
 def test_secrets_are_not_echoed(monkeypatch):
@@ -304,5 +305,5 @@ def test_secrets_are_not_echoed(monkeypatch):
     url = "unknown://me:hunter2@host/a?signature=hunter2"
     monkeypatch.setattr(Unknown, "info", fail)
     with pytest.raises(StorageError, match="no route to unknown://") as caught:
-        Remote(url).open(url)
+        store_for(url).open(url)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))

@@ -18,7 +18,7 @@ import ckptfmt.torch
 from ckptfmt._model.blob import Generated
 from ckptfmt._model.dtypes import DType
 from ckptfmt._native.folder_writer import MANIFEST
-from ckptfmt._storage.remote.ranges import RangedFile
+from ckptfmt._storage.stores.ranges import RangedFile
 from tests.s3 import ONE_SERVER
 
 pytestmark = ONE_SERVER
@@ -258,13 +258,13 @@ def test_the_manager_does_not_take_an_outage_for_damage(s3):
 
 LAST_SAVE = """
 import sys, threading, numpy, ckptfmt
-from ckptfmt._storage.remote import Remote
+from ckptfmt._storage.stores.remote import RemoteStore
 
-def upload_at_exit(*arguments, upload=Remote.upload):
+def upload_at_exit(*arguments, upload=RemoteStore.upload):
     threading.main_thread().join()
     upload(*arguments)
 
-Remote.upload = upload_at_exit
+RemoteStore.upload = upload_at_exit
 weights = {"w": numpy.ones(2**24, numpy.uint8)}
 ckptfmt.Manager(sys.argv[1], background=True).save(ckptfmt.Checkpoint(weights=weights, step=5))
 """

@@ -1,15 +1,14 @@
 """Turning whatever a client library raises into one of our errors."""
 
 import errno
-import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptfmt._model.errors import CheckpointError, storage_error
 from ckptfmt._storage.files import name_of
+from ckptfmt._storage.logins import without_logins
 
-_PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
-_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]+")
 _HINTS = {
     "NoCredentialsError": "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; "
     """for a public bucket, set FSSPEC_S3='{"anon": true}'""",
@@ -17,13 +16,9 @@ _HINTS = {
 }
 
 
-def _without_secrets(text: str) -> str:
-    """Leave the passwords and the queries, where signatures go, out of any URLs in a text."""
-    return _QUERY.sub(r"\1?...", _PASSWORD.sub(r"\1:...@", text))
-
-
 @contextmanager
 def reporting(action: str, url: str) -> Iterator[None]:
+    """Raise a library's failure as a StorageError, which shows no secret of any URL."""
     try:
         yield
     except CheckpointError as error:
@@ -32,13 +27,23 @@ def reporting(action: str, url: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        reason = OSError(_number(error), _without_secrets(_reason(error, url)))
-        # A traceback would print the cause, and with it the whole URL.
-        cause = error if name_of(url) == url else None
-        raise storage_error(reason, action, name_of(url)) from cause
+        reason = OSError(_error_number(error), without_logins(_reason(error, url), url))
+        failure = storage_error(reason, action, name_of(url))
+        if not _may_show_secrets(error, url):
+            raise failure from error
+        try:
+            raise failure from None
+        finally:
+            failure.__context__ = None  # Some loggers print even a suppressed one.
 
 
-def _number(error: Exception) -> int:
+def _may_show_secrets(error: Exception, url: str) -> bool:
+    """Return whether a traceback must leave out this error. A redirect may have been signed."""
+    printed = "".join(traceback.format_exception(error))
+    return name_of(url) != url or without_logins(printed) != printed
+
+
+def _error_number(error: Exception) -> int:
     if isinstance(error, FileNotFoundError):
         return errno.ENOENT
     if isinstance(error, PermissionError):
@@ -53,4 +58,6 @@ def _reason(error: Exception, url: str) -> str:
         return "No such file or directory"
     if kind in _HINTS:
         return f"{text}; {_HINTS[kind]}"
-    return text if text and isinstance(error, OSError) else f"{kind}: {text}".rstrip(": ")
+    if not text:
+        return kind
+    return text if isinstance(error, OSError) else f"{kind}: {text}"

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import UsageError
 from ckptfmt._storage.files import OpenFile, name_of
-from ckptfmt._storage.remote.failures import reporting
+from ckptfmt._storage.stores.failures import reporting
 from ckptfmt._storage.threads import for_each
 
 # Gives the bytes from a start to an end, of one version of the file; fewer if the line drops.
@@ -42,14 +42,18 @@ class _Run:
         return -_MOST_AHEAD <= offset - self._end <= _LONGEST_SKIP
 
     def extend(self, offset: int, size: int) -> int:
-        """How far beyond this read it is worth fetching."""
+        """Add a read, and return how far beyond it it is worth fetching."""
         self._count += 1
         self._covered += size + max(0, offset - self._end)
         self._end = max(self._end, offset + size)
-        return max(_LEAST_AHEAD, self._covered // _RUN if self._count > _RUN else 0)
+        if self._count <= _RUN:
+            return _LEAST_AHEAD
+        return max(_LEAST_AHEAD, self._covered // _RUN)
 
 
 class RangedFile(OpenFile):
+    """A file that `fetch` reads by range. `head` is its start, if that is known already."""
+
     is_random_access = True
 
     def __init__(
@@ -107,20 +111,27 @@ class RangedFile(OpenFile):
             buffer, offset = buffer[len(known) :], offset + len(known)
         if not buffer or ahead < len(buffer):
             return buffer, offset
-        data = self._exactly(offset, max(len(buffer), min(len(buffer) + ahead, self.size - offset)))
+        left_in_file = max(0, self.size - offset - len(buffer))
+        data = self._exactly(offset, len(buffer) + min(ahead, left_in_file))
         buffer[:] = memoryview(data)[: len(buffer)]
-        self._kept.appendleft((offset, data))
-        while len(self._kept) > 4 * _RUN or sum(len(d) for _, d in self._kept) > 2 * allowance:
-            self._kept.pop()
+        self._keep(offset, data, 2 * allowance)
         return buffer[:0], offset
 
+    def _keep(self, offset: int, data: bytes, most_bytes: int) -> None:
+        """Remember a response, and forget the oldest ones."""
+        self._kept.appendleft((offset, data))
+        while len(self._kept) > 4 * _RUN or sum(len(kept) for _, kept in self._kept) > most_bytes:
+            self._kept.pop()
+
     def _known(self, offset: int) -> memoryview:
+        """Return the bytes from an offset on that need no request."""
         for start, data in (*self._kept, (0, self._head)):
             if start <= offset < start + len(data):
                 return memoryview(data)[offset - start :]
         return memoryview(b"")
 
     def _exactly(self, offset: int, size: int) -> bytes:
+        """Fetch these bytes, asking again if the line drops."""
         with reporting("read", self._url):
             for _ in range(_ATTEMPTS):
                 data = self._fetch(offset, offset + size)

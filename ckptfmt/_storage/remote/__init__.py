@@ -1,5 +1,0 @@
-"""Files by URL, through fsspec."""
-
-from ckptfmt._storage.remote.store import Remote
-
-__all__ = ["Remote"]
