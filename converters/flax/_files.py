@@ -11,7 +11,7 @@ from ckptfmt._frameworks.flax.skeleton import SKELETON, tree_layout
 from ckptfmt._frameworks.flax.to_tree import BuiltTree, to_target_tree, to_tree
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UnsupportedError
-from ckptfmt._model.options import Spelling
+from ckptfmt._model.options import command, option
 from ckptfmt._model.tree import path_text
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.output import Output
@@ -50,8 +50,7 @@ def _check_no_placeholders(tree: Any) -> None:
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
-    weights_only = Spelling("--weights-only", "ckptfmt.convert(..., weights_only=True)")
-    remedy = f"{weights_only} leaves out all but the weights."
+    remedy = f"{command('convert')} with {option('weights_only', True)} takes the weights alone."
     _write_tree(to_tree(checkpoint), tree_layout(checkpoint), output, remedy)
 
 

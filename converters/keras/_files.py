@@ -14,7 +14,6 @@ from ckptfmt._model.blob import Blob, Joined
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import CheckpointError, InvalidFileError, UnsupportedError
-from ckptfmt._model.options import Spelling
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.files import open_path
 from ckptfmt._storage.format import ReadResult
@@ -66,8 +65,7 @@ def _read_bare_file(tree: FileTree, source: Source) -> ReadResult:
         return legacy.to_checkpoint(tree)
     if from_tree.is_keras_3(tree):
         return from_tree.to_checkpoint(tree, source.assumed)
-    as_hdf5 = Spelling(command_line="--from hdf5", python='the format "hdf5"')
-    raise InvalidFileError(f"this HDF5 file is not laid out as Keras's are; try {as_hdf5}")
+    raise InvalidFileError("this HDF5 file is not laid out as Keras's are; try the format hdf5")
 
 
 def _tree_of(contents: Contents) -> FileTree:
