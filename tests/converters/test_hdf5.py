@@ -136,7 +136,7 @@ def test_an_edit_besides_the_tensors_is_not_dropped_silently(annotated, tmp_path
     output = convert(annotated, tmp_path / "out.h5")
     with h5py.File(output, "r+") as file:
         edit(file)
-    with pytest.raises(InvalidFileError, match="--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="ignore_manifest=True"):
         ckptfmt.load(output)
 
 
