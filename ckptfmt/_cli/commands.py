@@ -13,9 +13,13 @@ from ckptfmt._cli.progress import progress_bar
 from ckptfmt._files import io, registry
 from ckptfmt._model.options import spelt_as_flags
 from ckptfmt._model.report import Report
+from ckptfmt._storage.sizes import in_bytes
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=options.Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(ckptfmt.__version__, prog_name="ckptfmt")
 @click.pass_context
 def cli(context: click.Context) -> None:
@@ -24,6 +28,7 @@ def cli(context: click.Context) -> None:
     Exit status: 0 done; 1 refused, invalid or different; 2 wrong usage.
     """
     context.with_resource(spelt_as_flags())
+    context.with_resource(terminal.warnings_told())
 
 
 @cli.command()
@@ -38,9 +43,7 @@ def cli(context: click.Context) -> None:
 @click.option("--dtype", help="Round the floating-point weights to this type, such as bf16.")
 @options.dry_run
 @options.flag("--allow-loss", "Write what the format can hold, instead of refusing.")
-@click.option(
-    "--max-shard-size", type=options.byte_size, metavar="SIZE", help="Write a folder of shards."
-)
+@click.option("--max-shard-size", type=in_bytes, metavar="SIZE", help="Write a folder of shards.")
 @options.reading
 @options.writing
 @options.reporting
@@ -87,7 +90,8 @@ def reset(
         )
     terminal.tell("note", report.notes)
     terminal.tell("warning", report.warnings)
-    _show(report, views.reset(report, output), as_json)
+    lines = views.planned_reset(report) if output is None else views.reset(report, output)
+    _show(report, lines, as_json)
 
 
 @cli.command()
@@ -105,7 +109,7 @@ def match(
     TARGET is a graph, or a checkpoint of the same model in another framework. Give it the
     checkpoint that a graph was exported from, and it proves them.
     """
-    options.check_free(output, force)
+    options.check_free_for_text(output, force, "rules")
     report = ckptfmt.match(target, source, output, **settings)
     _show(report, views.matching(report, output), as_json)
     sys.exit(options.FAILED if report.unmatched else 0)
@@ -156,28 +160,34 @@ def inspect(
     help="Weights that may be infinite, such as masks.",
 )
 @options.flag("--strict", "Fail on warnings too.")
-@click.option("--junit", metavar="FILE", help="Write the findings as JUnit XML too.")
+@click.option("--junit", "junit_path", metavar="FILE", help="Write the findings as JUnit XML too.")
 @options.source_format
 @options.reading
 @options.reporting
 def validate(
-    paths: list[str], junit: str | None, source_format: str | None, as_json: bool, **settings: Any
+    paths: list[str],
+    junit_path: str | None,
+    source_format: str | None,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Check checkpoints for damage and for sense, and report all that is wrong."""
+    if junit_path is not None:
+        from ckptfmt._cli import junit
+
+        junit.check_destination(junit_path)
     settings, reports = options.only_given(settings), []
     for path in paths:
         with progress_bar("validating") as progress:
-            reports.append(
-                ckptfmt.validate(path, format=source_format, progress=progress, **settings)
-            )
+            report = ckptfmt.validate(path, format=source_format, progress=progress, **settings)
+        reports.append(report)
+        terminal.tell("note", report.notes)
         if not as_json:
-            terminal.show(views.validation(reports[-1]))
+            terminal.show(views.validation(report))
     if as_json:
         terminal.show_json({"ok": all(reports), "files": [report.to_dict() for report in reports]})
-    if junit is not None:
-        from ckptfmt._cli.junit import write
-
-        write(reports, junit, strict="strict" in settings)
+    if junit_path is not None:
+        junit.write(reports, junit_path, strict="strict" in settings)
     sys.exit(0 if all(reports) else options.FAILED)
 
 
@@ -197,11 +207,14 @@ def schema(
     **settings: Any,
 ) -> None:
     """Describe what the checkpoint PATH holds, for `validate --schema`."""
+    from ckptfmt._checks.schema_writer import make_schema
+
     if output is not None:
-        options.check_free(output, force)
-    text = ckptfmt.schema(path, output, format=source_format, **settings)
-    lines = text.splitlines() if output is None else [f"wrote {output}"]
-    _show({"path": output, "schema": text}, lines, as_json)
+        options.check_free_for_text(output, force, "a schema")
+    result = make_schema(path, output, format=source_format, **settings)
+    terminal.tell("note", result.notes)
+    lines = result.text.removesuffix("\n").split("\n") if output is None else [f"wrote {output}"]
+    _show({"path": output, "schema": result.text, "notes": result.notes}, lines, as_json)
 
 
 @cli.command()
@@ -218,6 +231,24 @@ def diff(a: str, b: str, as_json: bool, **settings: Any) -> None:
     terminal.tell("note", report.notes)
     _show(report, views.difference(report), as_json)
     sys.exit(0 if report.equal else options.FAILED)
+
+
+@cli.command("list")
+@click.argument("folder")
+@click.option(
+    "--metric", metavar="NAME", help="Rank the saves by this; by default, as the run did."
+)
+@options.choice("--mode", ["min", "max"], "Whether the lowest or the highest --metric is the best.")
+@options.flag("--quick", "Read only the headers, and so miss damage to the tensors.")
+@options.reporting
+def list_saves(folder: str, metric: str | None, mode: Any, quick: bool, as_json: bool) -> None:
+    """List the saves in the FOLDER of a Manager or a Trainer, in the order they were made."""
+    from ckptfmt._files.runs.listing import list_run
+
+    given = options.only_given({"mode": mode})
+    with progress_bar("checking") as progress:
+        listing = list_run(folder, metric=metric, verify=not quick, progress=progress, **given)
+    _show(listing, views.run(listing), as_json)
 
 
 @cli.command()
@@ -238,6 +269,7 @@ def formats(as_json: bool) -> None:
 
 
 def _show(result: Report | dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    """Print a result as JSON, or else its lines of text."""
     if as_json:
         terminal.show_json(result.to_dict() if isinstance(result, Report) else result)
     else:

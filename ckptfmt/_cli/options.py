@@ -3,15 +3,16 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
 
 from ckptfmt._cli import terminal
+from ckptfmt._files.text_outputs import check_not_a_checkpoint
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
 from ckptfmt._storage.files import is_url, name_of, path_of
-from ckptfmt._storage.sizes import in_bytes
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import store_for
 
@@ -20,7 +21,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 FAILED, WRONG_USAGE = 1, 2
 
 
-byte_size = in_bytes
+class Commands(click.Group):
+    """A group of commands whose errors of usage, which quote the arguments, are safe to show."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        with _usage_errors_made_safe():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _usage_errors_made_safe():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _usage_errors_made_safe() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        raise click.UsageError(terminal.safe(error.format_message()), error.ctx) from None
 
 
 def flag(name: str, help: str) -> Callable[[F], F]:
@@ -28,12 +48,20 @@ def flag(name: str, help: str) -> Callable[[F], F]:
 
 
 def choice(name: str, choices: list[str], help: str) -> Callable[[F], F]:
+    """Return an option whose default is the first of its choices."""
     kind = click.Choice(choices, case_sensitive=False)
     return click.option(name, type=kind, default=choices[0], show_default=True, help=help)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    return lambda command: functools.reduce(lambda f, option: option(f), options[::-1], command)
+    """Return one decorator that adds several options, in this order."""
+
+    def add_all(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add_all
 
 
 source_format = click.option(
@@ -45,9 +73,13 @@ source_format = click.option(
 
 
 def _assumptions(_context: Any, _option: Any, given: tuple[str, ...]) -> dict[str, str]:
-    if wrong := [text for text in given if "=" not in text]:
-        raise click.BadParameter(f"{wrong[0]!r} is not KEY=VALUE")
-    return {key.strip(): value for key, _, value in (text.partition("=") for text in given)}
+    assumed = {}
+    for text in given:
+        key, equals_sign, value = text.partition("=")
+        if not equals_sign:
+            raise click.BadParameter(f"{text!r} is not KEY=VALUE")
+        assumed[key.strip()] = value
+    return assumed
 
 
 reading = together(
@@ -86,21 +118,33 @@ reset_policy = together(
 
 
 def only_given(settings: dict[str, Any]) -> dict[str, Any]:
-    source = click.get_current_context().get_parameter_source
-    return {k: v for k, v in settings.items() if source(k) != click.core.ParameterSource.DEFAULT}
+    """Return the settings that the user typed, without those that have their defaults."""
+    context = click.get_current_context()
+    return {
+        name: value
+        for name, value in settings.items()
+        if context.get_parameter_source(name) != click.core.ParameterSource.DEFAULT
+    }
 
 
 def check_free(path: str, force: bool) -> None:
+    """Refuse an output that exists, unless it is forced, an empty folder, or a pipe or the like."""
     if force:
         return
     path, name = path_of(path) or "", name_of(path)
     with accessing(name):
         store = store_for(path)
-        found = store.facts(path)
-        if found is None or (found.is_folder and not store.listing(path)):
+        info = store.stat(path)
+        if info is None or (info.is_folder and not store.list(path)):
             return
-    if found.is_folder or is_url(path) or os.path.isfile(path):
+    if info.is_folder or is_url(path) or os.path.isfile(path):
         raise RefusedError("it exists already; --force replaces it", path=name)
+
+
+def check_free_for_text(path: str, force: bool, what: str) -> None:
+    """Refuse as `check_free` does, and refuse to replace a checkpoint even if forced."""
+    check_not_a_checkpoint(path, what)
+    check_free(path, force)
 
 
 def reporting(command: Callable[..., None]) -> Callable[..., None]:
@@ -116,7 +160,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
                 facts = {"path": error.path, "rule": error.rule, "tensor": error.tensor}
                 account = report.to_dict() if report else {}
                 terminal.show_json({**account, "error": {"message": error.message, **facts}})
-            terminal.tell("error", [str(error)])
+            terminal.tell_error(error)
             sys.exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED)
 
     return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(run)

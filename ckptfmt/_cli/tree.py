@@ -4,15 +4,34 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfmt._checks.name_ranges import fold
 
 _MOST_CHILDREN = 30
+_SHOWN_OF_TOO_MANY = 20
 _DEEPEST = 16
+# A part keeps its separator, so a module and a tensor of one name stay apart.
+_AFTER_SEPARATOR = re.compile(r"(?<=[./])(?=.)")
 
-# A label, what it is, and how many values it stands for.
-Row = tuple[str, str, int]
+
+class Row(NamedTuple):
+    """A line of the tree.
+
+    Attributes:
+        form: a tensor's dtype and shape; empty for a module.
+        values: how many values it stands for, with all that were folded into it.
+    """
+
+    label: str
+    form: str
+    values: int
+
+
+class _Strokes(NamedTuple):
+    branch: str
+    last_branch: str
+    trunk: str
 
 
 @dataclass
@@ -24,68 +43,90 @@ class _Node:
     likeness: int = 0
 
 
+class _Fold(NamedTuple):
+    """Several children that are alike, under one label such as "{0..11}"."""
+
+    label: str
+    example: _Node
+    copies: int
+
+
 def rows(
     weights: Mapping[str, Mapping[str, Any]], *, everything: bool, unicode: bool
 ) -> Iterator[Row]:
-    """With `everything`, each tensor has a row under its whole name."""
-    root = _Node()
-    for name, facts in weights.items():
-        tie = facts["alias_of"]
-        form = f"{facts['dtype']} {facts['shape']}" + f" = {tie}" * (tie is not None)
-        values = prod(facts["shape"]) * (tie is None)
-        # A part keeps its separator, so a module and a tensor of one name stay apart.
-        node = root
-        for part in [name] if everything else re.split(r"(?<=[./])(?=.)", name, maxsplit=_DEEPEST):
-            node.values += values
-            node = node.children.setdefault(part, _Node())
-        node.form, node.values = form, node.values + values
+    """Return the rows of the tree or, with `everything`, one for each tensor's whole name."""
+    tensors = (_tensor_row(name, facts) for name, facts in weights.items())
     if everything:
-        return ((name, node.form, node.values) for name, node in root.children.items())
-    _compare(root, {})
-    return _rows(root, None, 1, ("├─ ", "└─ ", "│  ") if unicode else ("|- ", "`- ", "|  "))
+        return tensors
+    root = _Node()
+    for name, form, values in tensors:
+        node = root
+        for part in _AFTER_SEPARATOR.split(name, maxsplit=_DEEPEST):
+            node = node.children.setdefault(part, _Node())
+            node.values += values
+        node.form = form
+    _set_likeness(root, {})
+    strokes = _Strokes("├─ ", "└─ ", "│  ") if unicode else _Strokes("|- ", "`- ", "|  ")
+    return _rows_below(root, None, 1, strokes)
 
 
-def _compare(node: _Node, known: dict[object, int]) -> None:
+def _tensor_row(name: str, facts: Mapping[str, Any]) -> Row:
+    form = f"{facts['dtype']} {facts['shape']}"
+    if facts["alias_of"] is not None:
+        return Row(name, f"{form} = {facts['alias_of']}", 0)
+    return Row(name, form, prod(facts["shape"]))
+
+
+def _set_likeness(node: _Node, numbers: dict[object, int]) -> None:
+    """Number each distinct structure in a tree."""
     for child in node.children.values():
-        _compare(child, known)
-    shape = (node.form, *sorted((name, child.likeness) for name, child in node.children.items()))
-    node.likeness = known.setdefault(shape, len(known))
+        _set_likeness(child, numbers)
+    children = sorted((name, child.likeness) for name, child in node.children.items())
+    node.likeness = numbers.setdefault((node.form, *children), len(numbers))
 
 
-def _folded(node: _Node) -> list[tuple[str, _Node, int]]:
-    """Each distinct child, with a label for all that are like it and their values together."""
+def _folded_children(node: _Node) -> list[_Fold]:
     examples = {child.likeness: child for child in node.children.values()}
     labels = fold({name: child.likeness for name, child in node.children.items()})
-    return [(label, examples[own], _count(label, node)) for label, own in labels.items()]
-
-
-def _count(label: str, parent: _Node) -> int:
-    if label in parent.children:
-        return 1
-    ranges = [
-        re.findall(r"(\d+)(?:\.\.(\d+))?", own) for own in re.findall(r"\{([\d.,]+)\}", label)
+    return [
+        _Fold(label, examples[likeness], 1 if label in node.children else _names_in(label))
+        for label, likeness in labels.items()
     ]
-    return prod(sum(int(last or first) - int(first) + 1 for first, last in own) for own in ranges)
 
 
-def _rows(
-    node: _Node, indent: str | None, times: int, lines: tuple[str, str, str]
-) -> Iterator[Row]:
-    children = _folded(node)
-    shown = children if len(children) <= _MOST_CHILDREN else children[: _MOST_CHILDREN - 10]
-    for number, (label, child, count) in enumerate(shown, 1):
-        while not child.form and len(inner := _folded(child)) == 1:
-            label, child, count = label + inner[0][0], inner[0][1], count * inner[0][2]
-        is_last = number == len(children)
-        branch = "" if indent is None else indent + lines[is_last]
-        yield (
-            branch + (label if child.form else label.rstrip("./")),
-            child.form,
-            child.values * count * times,
-        )
-        below = "" if indent is None else indent + ("   " if is_last else lines[2])
-        yield from _rows(child, below, times * count, lines)
+def _names_in(label: str) -> int:
+    """Count the names that a label such as "{0..3,7}" stands for."""
+    count = 1
+    for numbers in re.findall(r"\{([\d.,]+)\}", label):
+        ranges = re.findall(r"(\d+)(?:\.\.(\d+))?", numbers)
+        count *= sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    return count
+
+
+def _joined_with_only_children(folded: _Fold) -> _Fold:
+    """Make one row of a chain of modules that have one child each."""
+    while not folded.example.form and len(children := _folded_children(folded.example)) == 1:
+        [child] = children
+        folded = _Fold(folded.label + child.label, child.example, folded.copies * child.copies)
+    return folded
+
+
+def _rows_below(node: _Node, indent: str | None, copies: int, strokes: _Strokes) -> Iterator[Row]:
+    """Yield the rows under a node that stands for `copies`. The root's have no indent."""
+    children = _folded_children(node)
+    shown = children if len(children) <= _MOST_CHILDREN else children[:_SHOWN_OF_TOO_MANY]
+    for number, folded in enumerate(shown, 1):
+        label, child, count = _joined_with_only_children(folded)
+        if indent is None:
+            branch, below = "", ""
+        elif number == len(children):
+            branch, below = indent + strokes.last_branch, indent + "   "
+        else:
+            branch, below = indent + strokes.branch, indent + strokes.trunk
+        label = label if child.form else label.rstrip("./")
+        yield Row(branch + label, child.form, child.values * count * copies)
+        yield from _rows_below(child, below, copies * count, strokes)
     if hidden := children[len(shown) :]:
-        branch = "" if indent is None else indent + lines[1]
-        values = times * sum(child.values * count for _, child, count in hidden)
-        yield f"{branch}... {len(hidden):,} more", "--all lists them", values
+        branch = "" if indent is None else indent + strokes.last_branch
+        values = copies * sum(folded.example.values * folded.copies for folded in hidden)
+        yield Row(f"{branch}... {len(hidden):,} more", "--all lists them", values)

@@ -4,86 +4,71 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from ckptfmt._cli.fitting import table
+from ckptfmt._cli.tables import BYTE_UNITS, abbreviated, table, wrapped
 from ckptfmt._model.report import Change, counted
 from ckptfmt._storage.format import PARTS
 
 if TYPE_CHECKING:  # One command is not to import the operations of all.
     from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
     from ckptfmt._checks.diff import Changed
+    from ckptfmt._files.runs.listing import ListedSave, RunListing
     from ckptfmt._reset.report import Item
-
-Facts = Mapping[str, Any]
 
 
 def conversion(report: ConvertReport, dry_run: bool) -> Iterator[str]:
+    """Yield what `convert` wrote and dropped; for a dry run, also what the rules made."""
     step = "" if report.step is None else f", step {report.step}"
     verb = "would write" if dry_run else "wrote"
     yield (
         f"{verb} {report.destination} ({report.destination_format}): "
         f"{counted(report.weights, 'weight')}, {counted(report.slots, 'optimizer tensor')}{step}"
     )
-    yield from _changes(report.changes if dry_run else [])
-    yield from (f"  dropped {item}" for item in report.dropped)
-
-
-def reset(report: ResetReport, output: str | None) -> Iterator[str]:
-    totals = f"{counted(len(report.assigned), 'tensor')} set"
-    if output is None:
-        yield f"would write: {totals}"
-        yield from _handovers(report)
+    if dry_run:
         yield from _changes(report.changes)
-        yield from table(
-            [
-                ("set", a.target, f"from {a.source}" * (a.source != a.target))
-                for a in report.assigned
-            ]
-            + [("ignore", item.name, item.role) for item in report.ignored]
-            + [("keep", item.name, item.role) for item in report.kept]
-            + [("keep", name, "constant") for name in report.constants],
-            fit=False,
-        )
-        return
-    yield f"wrote {output}: {totals}"
+    for item in report.dropped:
+        yield f"  dropped {item}"
+
+
+def reset(report: ResetReport, output: str) -> Iterator[str]:
+    """Yield the totals of a reset that was written."""
+    yield f"wrote {output}: {counted(len(report.assigned), 'tensor')} set"
     yield from _handovers(report)
     for verb, items in (("ignored", report.ignored), ("kept", report.kept)):
         if items:
             yield f"  {verb} {_by_role(items)}"
 
 
+def planned_reset(report: ResetReport) -> Iterator[str]:
+    """Yield what a reset would do with each tensor."""
+    yield f"would write: {counted(len(report.assigned), 'tensor')} set"
+    yield from _handovers(report)
+    yield from _changes(report.changes)
+    rows = []
+    for assigned in report.assigned:
+        is_renamed = assigned.source != assigned.target
+        rows.append(("set", assigned.target, f"from {assigned.source}" if is_renamed else ""))
+    rows += [("ignore", item.name, item.role) for item in report.ignored]
+    rows += [("keep", item.name, item.role) for item in report.kept]
+    rows += [("keep", name, "constant") for name in report.constants]
+    yield from table(rows, fit=False)
+
+
 def _handovers(report: ResetReport) -> Iterator[str]:
     for handover in report.handovers:
+        settings = ", ".join(f"{key}={value!r}" for key, value in handover.settings.items())
         yield f"  {handover}"
-        yield f"    build it with {', '.join(f'{k}={v!r}' for k, v in handover.settings.items())}"
-        yield from (f"    and {step}" for step in handover.steps)
+        yield f"    build it with {settings}"
+        for step in handover.steps:
+            yield f"    and {step}"
 
 
 def _changes(changes: list[Change]) -> Iterator[str]:
     for change in changes:
-        steps = f" by {', '.join(change.steps)}" * bool(change.steps)
+        steps = f" by {', '.join(change.steps)}" if change.steps else ""
         yield f"  made {', '.join(change.targets)} from {', '.join(change.sources)}{steps}"
-
-
-def matching(report: MatchReport, output: str) -> Iterator[str]:
-    total = len(report.matched) + len(report.unmatched)
-    proven = sum(own.proven for own in report.matched)
-    yield f"wrote {output}: {len(report.matched)} of {total} weights matched, {proven} proven"
-    kinds = Counter(
-        (own.evidence, "proven" if own.proven else "unproven") for own in report.matched
-    )
-    yield from table(
-        [(f"{count:4}", state, why) for (why, state), count in kinds.most_common()], "", fit=False
-    )
-    if report.constants:
-        yield f"  {counted(len(report.constants), 'constant')} left alone"
-    for title, reasons in (
-        ("unmatched in the target", report.unmatched),
-        ("unused in the source", report.unused),
-    ):
-        yield from [f"{title}:", *table(list(reasons.items()), fit=False)] if reasons else []
-    yield from report.advice
 
 
 def _by_role(items: list[Item]) -> str:
@@ -91,28 +76,57 @@ def _by_role(items: list[Item]) -> str:
     return ", ".join(counted(count, f"{role} tensor") for role, count in roles.items())
 
 
+def matching(report: MatchReport, output: str) -> Iterator[str]:
+    """Yield how many weights were matched on each kind of evidence, and those that were not."""
+    total = len(report.matched) + len(report.unmatched)
+    proven = sum(1 for matched in report.matched if matched.proven)
+    yield f"wrote {output}: {len(report.matched)} of {total} weights matched, {proven} proven"
+    kinds = Counter((matched.evidence, matched.proven) for matched in report.matched)
+    rows = [
+        (f"{count:4}", "proven" if is_proven else "unproven", evidence)
+        for (evidence, is_proven), count in kinds.most_common()
+    ]
+    yield from table(rows, indent="", fit=False)
+    if report.constants:
+        yield f"  {counted(len(report.constants), 'constant')} left alone"
+    for title, reasons in (
+        ("unmatched in the target", report.unmatched),
+        ("unused in the source", report.unused),
+    ):
+        if reasons:
+            yield f"{title}:"
+            yield from table(list(reasons.items()), fit=False)
+    yield from report.advice
+
+
 def validation(report: ValidationReport) -> Iterator[str]:
+    """Yield a file's verdict, and its findings."""
     yield f"{report.path}: {'ok' if report.ok else 'FAILED'}"
     for finding in report.findings:
-        yield from f"  {finding.severity} [{finding.id}] {finding.message}".split("\n")
+        # A message's further lines are indented, so that none can pass for a verdict or a finding.
+        first, *others = finding.message.split("\n")
+        yield f"  {finding.severity} [{finding.id}] {first}"
+        for line in others:
+            yield f"    {line}"
 
 
-def formats(listed: Facts) -> list[str]:
+def formats(listed: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Return the table of what each format can do and hold."""
     rows: list[tuple[str, ...]] = [("format", "suffix", "read", "write", *PARTS)]
-    for name, own in listed.items():
-        facts = (own["read"], own["write"], *(part in own["holds"] for part in PARTS))
-        rows.append((name, (*own["suffixes"], "")[0], *("yes" if fact else "-" for fact in facts)))
+    for name, format in listed.items():
+        suffix = format["suffixes"][0] if format["suffixes"] else ""
+        abilities = (format["read"], format["write"], *(part in format["holds"] for part in PARTS))
+        rows.append((name, suffix, *("yes" if able else "-" for able in abilities)))
     return table(rows, indent="", fit=False)
 
 
 def difference(report: DiffReport) -> Iterator[str]:
-    rows = [
-        *(("removed", name, "") for name in report.removed),
-        *(("added", name, "") for name in report.added),
-        *(("reshaped", own.name, f"{own.a} -> {own.b}") for own in report.reshaped),
-        *(("changed", own.name, _extent(own)) for own in report.changed),
-        *(("differs", own.name, f"{own.a} -> {own.b}") for own in report.values),
-    ]
+    """Yield the number of differences, and a row for each."""
+    rows = [("removed", name, "") for name in report.removed]
+    rows += [("added", name, "") for name in report.added]
+    rows += [("reshaped", tensor.name, f"{tensor.a} -> {tensor.b}") for tensor in report.reshaped]
+    rows += [("changed", tensor.name, _extent(tensor)) for tensor in report.changed]
+    rows += [("differs", value.name, f"{value.a} -> {value.b}") for value in report.values]
     yield "equal" if report.equal else counted(len(rows), "difference")
     yield from table(rows, fit=False)
 
@@ -120,3 +134,32 @@ def difference(report: DiffReport) -> Iterator[str]:
 def _extent(changed: Changed) -> str:
     error = "not finite" if changed.max_error is None else f"by up to {changed.max_error:.3g}"
     return f"{changed.count:,} of {changed.size:,}, {error}"
+
+
+def run(listing: RunListing) -> Iterator[str]:
+    """Yield a row for each save of a run, and then what is wrong with any."""
+    saves = listing.saves
+    columns = {"step": [str(save.step) for save in saves]}
+    if len({save.run for save in saves} - {None}) > 1:
+        columns["run"] = ["" if save.run is None else str(save.run) for save in saves]
+    columns["time"] = [_local_time(save.time) for save in saves]
+    columns["size"] = [abbreviated(save.size, BYTE_UNITS) for save in saves]
+    headed = [[heading, *cells] for heading, cells in columns.items()]
+    if listing.metric is not None:
+        values = ["" if save.metric is None else f"{save.metric:.6g}" for save in saves]
+        headed.append([listing.metric, *values])
+    numbers = {index for index, column in enumerate(headed) if column[0] != "time"}
+    headed.append(["", *map(_marks, saves)])
+    yield from table(list(zip(*headed, strict=True)), indent="", right=numbers, fit=False)
+    for save in saves:
+        if save.problem is not None:
+            yield from wrapped(f"{save.path}: {save.problem}")
+
+
+def _local_time(iso: str | None) -> str:
+    return "" if iso is None else f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _marks(save: ListedSave) -> str:
+    marks = ("resume", "best", "abandoned", "damaged", "diverged")
+    return ", ".join(mark for mark in marks if getattr(save, mark))

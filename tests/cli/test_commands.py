@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ckptfmt
-from ckptfmt._cli.options import byte_size
+from ckptfmt._storage.sizes import in_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +98,7 @@ def test_wrong_usage(run, arguments):
 
 
 def test_sizes():
-    assert list(map(byte_size, ["500MB", "2 GiB", "1.5k", "7"])) == [5 * 10**8, 2**31, 1500, 7]
+    assert list(map(in_bytes, ["500MB", "2 GiB", "1.5k", "7"])) == [5 * 10**8, 2**31, 1500, 7]
 
 
 def test_names_stay_text(run):
@@ -126,6 +126,6 @@ def test_progress_shows_on_a_terminal_only():
     )
     command = [sys.executable, "-c", script]
     assert b"converting" not in subprocess.run(command, capture_output=True, check=True).stderr
-    ours, theirs = pty.openpty()
-    subprocess.run(command, stderr=theirs, env={**os.environ, "TERM": "xterm"}, check=True)
-    assert b"converting" in os.read(ours, 2**16)
+    primary, secondary = pty.openpty()
+    subprocess.run(command, stderr=secondary, env={**os.environ, "TERM": "xterm"}, check=True)
+    assert b"converting" in os.read(primary, 2**16)

@@ -78,12 +78,12 @@ def test_statistics(tmp_path, run):
 @pytest.mark.parametrize("options", [[], ["--stats"]])
 def test_it_fits_a_narrow_terminal_that_has_only_ascii(tmp_path, options):
     path = save(tmp_path / "run", layers(2) | {"a_very_long_name_" * 5: np.ones(3)})
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 44, 0, 0))
+    primary, secondary = pty.openpty()
+    fcntl.ioctl(secondary, termios.TIOCSWINSZ, struct.pack("4H", 24, 44, 0, 0))
     environment = {**os.environ, "PYTHONIOENCODING": "ascii", "COLUMNS": ""}
     command = [sys.executable, "-m", "ckptfmt", "inspect", path.name, *options]
-    subprocess.run(command, cwd=tmp_path, stdout=theirs, env=environment, check=True)
-    text = os.read(ours, 2**16).decode("ascii")
+    subprocess.run(command, cwd=tmp_path, stdout=secondary, env=environment, check=True)
+    text = os.read(primary, 2**16).decode("ascii")
     assert max(map(len, text.splitlines())) <= 44
     assert "a_very" in text
     assert "\\u" not in text

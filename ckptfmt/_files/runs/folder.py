@@ -70,9 +70,9 @@ class RunFolder(ABC):
     def open(self, path: str) -> Opened:
         return open_checkpoint(path)
 
-    def scoring(self, history: History, given: Scoring) -> Scoring:
-        """Return the given scoring or, if it has no metric, the one that the run used."""
-        return history.scoring(given)
+    def scoring(self, history: History) -> Scoring:
+        """Return how the run itself ranked its saves."""
+        return history.scoring(Scoring())
 
     def is_being_written(self, save: Save) -> bool:
         """Return whether a save that seemed unfinished is under way, or has since ended."""

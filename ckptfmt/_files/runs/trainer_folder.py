@@ -1,6 +1,7 @@
 """The output folder of Hugging Face's Trainer, which has a folder checkpoint-N for each save."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -24,11 +25,9 @@ class TrainerFolder(RunFolder):
 
     save_format = "huggingface"
 
-    def scoring(self, history: History, given: Scoring) -> Scoring:
-        if given.metric is not None or not history.usable:
-            return given
-        newest = history.usable[-1]
-        return _scoring_in(self._state_of(newest) if newest.stamp is not None else {})
+    def scoring(self, history: History) -> Scoring:
+        with_state = [save for save in history.usable if save.stamp is not None]
+        return _scoring_in(self._state_of(with_state[-1])) if with_state else Scoring()
 
     def _find_saves(self, listing: Mapping[str, FileInfo]) -> list[Save]:
         saves = []
@@ -75,7 +74,7 @@ def _scoring_in(state: Mapping[str, Any]) -> Scoring:
     evaluations: dict[str, list[float]] = {}
     for entry in _log_of(state):
         for key, value in entry.items():
-            if key.startswith("eval_") and value == value:  # NaN is never the best.
+            if key.startswith("eval_") and not math.isnan(value):
                 evaluations.setdefault(key, []).append(value)
     best = state.get("best_metric")
     for metric, values in evaluations.items():
