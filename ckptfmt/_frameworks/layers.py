@@ -110,6 +110,10 @@ class Form:
     rank: int | None = None
     count: int | None = None
 
+    def having(self, kind: type) -> list[Rearrangement]:
+        """Return its rearrangements of one class."""
+        return [each for each in self.rearrangements if isinstance(each, kind)]
+
 
 # The forms that frameworks share if they put inputs before outputs, and channels last.
 CHANNELS_LAST_FORMS = {
@@ -136,8 +140,8 @@ class Template:
     Attributes:
         kinds: all that a layer with these names can be.
         parts: a part of the layer → the names of its tensors, with spaces between them. The parts
-            "kernel", "recurrent" and "output" are required where listed; the others, which are
-            "bias", "output_bias", "mean" and "var", may be absent. A norm's "kernel" is its gain.
+            "kernel", "recurrent" and "output" are required where listed;
+            "bias", "output_bias", "mean" and "var" may be absent. A norm's "kernel" is its gain.
         is_half: whether it is one of two layers under one name, and so goes by its kernel's name.
     """
 
@@ -230,8 +234,8 @@ class Wiring:
         for _ in self.nodes:  # A damaged file may have a cycle.
             if node is None or len(node.inputs) != 1:
                 break
-            node = self.nodes[node.inputs[0]]
-            if node.effect is not Effect.KEEPS:
+            node = self.nodes.get(node.inputs[0])
+            if node and node.effect is not Effect.KEEPS:
                 return node
         return None
 

@@ -1,4 +1,9 @@
-"""What an exported graph shows of the places where it holds values, in no format's terms."""
+"""A plain description of an exported ONNX graph: its tensors, and the nodes that take them.
+
+Operators and their inputs are ONNX's, and the accounts of where a tensor came from are those that
+torch's exporters leave. The ONNX converter writes the description, and `reset` and `match` read
+it, so that neither needs the onnx package. What it means for a weight is decided there.
+"""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,14 +43,19 @@ class Use:
     ordinal: int = 0
     bias: str | None = None
 
+    def place_at(self, index: int) -> str | None:
+        """Return the place that the node takes at one of its inputs, if it takes one there."""
+        return self.inputs[index] if index < len(self.inputs) else None
+
 
 @dataclass(frozen=True)
 class Place:
     """A tensor of the graph.
 
     Attributes:
-        kind: a "weight" has its own name and values. A "derived" one was computed from weights
-            by the exporter, even if it has a weight's name. A "constant" owes nothing to them.
+        kind: a "weight" has the model's name and values. A "derived" one was computed from
+            weights by the exporter, even if it has a weight's name. A "constant" owes nothing to
+            them, and a "quantized" one holds a weight's codes.
         folded_from: the parameters that the exporter says it was computed from.
         is_merged: whether the graph has no tensor for it yet, because the exporter merged it
             with an equal one or left it out. It gets one when its value comes to differ.
@@ -70,7 +80,7 @@ class Graph:
         digest: of its structure. A reset doesn't change it.
         parameters: the names of all that the exporter was given to store, where it says.
         doubts: the name of a place → why no new value for it can be right.
-        is_optimized: whether a runtime has rewritten it, folding and merging without a record.
+        is_optimized: whether onnxruntime has rewritten it, folding and merging without a record.
         scalars: the floating-point numbers that are written into its nodes, and are no places.
     """
 
@@ -82,8 +92,10 @@ class Graph:
     scalars: frozenset[float] = frozenset()
 
     def restricted(self, weights: Container[str]) -> "Graph":
-        """Without the places that hold an optimizer's state, which are no weights."""
-        places = {n: place for n, place in self.places.items() if n in weights or place.is_merged}
+        """Return the graph without the places that hold an optimizer's state."""
+        places = {
+            name: place for name, place in self.places.items() if name in weights or place.is_merged
+        }
         return replace(self, places=places)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import slot_name
@@ -11,109 +11,159 @@ from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import AVERAGING
 from ckptfmt._model.tensor import Tensor
 
-# Sorting by it keeps what a rule makes in the place of what it was made from.
-Rank = tuple[int, ...]
-# A parameter's group, if it has one, and its rank.
-Member = tuple[int | None, Rank]
-SlotKey = tuple[str, str, str]
+# Sorting by it keeps what a rule makes in the position of what it was made from.
+SortKey = tuple[int, ...]
+
+
+class Membership(NamedTuple):
+    """Where a parameter stands in an optimizer: in which group, if any, and in what order."""
+
+    group: int | None
+    sort_key: SortKey
+
+
+class SlotKey(NamedTuple):
+    """The three parts of a slot's flat name."""
+
+    optimizer: str
+    parameter: str
+    slot: str
 
 
 class DraftOptimizer:
+    """An optimizer while rules are changing its parameters and their slots."""
+
     def __init__(self, original: Optimizer) -> None:
         self.original = original
         self.roles = dict(original.roles)
-        self.slots: dict[str, dict[str, Any]] = {p: dict(own) for p, own in original.slots.items()}
-        groups = {p: index for index, group in enumerate(original.groups) for p in group.parameters}
-        self.members: dict[str, Member] = {
-            parameter: (groups.get(parameter), (position,))
+        self.slots: dict[str, dict[str, Any]] = {
+            parameter: dict(slots) for parameter, slots in original.slots.items()
+        }
+        group_of = {
+            parameter: index
+            for index, group in enumerate(original.groups)
+            for parameter in group.parameters
+        }
+        self.members = {
+            parameter: Membership(group_of.get(parameter), (position,))
             for position, parameter in enumerate(original.parameters)
         }
 
-    def settings(self, parameter: str) -> Mapping[str, Any]:
-        group = self.members[parameter][0]
+    def hyperparameters(self, parameter: str) -> Mapping[str, Any]:
+        """Return the hyperparameters of a parameter's group."""
+        group = self.members[parameter].group
         return {} if group is None else self.original.groups[group].hyperparameters
 
-    def remove(self, parameter: str) -> dict[str, Any]:
-        self.members.pop(parameter, None)
-        return self.slots.pop(parameter, {})
-
     def finished(self) -> Optimizer:
-        order = sorted(self.members, key=lambda parameter: self.members[parameter][1])
+        """Return the optimizer as the rules have left it."""
+        order = sorted(self.members, key=lambda parameter: self.members[parameter].sort_key)
         grouped = defaultdict(list)
         for parameter in order:
-            grouped[self.members[parameter][0]].append(parameter)
-        used = {slot for own in self.slots.values() for slot in own}
+            grouped[self.members[parameter].group].append(parameter)
+        used_slots = {slot for slots in self.slots.values() for slot in slots}
         return replace(
             self.original,
             groups=[
-                Group(grouped[i], g.hyperparameters) for i, g in enumerate(self.original.groups)
+                Group(grouped[index], group.hyperparameters)
+                for index, group in enumerate(self.original.groups)
             ],
             slots={
                 parameter: self.slots[parameter] for parameter in order if self.slots.get(parameter)
             },
-            roles={slot: role for slot, role in self.roles.items() if slot in used},
+            roles={slot: role for slot, role in self.roles.items() if slot in used_slots},
         )
 
 
 class Draft:
+    """A checkpoint's weights and optimizers, in a form that can be changed."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._original = checkpoint
         self.weights: dict[str, Tensor] = {}
         self.kinds = dict(checkpoint.kinds)
-        self.ranks: dict[str, Rank] = {}
-        self.optimizers = {n: DraftOptimizer(own) for n, own in checkpoint.optimizers.items()}
-        self._ties: dict[object, dict[str, None]] = defaultdict(dict)
+        self.sort_keys: dict[str, SortKey] = {}
+        self.optimizers = {
+            name: DraftOptimizer(optimizer) for name, optimizer in checkpoint.optimizers.items()
+        }
+        # A tensor's identity → its names, as an ordered set.
+        self._names: dict[object, dict[str, None]] = defaultdict(dict)
         for position, (name, tensor) in enumerate(checkpoint.weights.items()):
             self.put(name, tensor, (position,))
 
-    def put(self, name: str, tensor: Tensor, rank: Rank) -> None:
-        if name in self.weights:
-            del self._ties[self.weights[name]._identity][name]
-        self.weights[name], self.ranks[name] = tensor, rank
-        self._ties[tensor._identity][name] = None
+    @property
+    def last_sort_key(self) -> SortKey:
+        """The sort key of something that was made from no weight, and so goes last."""
+        return (len(self.sort_keys),)
 
-    def tied(self, name: str) -> list[str]:
-        """All the names of a weight, this one first."""
-        return list({name: None} | self._ties[self.weights[name]._identity])
+    def put(self, name: str, tensor: Tensor, sort_key: SortKey) -> None:
+        """Add a weight, or replace the one of this name."""
+        if name in self.weights:
+            del self._names[self.weights[name]._identity][name]
+        self.weights[name] = tensor
+        self.sort_keys[name] = sort_key
+        self._names[tensor._identity][name] = None
+
+    def aliases(self, name: str) -> list[str]:
+        """Return the other names of a tied weight."""
+        return [other for other in self._names[self.weights[name]._identity] if other != name]
 
     def remove(self, name: str) -> list[str]:
-        """Slots pass to another name of a tied weight. Returns the flat names of those lost."""
-        heirs = self.tied(name)[1:]
-        del self._ties[self.weights.pop(name)._identity][name]
+        """Remove a weight, and return the flat names of the slots that are lost with it.
+
+        The slots of a tied weight pass to another of its names.
+        """
+        aliases = self.aliases(name)
+        tensor = self.weights.pop(name)
+        del self._names[tensor._identity][name]
         self.kinds.pop(name, None)
         lost = []
-        for own, optimizer in self.optimizers.items():
-            place = optimizer.members.get(name)
-            slots = optimizer.remove(name)
-            if place and heirs and not any(heir in optimizer.members for heir in heirs):
-                optimizer.members[heirs[0]], optimizer.slots[heirs[0]] = place, slots
-            elif not heirs:
-                lost += [slot_name(own, name, slot) for slot in slots]
+        for optimizer_name, optimizer in self.optimizers.items():
+            membership = optimizer.members.pop(name, None)
+            slots = optimizer.slots.pop(name, {})
+            if not aliases:
+                lost += [slot_name(optimizer_name, name, slot) for slot in slots]
+            elif membership is not None and optimizer.members.keys().isdisjoint(aliases):
+                optimizer.members[aliases[0]] = membership
+                optimizer.slots[aliases[0]] = slots
         return lost
 
-    def slot_keys(self) -> Iterator[tuple[str, SlotKey]]:
-        for own, optimizer in self.optimizers.items():
+    def slot_names(self) -> Iterator[str]:
+        """Yield the flat names of all the slots."""
+        for optimizer_name, optimizer in self.optimizers.items():
             for parameter, slots in optimizer.slots.items():
                 for slot in slots:
-                    yield slot_name(own, parameter, slot), (own, parameter, slot)
+                    yield slot_name(optimizer_name, parameter, slot)
 
-    def slot_key(self, flat: str) -> SlotKey | None:
-        """Where a flat name is or would be, if it is a slot's."""
-        for own in self.optimizers:
-            root = f"optimizers/{own}/"
-            parameter, slash, slot = flat.removeprefix(root).rpartition("/")
-            if flat.startswith(root) and slash and flat not in self.weights:
-                return own, parameter, slot
+    def slot_key(self, flat_name: str) -> SlotKey | None:
+        """Return where a flat name's slot is or would be; None if it is not a slot's name."""
+        if flat_name in self.weights:
+            return None
+        for optimizer_name in self.optimizers:
+            root = f"optimizers/{optimizer_name}/"
+            parameter, slash, slot = flat_name.removeprefix(root).rpartition("/")
+            if flat_name.startswith(root) and slash:
+                return SlotKey(optimizer_name, parameter, slot)
         return None
 
     def slot(self, key: SlotKey) -> Any:
-        return self.optimizers[key[0]].slots.get(key[1], {}).get(key[2])
+        """Return a slot's value; None if there is no such slot."""
+        return self.optimizers[key.optimizer].slots.get(key.parameter, {}).get(key.slot)
+
+    def remove_slot(self, key: SlotKey) -> None:
+        """Remove a slot, if it is there."""
+        self.optimizers[key.optimizer].slots.get(key.parameter, {}).pop(key.slot, None)
 
     def finished(self) -> Checkpoint:
-        optimizers = {name: own.finished() for name, own in self.optimizers.items()}
+        """Return the checkpoint as the rules have left it. An average of nothing is left out."""
+        optimizers = {name: draft.finished() for name, draft in self.optimizers.items()}
+        order = sorted(self.weights, key=lambda name: self.sort_keys[name])
         return replace(
             self._original,
-            weights={n: self.weights[n] for n in sorted(self.weights, key=self.ranks.__getitem__)},
+            weights={name: self.weights[name] for name in order},
             kinds=self.kinds,
-            optimizers={n: o for n, o in optimizers.items() if o.slots or o.algorithm != AVERAGING},
+            optimizers={
+                name: optimizer
+                for name, optimizer in optimizers.items()
+                if optimizer.slots or optimizer.algorithm != AVERAGING
+            },
         )

@@ -1,191 +1,40 @@
-"""How each framework lays out each kind of layer, as plain steps to and from torch's layout."""
+"""The step `layout`, which goes from one framework's layout of a weight to another's.
 
-from collections.abc import Callable, Sequence
+A framework describes each of its layouts as rearrangements of a reference layout. The step undoes
+the source's rearrangements and makes the target's, each by a few plain steps.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
+from ckptfmt._frameworks import layers
+from ckptfmt._frameworks.layer_registry import CONVENTIONS
+from ckptfmt._frameworks.layers import CONVOLUTIONS, Form, Rearrangement
 from ckptfmt._model.arithmetic import derived, rounded, widened
+from ckptfmt._model.dtypes import Array
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tensor import Tensor, describe, filled
-from ckptfmt._rules.steps import (
-    Concatenate,
-    Flip,
-    Reorder,
-    Reshape,
-    Split,
-    Step,
-    Transpose,
-    run,
-)
+from ckptfmt._rules.steps import Concatenate, Flip, Reorder, Reshape, Split, Step, Transpose, run
 
-TORCH, KERAS, FLAX = FRAMEWORKS = ("torch", "keras", "flax")
-MERGED_BIASES = (
+_MERGED_BIASES = (
     "two biases on one side are one on the other, and a sum of two learns twice as fast; the "
     "outputs are the same, but training takes another course unless that bias's learning rate "
     "makes up for it"
 )
-
-
-@dataclass(frozen=True)
-class _Sums(Step):
-    """Each result is a sum of `terms`, and gets the same gradient as its one of `twins`."""
-
-    terms: Sequence[Sequence[int]]
-    twins: Sequence[int]
-
-    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        if len({describe(tensor) for tensor in tensors}) > 1:
-            raise UsageError(f"{', '.join(map(describe, tensors))} must be alike")
-        dtype, shape = tensors[0].dtype, tensors[0].shape
-
-        def total(*arrays: Any) -> Any:
-            return rounded(reduce(np.add, map(widened, arrays)), dtype, name)
-
-        return [
-            derived(dtype, shape, total, *(tensors[n] for n in own))
-            if own
-            else filled(dtype, shape, 0)
-            for own in self.terms
-        ]
-
-    def _for_gradients(self) -> Step:
-        return _Sums([[twin] for twin in self.twins], self.twins)
-
-
-@dataclass(frozen=True)
-class _Form:
-    """One framework's layout of one kind.
-
-    Attributes:
-        there, back: the steps from torch's layout and to it, given the first tensor's shape and
-            the value of the argument that `needs` names.
-        rank, count: of the tensors in this layout, where those are fixed.
-    """
-
-    there: Callable[[Sequence[int], int], list[Step]] = lambda shape, n: []
-    back: Callable[[Sequence[int], int], list[Step]] = lambda shape, n: []
-    rank: int | None = None
-    count: int | None = None
-    needs: str | None = None
-
-
-def _fixed(there: list[Step], back: list[Step], rank: int, count: int | None = None) -> _Form:
-    return _Form(lambda shape, n: there, lambda shape, n: back, rank, count)
-
-
-def _window_first(shape: Sequence[int], channels: tuple[int, int]) -> Step:
-    return Transpose([*range(2, len(shape)), *channels])
-
-
-def _window_last(shape: Sequence[int], channels: tuple[int, int]) -> Step:
-    return Transpose([*(len(shape) - 2 + axis for axis in channels), *range(len(shape) - 2)])
-
-
-def _swap(shape: Sequence[int], axis: int, blocks: tuple[int, int]) -> list[Step]:
-    """Take an axis for two, and swap them."""
-    axes = list(range(len(shape) + 1))
-    axes[axis : axis + 2] = axis + 1, axis
-    return [Reshape([*shape[:axis], *blocks, *shape[axis + 1 :]]), Transpose(axes), Reshape(shape)]
-
-
-def _flattened(axis: int, rank: int) -> _Form:
-    """Along this axis of torch's, channels vary slowest there and fastest elsewhere."""
-    return _Form(
-        lambda shape, channels: [*_swap(shape, axis, (channels, -1)), Transpose()],
-        lambda shape, channels: [Transpose(), *_swap(shape[::-1], axis, (-1, channels))],
-        rank,
-        needs="channels",
-    )
-
-
-def _gates(count: int) -> _Form:
-    return _fixed([Split(count), Transpose()], [Transpose(), Concatenate()], 2, count)
-
-
-def _everywhere(form: _Form) -> dict[str, _Form]:
-    return {TORCH: _Form(rank=form.rank), KERAS: form, FLAX: form}
-
-
-_DENSE = _fixed([Transpose()], [Transpose()], 2)
-_CONV = _Form(lambda s, _: [_window_first(s, (1, 0))], lambda s, _: [_window_last(s, (1, 0))])
-_DEPTHWISE = _Form(
-    lambda s, multiplier: [_window_first(s, (1, 0)), Reshape([*s[2:], -1, multiplier])],
-    lambda s, _: [Reshape([*s[:-2], 1, -1]), _window_last(s, (1, 0))],
-    needs="multiplier",
-)
-_FLIPPED = _Form(
-    lambda s, _: [_window_first(s, (0, 1)), Flip(range(len(s) - 2))],
-    lambda s, _: [Flip(range(len(s) - 2)), _window_last(s, (0, 1))],
-)
-_MERGE, _UNMERGE = _Sums([[0, 1]], [0]), _Sums([[0], []], [0, 0])
-# torch's gates are r, z, n, and Keras's z, r, n.
-_ZRN = Reorder([1, 0, 2])
-
-_FORMS: dict[str, dict[str, _Form]] = {
-    "dense": _everywhere(_DENSE),
-    "dense_after_flatten": _everywhere(_flattened(1, 2)),
-    "dense_before_unflatten": _everywhere(_flattened(0, 2)),
-    "flattened": _everywhere(_flattened(0, 1)),
-    "conv": _everywhere(_CONV),
-    "depthwise": _everywhere(_CONV) | {KERAS: _DEPTHWISE},
-    "conv_transpose": _everywhere(_CONV) | {FLAX: _FLIPPED},
-    "embedding": dict.fromkeys(FRAMEWORKS, _Form(rank=2)),
-    "norm": dict.fromkeys(FRAMEWORKS, _Form()),
-    "lstm": {TORCH: _Form(rank=2, count=1), KERAS: _DENSE, FLAX: _gates(4)},
-    "lstm_bias": {
-        TORCH: _Form(rank=1, count=2),
-        KERAS: _fixed([_MERGE], [_UNMERGE], 1, 1),
-        FLAX: _fixed([_MERGE, Split(4)], [Concatenate(), _UNMERGE], 1, 4),
-    },
-    "gru": {
-        TORCH: _Form(rank=2, count=1),
-        KERAS: _fixed([_ZRN, Transpose()], [Transpose(), _ZRN], 2, 1),
-        FLAX: _gates(3),
-    },
-    "gru_bias": {
-        TORCH: _Form(rank=1, count=2),
-        KERAS: _fixed(
-            [_ZRN, Reshape([1, -1]), Concatenate()], [Split(2), Reshape([-1]), _ZRN], 2, 1
-        ),
-        FLAX: _fixed(
-            [Split(3), _Sums([[0, 3], [1, 4], [2], [5]], [0, 1, 2, 5])],
-            [_Sums([[0], [1], [2], [], [], [3]], [0, 1, 2, 0, 1, 3]), Concatenate(), Split(2)],
-            1,
-            4,
-        ),
-    },
-    "attention_input": _everywhere(
-        _Form(
-            lambda s, heads: [Reshape([heads, -1, s[1]]), Transpose([2, 0, 1])],
-            lambda s, _: [Transpose([1, 2, 0]), Reshape([-1, s[0]])],
-            3,
-            needs="heads",
-        )
-    )
-    | {TORCH: _Form(rank=2)},
-    "attention_bias": _everywhere(
-        _Form(lambda s, n: [Reshape([n, -1])], lambda s, _: [Reshape([-1])], 2, needs="heads")
-    )
-    | {TORCH: _Form(rank=1)},
-    "attention_output": _everywhere(
-        _Form(
-            lambda s, heads: [Transpose(), Reshape([heads, -1, s[0]])],
-            lambda s, _: [Reshape([-1, s[2]]), Transpose()],
-            3,
-            needs="heads",
-        )
-    )
-    | {TORCH: _Form(rank=2)},
+# Each further argument of the step → its default, and the rearrangement that it is for.
+_ARGUMENTS = {
+    "channels": (None, layers.ChannelsLast),
+    "heads": (None, layers.HeadAxis),
+    "multiplier": (1, layers.MultiplierAxis),
 }
-CONVOLUTIONS = ("conv", "depthwise", "conv_transpose")
 
 
 @dataclass(frozen=True)
 class Layout(Step):
-    """From one framework's layout of a kind of layer to another's.
+    """A step from one framework's layout of a kind of layer to another's.
 
     Attributes:
         source, to: "torch", "keras" or "flax". In a file, `source` is `from`.
@@ -202,55 +51,187 @@ class Layout(Step):
     multiplier: int = 1
 
     def __post_init__(self) -> None:
-        for key, known in (("kind", _FORMS), ("source", FRAMEWORKS), ("to", FRAMEWORKS)):
-            given = getattr(self, key)
-            if (word := str(given).strip().lower().replace("-", "_")) not in known:
-                raise UsageError(f"{given!r} is not one of {', '.join(known)}")
-            object.__setattr__(self, key, word)
-        ours, theirs = self._forms
-        for key, default in (("channels", None), ("heads", None), ("multiplier", 1)):
+        object.__setattr__(self, "source", _keyword(self.source, CONVENTIONS))
+        object.__setattr__(self, "to", _keyword(self.to, CONVENTIONS))
+        target_forms = CONVENTIONS[self.to].forms
+        kinds = [kind for kind in CONVENTIONS[self.source].forms if kind in target_forms]
+        object.__setattr__(self, "kind", _keyword(self.kind, kinds))
+        self._check_arguments()
+
+    def _check_arguments(self) -> None:
+        """Refuse an argument that the kind never takes, and the lack of one that it needs."""
+        all_forms = [known.forms.get(self.kind, Form()) for known in CONVENTIONS.values()]
+        for key, (default, rearrangement) in _ARGUMENTS.items():
             value = getattr(self, key)
-            if value != default and key not in (form.needs for form in _FORMS[self.kind].values()):
+            if value != default and not any(form.having(rearrangement) for form in all_forms):
                 raise UsageError(f"{self.kind} takes no {key}")
-            # Heads show in the shapes that have them, but a flattened map's channels never do.
-            is_needed = key == theirs.needs or key == ours.needs == "channels"
-            if is_needed and ours is not theirs and not (type(value) is int and value > 0):
+            if self._needs(rearrangement) and not (type(value) is int and value > 0):
                 raise UsageError(f"{self.kind} needs {key}, as a positive number")
 
+    def _needs(self, rearrangement: type) -> bool:
+        """Tell whether the step makes or undoes this rearrangement, and can't see its size."""
+        if self._source_form == self._target_form:
+            return False
+        # Heads show in the shapes that have them, but a flattened map's channels never do.
+        if rearrangement is layers.ChannelsLast and self._source_form.having(rearrangement):
+            return True
+        return bool(self._target_form.having(rearrangement))
+
     @property
-    def _forms(self) -> tuple[_Form, _Form]:
-        return _FORMS[self.kind][self.source], _FORMS[self.kind][self.to]
+    def _source_form(self) -> Form:
+        return CONVENTIONS[self.source].forms[self.kind]
+
+    @property
+    def _target_form(self) -> Form:
+        return CONVENTIONS[self.to].forms[self.kind]
 
     @property
     def _caveat(self) -> str | None:
-        odd_one = {"lstm_bias": TORCH, "gru_bias": FLAX}.get(self.kind)
-        return MERGED_BIASES if (self.source == odd_one) != (self.to == odd_one) else None
+        if self._source_form.having(layers.Summed) != self._target_form.having(layers.Summed):
+            return _MERGED_BIASES
+        return None
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        return run(self._plain(tensors), tensors, name)
+        return run(self._plain_steps(tensors), tensors, name)
 
-    def _plain(self, tensors: list[Tensor]) -> list[Step]:
-        ours, theirs = self._forms
-        self._check(ours, tensors)
-        if ours is theirs:
+    def _plain_steps(self, tensors: list[Tensor]) -> list[Step]:
+        self._check_tensors(tensors)
+        if self._source_form == self._target_form:
             return []
-        back = ours.back(tensors[0].shape, self._argument(ours))
-        between = run(back, tensors, self.kind)
-        if self.kind == "depthwise" and between[0].shape[1] != 1:
+        plain: list[Step] = []
+        current = tensors
+        for rearrangement in reversed(self._source_form.rearrangements):
+            steps = self._undoing(rearrangement, current[0].shape)
+            plain, current = plain + steps, run(steps, current, self.kind)
+        if self.kind == "depthwise" and current[0].shape[1] != 1:
             raise UsageError(f"{describe(tensors[0])} has several inputs to a group; it is a conv")
-        return back + theirs.there(between[0].shape, self._argument(theirs))
+        for rearrangement in self._target_form.rearrangements:
+            steps = self._making(rearrangement, current[0].shape)
+            plain, current = plain + steps, run(steps, current, self.kind)
+        return plain
 
-    def _argument(self, form: _Form) -> int:
-        return getattr(self, form.needs or "", None) or 0
-
-    def _check(self, form: _Form, tensors: list[Tensor]) -> None:
-        ranks = (3, 4, 5) if self.kind in CONVOLUTIONS else (form.rank,)
-        what = f"{self.kind} in {self.source}"
-        if form.count not in (None, len(tensors)):
+    def _check_tensors(self, tensors: list[Tensor]) -> None:
+        """Refuse tensors whose number or ranks are not those of the source's layout."""
+        form, what = self._source_form, f"{self.kind} in {self.source}"
+        if form.count is not None and form.count != len(tensors):
             raise UsageError(f"{what} is {form.count} tensors, not {len(tensors)}")
-        if ranks != (None,) and (odd := [t for t in tensors if t.ndim not in ranks]):
-            axes = " or ".join(map(str, ranks))
-            raise UsageError(f"{what} has {axes} axes, unlike {describe(odd[0])}")
+        if self.kind in CONVOLUTIONS:
+            _check_ranks(tensors, (3, 4, 5), what)
+        elif form.rank is not None:
+            _check_ranks(tensors, (form.rank,), what)
         # The steps are worked out from the first tensor.
         if self.kind != "norm" and len({tensor.shape for tensor in tensors}) > 1:
             raise UsageError(f"{', '.join(map(describe, tensors))} differ; give each a rule")
+
+    def _making(self, rearrangement: Rearrangement, shape: Sequence[int]) -> list[Step]:
+        """Return the steps that make a rearrangement of tensors of this shape."""
+        match rearrangement:
+            case layers.Transposed():
+                return [Transpose()]
+            case layers.ChannelsLast(axis):
+                return _swapping_blocks(shape, axis, (self.channels or 0, -1))
+            case layers.WindowFirst(channel_axes):
+                return [Transpose([*range(2, len(shape)), *channel_axes])]
+            case layers.WindowFlipped():
+                return [Flip(range(len(shape) - 2))]
+            case layers.MultiplierAxis():
+                return [Reshape([*shape[:-2], -1, self.multiplier])]
+            case layers.HeadAxis(axis):
+                return [Reshape([*shape[:axis], self.heads or 0, -1, *shape[axis + 1 :]])]
+            case layers.GateOrder(order):
+                return [Reorder(order)]
+            case layers.SeparateGates(gates):
+                return [Split(gates)]
+            case layers.Stacked():
+                return [Reshape([1, -1]), Concatenate()]
+            case layers.Summed(groups):
+                return [_Sums(groups, twins=[group[0] for group in groups])]
+
+    def _undoing(self, rearrangement: Rearrangement, shape: Sequence[int]) -> list[Step]:
+        """Return the steps that undo a rearrangement, which left tensors of this shape."""
+        match rearrangement:
+            case layers.Transposed() | layers.WindowFlipped():
+                return self._making(rearrangement, shape)
+            case layers.ChannelsLast(axis):
+                return _swapping_blocks(shape, axis, (-1, self.channels or 0))
+            case layers.WindowFirst(channel_axes):
+                window = len(shape) - 2
+                return [Transpose([*(window + axis for axis in channel_axes), *range(window)])]
+            case layers.MultiplierAxis():
+                return [Reshape([*shape[:-2], 1, -1])]
+            case layers.HeadAxis(axis):
+                return [Reshape([*shape[:axis], -1, *shape[axis + 2 :]])]
+            case layers.GateOrder(order):
+                return [Reorder([order.index(gate) for gate in range(len(order))])]
+            case layers.SeparateGates(tensors=1):
+                return [Concatenate()]
+            case layers.SeparateGates(tensors=count):
+                return [Concatenate(), Split(count)]
+            case layers.Stacked(rows):
+                return [Split(rows), Reshape([-1])]
+            case layers.Summed(groups):
+                return [_unsumming(groups)]
+
+
+def _keyword(given: str, known: Collection[str]) -> str:
+    """Return the known word that was typed, in any case and with "-" for "_"."""
+    word = str(given).strip().lower().replace("-", "_")
+    if word not in known:
+        raise UsageError(f"{given!r} is not one of {', '.join(known)}")
+    return word
+
+
+def _check_ranks(tensors: list[Tensor], ranks: tuple[int, ...], what: str) -> None:
+    for tensor in tensors:
+        if tensor.ndim not in ranks:
+            axes = " or ".join(map(str, ranks))
+            raise UsageError(f"{what} has {axes} axes, unlike {describe(tensor)}")
+
+
+def _swapping_blocks(shape: Sequence[int], axis: int, lengths: tuple[int, int]) -> list[Step]:
+    """Return the steps that take one axis for two of these lengths, and swap those."""
+    axes = list(range(len(shape) + 1))
+    axes[axis : axis + 2] = axis + 1, axis
+    return [Reshape([*shape[:axis], *lengths, *shape[axis + 1 :]]), Transpose(axes), Reshape(shape)]
+
+
+@dataclass(frozen=True)
+class _Sums(Step):
+    """A step whose results are sums of its tensors.
+
+    Attributes:
+        terms: for each result, the positions of the tensors that it adds up. None gives zeros.
+        twins: for each result, the position of the tensor that gets the same gradient as it.
+    """
+
+    terms: Sequence[Sequence[int]]
+    twins: Sequence[int]
+
+    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        if len({describe(tensor) for tensor in tensors}) > 1:
+            raise UsageError(f"{', '.join(map(describe, tensors))} must be alike")
+        dtype, shape = tensors[0].dtype, tensors[0].shape
+
+        def total(*arrays: Array) -> Array:
+            return rounded(reduce(np.add, map(widened, arrays)), dtype, name)
+
+        results = []
+        for positions in self.terms:
+            if positions:
+                results.append(derived(dtype, shape, total, *(tensors[at] for at in positions)))
+            else:
+                results.append(filled(dtype, shape, 0))
+        return results
+
+    def _for_gradients(self) -> Step:
+        return _Sums([[twin] for twin in self.twins], self.twins)
+
+
+def _unsumming(groups: Sequence[Sequence[int]]) -> Step:
+    """Return the step that gives each sum to the first of its terms, and zeros to the others."""
+    sum_of = {term: number for number, group in enumerate(groups) for term in group}
+    firsts = {group[0] for group in groups}
+    return _Sums(
+        terms=[[sum_of[term]] if term in firsts else [] for term in sorted(sum_of)],
+        twins=[sum_of[term] for term in sorted(sum_of)],
+    )

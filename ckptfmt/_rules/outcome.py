@@ -1,4 +1,4 @@
-"""What rules did, which a conversion without any needs too."""
+"""What rules did. It is apart from the engine, which a plain conversion doesn't import."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from ckptfmt._model.report import Change
 
 @dataclass
 class Outcome:
-    """The checkpoint that rules made.
+    """The checkpoint that rules made, and their account of it.
 
     Attributes:
         changes: what was made from what, in order.

@@ -1,76 +1,117 @@
 """Name patterns: `*` stands for any text, and `{word}` for one segment of a name."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from ckptfmt._model.errors import UsageError
 
-_TOKEN = re.compile(r"\\([*{\\])|\*|\{(\w+)\}|.", re.DOTALL)
+_TOKEN = re.compile(r"\\(?P<escaped>[*{\\])|(?P<star>\*)|\{(?P<word>\w+)\}|.", re.DOTALL)
 _MOST_WORDS = 4
 
-# What each wildcard stood for. The stars are numbered from 0.
+# What each wildcard stood for. A word goes by its text, and the stars are numbered from 0.
 Captures = dict[str | int, str]
 
 
+class _Wildcard(NamedTuple):
+    """A star or a word of a pattern, with its key in `Captures`."""
+
+    key: str | int
+
+
 def literal(name: str) -> str:
-    """The pattern that matches just this name."""
-    return re.sub(r"([*{\\])", r"\\\1", name) if re.search(r"[*\\]|\{\w+\}", name) else name
+    """Return the pattern that matches just this name."""
+    if not re.search(r"[*\\]|\{\w+\}", name):
+        return name
+    return re.sub(r"([*{\\])", r"\\\1", name)
+
+
+def literals(names: Collection[str]) -> str | list[str]:
+    """Return the patterns for just these names as a rule takes them: one alone, or a list."""
+    patterns = [literal(name) for name in names]
+    return patterns[0] if len(patterns) == 1 else patterns
 
 
 class Pattern:
+    """A pattern, which can be matched against a name or filled in to make one.
+
+    Attributes:
+        exact: the one name that it matches, if it has no wildcard.
+    """
+
     def __init__(self, text: str) -> None:
         self.text = text
-        # Plain text, or a wildcard's key in a tuple.
-        self._parts: list[str | tuple[str | int]] = []
-        stars = 0
-        for token in _TOKEN.finditer(text):
-            if token[0] == "*":
-                self._parts.append((stars,))
-                stars += 1
-            else:
-                self._parts.append((token[2],) if token[2] else token[1] or token[0])
-        self._keys = list(dict.fromkeys(part[0] for part in self._parts if isinstance(part, tuple)))
-        if sum(isinstance(part, tuple) for part in self._parts) - stars > _MOST_WORDS:
+        self._parts = _parse(text)
+        keys = [part.key for part in self._parts if isinstance(part, _Wildcard)]
+        if sum(isinstance(key, str) for key in keys) > _MOST_WORDS:
             raise UsageError(f"{text!r} has more than {_MOST_WORDS} words in braces")
-        self.exact = None if self._keys else self.fill({})
-        self._regex = re.compile(self._expression(), re.DOTALL) if self._keys else None
+        self._keys = list(dict.fromkeys(keys))
+        self.exact = None if keys else self.fill({})
+        self._regex = re.compile(self._expression(), re.DOTALL) if keys else None
 
     def _expression(self) -> str:
-        stretches, seen = [""], set()
+        """Return a regular expression that has one group for each key, in order."""
+        stretches = [""]  # Each but the first begins with a star.
+        seen_words = set()
         for part in self._parts:
             if isinstance(part, str):
                 stretches[-1] += re.escape(part)
                 continue
-            group = f"g{self._keys.index(part[0])}"
-            if type(part[0]) is int:
+            group = f"g{self._keys.index(part.key)}"
+            if isinstance(part.key, int):
                 stretches.append(f"(?P<{group}>.*?)")
+            elif part.key in seen_words:
+                stretches[-1] += f"(?P={group})"
             else:
-                stretches[-1] += f"(?P={group})" if group in seen else f"(?P<{group}>[^./]+)"
-            seen.add(group)
+                stretches[-1] += f"(?P<{group}>[^./]+)"
+                seen_words.add(part.key)
         # A star takes as little as it can and, but for the last, never tries again: stars that
         # all backtrack take time exponential in their number.
-        first, *middle, last = stretches if len(stretches) > 1 else ["", *stretches]
-        return first + "".join(f"(?>{stretch})" for stretch in middle) + last
+        stretches[1:-1] = [f"(?>{stretch})" for stretch in stretches[1:-1]]
+        return "".join(stretches)
 
     def match(self, name: str) -> Captures | None:
+        """Return what the wildcards stand for in a name; None if it doesn't match."""
         if self._regex is None:
             return {} if name == self.exact else None
-        found = self._regex.fullmatch(name)
-        return dict(zip(self._keys, found.groups(), strict=True)) if found else None
+        match = self._regex.fullmatch(name)
+        return dict(zip(self._keys, match.groups(), strict=True)) if match else None
 
     def fill(self, captures: Captures) -> str:
+        """Return the name in which the wildcards stand for these texts."""
         if any(key not in captures for key in self._keys):
             raise UsageError(f"{self.text!r} has a wildcard that the first `from` lacks")
-        return "".join(part if isinstance(part, str) else captures[part[0]] for part in self._parts)
+        return "".join(
+            part if isinstance(part, str) else captures[part.key] for part in self._parts
+        )
+
+
+def _parse(text: str) -> list[str | _Wildcard]:
+    """Return a pattern's plain characters and its wildcards."""
+    parts: list[str | _Wildcard] = []
+    stars = 0
+    for token in _TOKEN.finditer(text):
+        if token["star"]:
+            parts.append(_Wildcard(stars))
+            stars += 1
+        elif token["word"]:
+            parts.append(_Wildcard(token["word"]))
+        elif token["escaped"]:
+            parts.append(token["escaped"])
+        else:
+            parts.append(token[0])
+    return parts
 
 
 class Patterns:
-    """`name in patterns` is whether any of them matches."""
+    """Several patterns. `name in patterns` is whether any of them matches."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.all = [Pattern(text) for text in texts]
-        self._exact = {pattern.exact for pattern in self.all}
-        self._wild = [pattern for pattern in self.all if pattern.exact is None]
+        self._exact_names = {pattern.exact for pattern in self.all}
+        self._with_wildcards = [pattern for pattern in self.all if pattern.exact is None]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._exact or any(p.match(name) is not None for p in self._wild)
+        if name in self._exact_names:
+            return True
+        return any(pattern.match(name) is not None for pattern in self._with_wildcards)

@@ -11,38 +11,41 @@ Names = str | Sequence[str]
 
 
 def listed(names: Names) -> list[str]:
+    """Return one pattern, or several, as a list."""
     return [names] if isinstance(names, str) else list(names)
 
 
 @dataclass(frozen=True)
 class StripPrefix:
-    """Take whole leading segments off the names that have them."""
+    """A rule that takes whole leading segments off the names that have them."""
 
     prefix: str
 
 
 @dataclass(frozen=True)
 class AddPrefix:
+    """A rule that puts a segment before every weight's name."""
+
     prefix: str
 
 
 @dataclass(frozen=True)
 class Select:
-    """Drop the weights that match none of these patterns, with their slots."""
+    """A rule that drops the weights that match none of these patterns, with their slots."""
 
     names: Names
 
 
 @dataclass(frozen=True)
 class Drop:
-    """Drop the weights that match, with their slots; or slots alone, by their flat names."""
+    """A rule that drops the weights that match, with their slots; or slots, by flat names."""
 
     names: Names
 
 
 @dataclass(frozen=True)
 class Move:
-    """Make the tensors `to` from the tensors `source`, by way of `steps`.
+    """A rule that makes the tensors `to` from the tensors `source`, by way of `steps`.
 
     Attributes:
         source: a pattern, or several. The first is matched, and the others are filled in.
@@ -62,7 +65,7 @@ class Move:
     evidence: str | None = None
 
     def __post_init__(self) -> None:
-        has_names = self.source and (self.to is None or listed(self.to))
+        has_names = bool(self.source) and (self.to is None or bool(listed(self.to)))
         if not has_names or not all(isinstance(step, Step) for step in self.steps):
             raise UsageError(
                 "a rule needs names to take from and to go to, and only steps as steps"
@@ -92,15 +95,17 @@ class Rules:
     graph: str | None = None
     proven: bool | None = None
     # Where each rule is written, for messages.
-    _places: Sequence[str] = field(default=(), compare=False, repr=False)
+    _positions: Sequence[str] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not all(isinstance(rule, Rule) for rule in self.rules):
             raise UsageError("rules must be those of ckptfmt.rules; a step goes inside a Move")
 
     def _caveats(self) -> list[str]:
+        """Return the ways in which these rules change the course of training."""
         steps = (step for rule in self.rules if isinstance(rule, Move) for step in rule.steps)
         return list(dict.fromkeys(step._caveat for step in steps if step._caveat))
 
-    def _place(self, index: int) -> str:
-        return self._places[index] if index < len(self._places) else f"rule {index + 1}"
+    def _position(self, index: int) -> str:
+        """Say where a rule is, for a message."""
+        return self._positions[index] if index < len(self._positions) else f"rule {index + 1}"

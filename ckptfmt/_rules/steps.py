@@ -21,7 +21,7 @@ STEP_NAMES: dict[type, str] = {}
 
 
 class Step:
-    """A step turns a list of tensors into another. Most treat each one alike."""
+    """Something that turns a list of tensors into another. Most steps treat each one alike."""
 
     # Whether it only moves elements about, so that an accumulator can do as its weight does.
     _rearranges: ClassVar[bool] = True
@@ -36,33 +36,63 @@ class Step:
         """How it changes the course of training, although the slots follow."""
         return None
 
-    def _plain(self, tensors: list[Tensor]) -> list["Step"]:
-        """The steps that it comes down to for these tensors."""
+    def _plain_steps(self, tensors: list[Tensor]) -> list["Step"]:
+        """Return the steps that it comes down to for these tensors."""
         return [self]
 
     def _for_gradients(self) -> "Step":
-        """What it does to a gradient, and to all that is gathered from gradients."""
+        """Return the step that a gradient takes, and all that is gathered from gradients."""
         return self
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        """Return the results for these tensors, which messages call by `name`."""
         return [self._each(tensor) for tensor in tensors]
 
     def _each(self, tensor: Tensor) -> Tensor:
+        """Return the result for one tensor, in a step that treats each alike."""
         raise NotImplementedError
 
 
+def run(steps: Sequence[Step], tensors: list[Tensor], name: str) -> list[Tensor]:
+    """Apply steps, one after the other, to tensors that messages call by `name`."""
+    for step in steps:
+        try:
+            tensors = step._apply(tensors, name)
+        except UsageError as error:
+            raise UsageError(f"{STEP_NAMES[type(step)]} of {name!r}: {error.message}") from None
+    return tensors
+
+
+def step_names(steps: Sequence[Step]) -> list[str]:
+    """Return what a file calls each of these steps."""
+    return [STEP_NAMES[type(step)] for step in steps]
+
+
+def only_casts(steps: Sequence[Step]) -> bool:
+    """Tell whether these steps, if there are any, change nothing but the dtype."""
+    return all(isinstance(step, Cast) for step in steps)
+
+
 def _axis(axis: int, tensor: Tensor) -> int:
+    """Return an axis counted from the front, refusing one that the tensor lacks."""
     if not -tensor.ndim <= axis < tensor.ndim:
         raise UsageError(f"{describe(tensor)} has no axis {axis}")
     return axis % tensor.ndim
 
 
 def _resized(tensor: Tensor, axis: int, length: int) -> tuple[int, ...]:
+    """Return a tensor's shape with another length along one axis."""
     return checked_shape((*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]), "the result")
 
 
+def _along(axis: int, start: int, stop: int | None) -> tuple[slice, ...]:
+    """Return the index that slices one axis."""
+    return (*(slice(None) for _ in range(axis)), slice(start, stop))
+
+
 def _viewed(tensor: Tensor, view: Callable[[Array], Array]) -> Tensor:
-    """NumPy works the shape out, and judges the arguments, on an array that takes no memory."""
+    """Return the tensor that a NumPy view gives, without reading anything."""
+    # NumPy works the shape out, and judges the arguments, on an array that takes no memory.
     try:
         shape = view(np.broadcast_to(np.False_, tensor.shape)).shape
     except (ValueError, IndexError) as error:
@@ -72,7 +102,7 @@ def _viewed(tensor: Tensor, view: Callable[[Array], Array]) -> Tensor:
 
 @dataclass(frozen=True)
 class Cast(Step):
-    """Round to another dtype. Integers are left alone by a float one, and slots keep theirs."""
+    """A rounding to another dtype. A float one leaves integers alone, and slots keep theirs."""
 
     dtype: str
 
@@ -81,12 +111,15 @@ class Cast(Step):
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         dtype = DType(self.dtype)
-        return [cast(t, dtype, name) if t.dtype.kind == dtype.kind else t for t in tensors]
+        return [
+            cast(tensor, dtype, name) if tensor.dtype.kind == dtype.kind else tensor
+            for tensor in tensors
+        ]
 
 
 @dataclass(frozen=True)
 class Transpose(Step):
-    """Permute the axes; by default, reverse them."""
+    """A permutation of the axes; by default, their reversal."""
 
     axes: Sequence[int] | None = None
 
@@ -96,13 +129,14 @@ class Transpose(Step):
 
 @dataclass(frozen=True)
 class Reshape(Step):
-    """One length may be -1."""
+    """A change of shape, in which one length may be -1."""
 
     shape: Sequence[int]
 
     def _each(self, tensor: Tensor) -> Tensor:
         known = prod(length for length in self.shape if length != -1)
-        shape = tuple(tensor.size // (known or 1) if n == -1 else n for n in self.shape)
+        inferred = tensor.size // known if known else tensor.size
+        shape = tuple(inferred if length == -1 else length for length in self.shape)
         if prod(shape) != tensor.size or min(shape, default=0) < 0:
             raise UsageError(f"{describe(tensor)} cannot have the shape {list(self.shape)}")
         return Tensor._lazy(tensor.dtype, shape, tensor._blob)
@@ -110,6 +144,8 @@ class Reshape(Step):
 
 @dataclass(frozen=True)
 class Flip(Step):
+    """A reversal of the order along these axes."""
+
     axes: Sequence[int]
 
     def _each(self, tensor: Tensor) -> Tensor:
@@ -118,15 +154,19 @@ class Flip(Step):
 
 @dataclass(frozen=True)
 class Slice(Step):
+    """The part from `start` up to `stop` along an axis."""
+
     start: int = 0
     stop: int | None = None
     axis: int = 0
 
     def _each(self, tensor: Tensor) -> Tensor:
         axis = _axis(self.axis, tensor)
-        if max(abs(self.start), abs(self.stop or 0)) > tensor.shape[axis]:
+        if any(
+            end is not None and abs(end) > tensor.shape[axis] for end in (self.start, self.stop)
+        ):
             raise UsageError(f"the slice reaches past the end of {describe(tensor)}")
-        index = (*[slice(None)] * axis, slice(self.start, self.stop))
+        index = _along(axis, self.start, self.stop)
         return _viewed(tensor, lambda array: array[index])
 
 
@@ -139,12 +179,13 @@ class Take(Step):
 
     def _each(self, tensor: Tensor) -> Tensor:
         axis = _axis(self.axis, tensor)
-        if not self.ranges or not all(0 <= a <= b <= tensor.shape[axis] for a, b in self.ranges):
+        length = tensor.shape[axis]
+        if not self.ranges or not all(0 <= start <= stop <= length for start, stop in self.ranges):
             raise UsageError(f"the ranges must lie within axis {axis} of {describe(tensor)}")
 
         def take(array: Array) -> Array:
-            before = [slice(None)] * axis
-            return np.concatenate([array[(*before, slice(a, b))] for a, b in self.ranges], axis)
+            parts = [array[_along(axis, start, stop)] for start, stop in self.ranges]
+            return np.concatenate(parts, axis)
 
         shape = _resized(tensor, axis, sum(stop - start for start, stop in self.ranges))
         return derived(tensor.dtype, shape, take, tensor)
@@ -152,7 +193,7 @@ class Take(Step):
 
 @dataclass(frozen=True)
 class Reorder(Step):
-    """Cut an axis into equal blocks, such as a cell's gates, and put them in this order."""
+    """A new order for the equal blocks of an axis, such as a cell's gates."""
 
     order: Sequence[int]
     axis: int = 0
@@ -164,12 +205,13 @@ class Reorder(Step):
                 f"{list(self.order)} is no order of equal blocks of {describe(tensor)}"
             )
         size = length // count
-        return Take([(n * size, (n + 1) * size) for n in self.order], self.axis)._each(tensor)
+        ranges = [(block * size, (block + 1) * size) for block in self.order]
+        return Take(ranges, self.axis)._each(tensor)
 
 
 @dataclass(frozen=True)
 class Split(Step):
-    """Into this many equal parts, or into parts of these lengths."""
+    """A cut into this many equal parts, or into parts of these lengths."""
 
     parts: int | Sequence[int]
     axis: int = 0
@@ -179,7 +221,12 @@ class Split(Step):
 
     def _parts(self, tensor: Tensor) -> list[Tensor]:
         length, parts = tensor.shape[_axis(self.axis, tensor)], self.parts
-        sizes = [length // max(parts, 1)] * min(parts, length) if isinstance(parts, int) else parts
+        if not isinstance(parts, int):
+            sizes = parts
+        elif 0 < parts <= length:
+            sizes = [length // parts] * parts
+        else:
+            sizes = []
         if sum(sizes) != length or min(sizes, default=0) < 1:
             raise UsageError(f"axis {self.axis} of {describe(tensor)} doesn't split into {parts}")
         ends = zip(accumulate(sizes), sizes, strict=True)
@@ -188,11 +235,14 @@ class Split(Step):
 
 @dataclass(frozen=True)
 class Concatenate(Step):
+    """The tensors joined along an axis."""
+
     axis: int = 0
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         first, axis = tensors[0], _axis(self.axis, tensors[0])
-        if len({(t.dtype, t.ndim, _resized(t, axis, 0)) for t in tensors}) > 1:
+        forms = {(tensor.dtype, tensor.ndim, _resized(tensor, axis, 0)) for tensor in tensors}
+        if len(forms) > 1:
             raise UsageError(f"{', '.join(map(describe, tensors))} don't join along axis {axis}")
         shape = _resized(first, axis, sum(tensor.shape[axis] for tensor in tensors))
         return [derived(first.dtype, shape, lambda *arrays: np.concatenate(arrays, axis), *tensors)]
@@ -200,7 +250,7 @@ class Concatenate(Step):
 
 @dataclass(frozen=True)
 class Pad(Step):
-    """Grow an axis to `length`, with a number or the "mean" along it.
+    """An axis grown to `length`, with a number or the "mean" along it.
 
     A slot's new rows are as in a new optimizer; an average's or a master copy's, as the weight's.
     """
@@ -225,6 +275,8 @@ class Pad(Step):
 
 @dataclass(frozen=True)
 class Broadcast(Step):
+    """The values repeated to fill a shape."""
+
     shape: Sequence[int]
     _rearranges = False
 
@@ -233,11 +285,15 @@ class Broadcast(Step):
 
 
 class _Arithmetic(Step):
-    """Computes in at least single precision, and rounds to the first tensor's dtype."""
+    """A step that computes new values, which slots can't follow."""
 
     _rearranges = False
 
     def _compute(self, like: Tensor, formula: Callable[..., Any], *tensors: Tensor) -> Tensor:
+        """Return a formula's result, shaped as `like`, and rounded to the first tensor's dtype.
+
+        It is computed in at least single precision.
+        """
         if not all(tensor.dtype.kind == "float" for tensor in tensors):
             raise UsageError(f"{', '.join(map(describe, tensors))} must be floating-point")
 
@@ -251,6 +307,8 @@ class _Arithmetic(Step):
 
 @dataclass(frozen=True)
 class Scale(_Arithmetic):
+    """A multiplication by a number."""
+
     factor: float
 
     def _each(self, tensor: Tensor) -> Tensor:
@@ -259,6 +317,8 @@ class Scale(_Arithmetic):
 
 @dataclass(frozen=True)
 class Add(_Arithmetic):
+    """The addition of a number."""
+
     offset: float
 
     def _each(self, tensor: Tensor) -> Tensor:
@@ -267,25 +327,31 @@ class Add(_Arithmetic):
 
 @dataclass(frozen=True)
 class Exp(_Arithmetic):
+    """The exponential of each element."""
+
     def _each(self, tensor: Tensor) -> Tensor:
         return self._compute(tensor, np.exp, tensor)
 
 
 @dataclass(frozen=True)
 class FoldWeightNorm(_Arithmetic):
-    """From a direction and a magnitude, whose axes of length 1 are those that the norm spans."""
+    """A weight from its direction and its magnitude, whose axes of length 1 the norm spans."""
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        shapes = [tensor.shape for tensor in tensors]
-        if len(shapes) != 2 or len(shapes[1]) not in (0, len(shapes[0])) or not fits(*shapes[::-1]):
+        if len(tensors) != 2 or not _is_magnitude_of(tensors[1], tensors[0]):
             raise UsageError("it takes a direction, and then a magnitude that broadcasts to it")
-        spanned = tuple(axis for axis, length in enumerate(shapes[1]) if length == 1)
-        axes = spanned if shapes[1] else None
+        shape = tensors[1].shape
+        # A scalar magnitude is that of the whole tensor.
+        axes = tuple(axis for axis, length in enumerate(shape) if length == 1) if shape else None
 
         def fold(direction: Array, magnitude: Array) -> Any:
             return direction * (magnitude / np.sqrt(np.square(direction).sum(axes, keepdims=True)))
 
         return [self._compute(tensors[0], fold, *tensors)]
+
+
+def _is_magnitude_of(magnitude: Tensor, direction: Tensor) -> bool:
+    return magnitude.ndim in (0, direction.ndim) and fits(magnitude.shape, direction.shape)
 
 
 @dataclass(frozen=True)
@@ -302,15 +368,18 @@ class FoldBatchNorm(_Arithmetic):
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         weight, *vectors = tensors
         axis = _axis(self.axis, weight)
-        if not 2 <= len(vectors) <= 5 or any(v.shape != (weight.shape[axis],) for v in vectors):
+        channels = (weight.shape[axis],)
+        if not 2 <= len(vectors) <= 5 or any(vector.shape != channels for vector in vectors):
             raise UsageError(
                 f"it takes a weight, and 2 to 5 vectors as long as its axis {axis}, not "
                 + ", ".join(map(describe, tensors))
             )
-        if len(vectors) < 4:
-            vectors[-2:-2] = [filled(weight.dtype, vectors[0].shape, value) for value in (1, 0)]
-        *bias, gamma, beta, mean, variance = vectors
-        spread = [-1 if own == axis else 1 for own in range(weight.ndim)]
+        if len(vectors) >= 4:
+            *bias, gamma, beta, mean, variance = vectors
+        else:  # The norm is not affine.
+            *bias, mean, variance = vectors
+            gamma, beta = filled(weight.dtype, channels, 1), filled(weight.dtype, channels, 0)
+        spread = [-1 if each == axis else 1 for each in range(weight.ndim)]
 
         def folded_weight(weight: Array, gamma: Array, variance: Array) -> Any:
             return weight * (gamma / np.sqrt(variance + self.eps)).reshape(spread)
@@ -324,12 +393,3 @@ class FoldBatchNorm(_Arithmetic):
             self._compute(weight, folded_weight, weight, gamma, variance),
             self._compute(beta, folded_bias, beta, gamma, mean, variance, *bias),
         ]
-
-
-def run(steps: Sequence[Step], tensors: list[Tensor], name: str) -> list[Tensor]:
-    for step in steps:
-        try:
-            tensors = step._apply(tensors, name)
-        except UsageError as error:
-            raise UsageError(f"{STEP_NAMES[type(step)]} of {name!r}: {error.message}") from None
-    return tensors

@@ -10,6 +10,7 @@ from torch import nn
 import ckptfmt
 import ckptfmt.torch
 from ckptfmt import Checkpoint, Group, Optimizer, RefusedError, rules
+from ckptfmt._rules import engine
 from ckptfmt.rules import Drop, Move
 
 W = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -228,11 +229,26 @@ CLEAN = '[[rule]]\nfrom = "é"\nslots = "drop"\nsteps = [{ cast = "float16" }]\n
         CLEAN.replace("\n", "\r"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         '[[Rule]]\nFROM = "é"\nSlots = "DROP"\nsteps = { Cast = "FP16" }',
     ],
 )
 def test_a_file_is_read_however_it_was_saved(typed, variant):
     assert rules.read(typed(variant)) == rules.read(typed(CLEAN))
+
+
+def test_another_encoding_is_refused_with_its_line(typed):
+    with pytest.raises(ckptfmt.InvalidFileError, match="line 2 is not utf-8; save the file as"):
+        rules.read(typed(CLEAN.encode("cp1252")))
+
+
+def test_a_stranded_slot_is_listed_with_its_weight():
+    source = trained(**{"block/a": W, "b": W + 1})
+    outcome = engine.apply(source, rules.Rules([Move("block/a", "c", [rules.Exp()])]))
+    slots = ["optimizers/main/block/a/m", "optimizers/main/block/a/step"]
+    assert list(outcome.stranded) == slots
+    assert outcome.stranded_parameters == dict.fromkeys(slots, "block/a")
 
 
 def test_any_name_survives_being_written_as_a_rule(tmp_path):
@@ -315,14 +331,16 @@ def test_surgery_by_rules_equals_surgery_by_hand(tmp_path, by_hand_too):
     steps(old, old_optimizer := torch.optim.AdamW(old.parameters(), 0.1), 10)
     ckptfmt.torch.save(tmp_path / "old", old, old_optimizer)
     by_rules, by_hand = Net("head", 12, True), Net("head", 12, True)
-    ours, theirs = (torch.optim.AdamW(model.parameters(), 0.1) for model in (by_rules, by_hand))
+    restored, expected = (
+        torch.optim.AdamW(model.parameters(), 0.1) for model in (by_rules, by_hand)
+    )
     with pytest.raises(RefusedError, match=r"float32\[12, 4\] in the target"):
-        ckptfmt.torch.restore(tmp_path / "old", by_rules, ours)
+        ckptfmt.torch.restore(tmp_path / "old", by_rules, restored)
     surgery = [
         Move("fc", "head", [rules.Transpose()]),
         Move("embedding.weight", steps=[rules.Pad(12)]),
     ]
-    ckptfmt.torch.restore(tmp_path / "old", by_rules, ours, rules=surgery)
+    ckptfmt.torch.restore(tmp_path / "old", by_rules, restored, rules=surgery)
 
     operations = [lambda t: t.T.contiguous(), lambda t: torch.cat([t, torch.zeros(2, 4)])]
     for before, after, operation in zip(
@@ -330,11 +348,11 @@ def test_surgery_by_rules_equals_surgery_by_hand(tmp_path, by_hand_too):
     ):
         after.data = operation(before.data)
         if "moments" in by_hand_too:
-            theirs.state[after] = {
+            expected.state[after] = {
                 k: operation(v) if v.ndim else v for k, v in old_optimizer.state[before].items()
             }
-    steps(by_rules, ours, 12)
-    steps(by_hand, theirs, 12)
+    steps(by_rules, restored, 12)
+    steps(by_hand, expected, 12)
     assert all(map(torch.equal, by_rules.parameters(), by_hand.parameters())) == (
         "moments" in by_hand_too
     )

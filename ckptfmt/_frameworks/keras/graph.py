@@ -6,93 +6,87 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from ckptfmt._frameworks.keras.layout import NAME, part_of
+from ckptfmt._frameworks.layers import Effect, Node, Wiring
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 
-_ELEMENTWISE = re.compile(r"Activation|\w*(ReLU|ELU|Dropout|Noise|Normalization)|Identity")
+_ELEMENTWISE_CLASS = re.compile(r"Activation|\w*(ReLU|ELU|Dropout|Noise|Normalization)|Identity")
+_RESET_BEFORE = "a GRU with reset_after=False computes something else than torch's and flax's"
 
 
-class KerasGraph:
-    """Empty for a checkpoint with no config. Layers go by their paths, as their weights do.
+def read_wiring(checkpoint: Checkpoint) -> Wiring:
+    """Return the wiring that a Keras file's config shows. Layers go by their weights' paths."""
+    layout = layout_of(checkpoint, NAME)
+    reader = _ConfigReader()
+    # The config only saves the user some answers, so one that makes no sense is no error.
+    with suppress(TypeError, ValueError, RecursionError):
+        reader.add_model(part_of(json.loads(layout.get("config") or "null")), "", [])
+    classes = {path: str(name) for path, name in part_of(layout, "layers").items()}
+    return Wiring(reader.nodes, classes, reader.is_channels_last)
 
-    Attributes:
-        classes: of the layers that have weights.
-    """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        layout = layout_of(checkpoint, "keras")
-        self.classes = _table(layout.get("layers"))
-        self._entries: dict[str, dict[str, Any]] = {}
-        self._inputs: dict[str, list[str]] = {}
-        self._ancestors: dict[str, set[str]] = {}
-        with suppress(TypeError, ValueError, RecursionError):
-            self._add_model(_table(json.loads(layout.get("config") or "null")), "", [])
+class _ConfigReader:
+    """Gathers the layers of a model and of the models within it."""
 
-    def _add_model(self, model: dict[str, Any], prefix: str, inputs: list[str]) -> list[str]:
-        """Returns the layers that give its outputs."""
-        config = _table(model.get("config"))
-        is_chain = model.get("class_name") == "Sequential"
-        if not is_chain and "output_layers" not in config:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.is_channels_last = True
+
+    def add_model(self, model: dict[str, Any], prefix: str, inputs: list[str]) -> list[str]:
+        """Add a model's layers, and return those that give its outputs; none if it is no model."""
+        config = part_of(model, "config")
+        is_sequential = model.get("class_name") == "Sequential"
+        if not is_sequential and "output_layers" not in config:
             return []
         entries = {
-            f"{prefix}{_table(entry.get('config')).get('name')}": entry
-            for entry in map(_table, config.get("layers") or ())
+            f"{prefix}{part_of(entry, 'config').get('name')}": part_of(entry)
+            for entry in config.get("layers") or ()
         }
 
-        def mentioned(value: Any) -> list[str]:
+        def layers_named_in(value: Any) -> list[str]:
             return [prefix + text for text in _strings(value) if prefix + text in entries]
 
-        last = inputs
+        previous = inputs
         for path, entry in entries.items():
-            own = last if is_chain else mentioned(entry.get("inbound_nodes")) or inputs
-            self._entries[path] = entry
-            self._inputs[path] = self._add_model(entry, f"{path}/", own) or own
-            last = [path]
-        return last if is_chain else mentioned(config["output_layers"])
+            if is_sequential:
+                self._add_layer(entry, path, previous)
+            else:
+                self._add_layer(entry, path, layers_named_in(entry.get("inbound_nodes")) or inputs)
+            previous = [path]
+        return previous if is_sequential else layers_named_in(config["output_layers"])
 
-    def node(self, layer: str) -> str | None:
-        """The layer of the config that this one is, or is within."""
-        while layer and layer not in self._entries:
-            layer = layer.rpartition("/")[0]
-        return layer or None
-
-    def ancestors(self, node: str) -> set[str]:
-        if node not in self._ancestors:
-            found: set[str] = set()
-            waiting = [node]
-            while waiting:
-                new = set(self._inputs.get(waiting.pop(), ())) - found
-                found |= new
-                waiting += new
-            self._ancestors[node] = found
-        return self._ancestors[node]
-
-    def setting(self, layer: str, key: str) -> Any:
-        return _table(self._entries.get(self.node(layer) or "", {}).get("config")).get(key)
-
-    def feeder(self, layer: str) -> tuple[str, list[Any]]:
-        """The class of what makes a layer's input, and the shape of that one's own input."""
-        for _ in self._entries:
-            if len(inputs := self._inputs.get(layer, [])) != 1:
-                break
-            layer, entry = inputs[0], self._entries[inputs[0]]
-            cls = str(entry.get("class_name"))
-            if not _ELEMENTWISE.fullmatch(cls) and "layers" not in _table(entry.get("config")):
-                shape = _table(entry.get("build_config")).get("input_shape")
-                return cls, shape if isinstance(shape, list) else []
-        return "", []
-
-    @property
-    def is_channels_last(self) -> bool:
-        return all(self.setting(path, "data_format") != "channels_first" for path in self._entries)
+    def _add_layer(self, entry: dict[str, Any], path: str, inputs: list[str]) -> None:
+        config = part_of(entry, "config")
+        shape = part_of(entry, "build_config").get("input_shape")
+        # A nested model passes on what its last layers give.
+        inner_outputs = self.add_model(entry, f"{path}/", inputs)
+        self.nodes[path] = Node(
+            inputs=inner_outputs or inputs,
+            effect=_effect_of(entry),
+            input_shape=shape if isinstance(shape, list) else (),
+            obstacle=_RESET_BEFORE if config.get("reset_after") is False else None,
+        )
+        if config.get("data_format") == "channels_first":
+            self.is_channels_last = False
 
 
-def _table(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+def _effect_of(entry: dict[str, Any]) -> Effect:
+    class_name = str(entry.get("class_name"))
+    if _ELEMENTWISE_CLASS.fullmatch(class_name) or "layers" in part_of(entry, "config"):
+        return Effect.KEEPS
+    if class_name == "Flatten":
+        return Effect.FLATTENS
+    if class_name == "Dense" or class_name.startswith("Global"):
+        return Effect.MAKES_FEATURES
+    return Effect.OTHER
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yield the strings among a JSON value's values, at any depth."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings(item)

@@ -2,37 +2,70 @@
 
 from collections import Counter
 from collections.abc import Collection
-from itertools import takewhile
-from operator import eq
+from typing import NamedTuple
 
 from ckptfmt._model.graph import Graph
 from ckptfmt._rules.rules import AddPrefix, Rule, StripPrefix
 
-_SAMPLE = 40
+# About this many of the graph's names are searched for in the source.
+_SAMPLE_SIZE = 40
 
 
-def prefix_rules(graph: Graph, names: Collection[str]) -> list[Rule]:
-    """The one change of prefix that makes most of the graph's names match, if there is one."""
-    wanted = graph.parameters or {n for n, place in graph.places.items() if place.kind == "weight"}
-    options = {("", "")}
-    for ours in sorted(wanted)[:: max(1, len(wanted) // _SAMPLE)]:
-        for theirs in names:
-            a, b = ours.split("."), theirs.split(".")
-            shared = sum(1 for _ in takewhile(bool, map(eq, a[::-1], b[::-1])))
-            if shared >= min(2, len(a), len(b)):
-                options.add((".".join(b[:-shared]), ".".join(a[:-shared])))
-    scores: Counter[tuple[str, str]] = Counter()
-    for strip, add in options:
-        # A wrapper holds all of a model, or all but its head.
-        inside = [
-            name.removeprefix(f"{strip}.")
-            for name in names
-            if not strip or name.startswith(f"{strip}.")
-        ]
-        scores[strip, add] = sum((f"{add}.{name}" if add else name) in wanted for name in inside)
-    ((strip, add), count), *others = scores.most_common(2)
-    runner_up = others[0][1] if others else 0
-    if count == runner_up or 2 * count <= len(wanted):
+class _PrefixChange(NamedTuple):
+    """A prefix to take off the source's names, and one to put on. Either may be empty."""
+
+    strip: str
+    add: str
+
+    def renamed(self, names: Collection[str]) -> list[str]:
+        """Return the new names of those that have the old prefix."""
+        if self.strip:
+            prefix = f"{self.strip}."
+            names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        return [f"{self.add}.{name}" if self.add else name for name in names]
+
+
+def prefix_rules(graph: Graph, source_names: Collection[str]) -> list[Rule]:
+    """Return the one change of prefix that makes most of the graph's names match, if any does."""
+    target_names = set(graph.parameters)
+    if not target_names:
+        target_names = {name for name, place in graph.places.items() if place.kind == "weight"}
+    scores: Counter[_PrefixChange] = Counter()
+    for change in _possible_changes(source_names, target_names):
+        scores[change] = sum(name in target_names for name in change.renamed(source_names))
+    (best, score), *others = scores.most_common(2)
+    is_tie = any(score == runner_up for _, runner_up in others)
+    # A wrapper holds all of a model, or all but its head.
+    if is_tie or 2 * score <= len(target_names):
         return []
-    rules: list[Rule] = [StripPrefix(strip)] if strip else []
-    return [*rules, AddPrefix(add)] if add else rules
+    rules: list[Rule] = []
+    if best.strip:
+        rules.append(StripPrefix(best.strip))
+    if best.add:
+        rules.append(AddPrefix(best.add))
+    return rules
+
+
+def _possible_changes(
+    source_names: Collection[str], target_names: Collection[str]
+) -> set[_PrefixChange]:
+    """Return no change, and each that turns a source's name into a target's that ends alike."""
+    changes = {_PrefixChange("", "")}
+    stride = max(1, len(target_names) // _SAMPLE_SIZE)
+    for target_name in sorted(target_names)[::stride]:
+        target = target_name.split(".")
+        for source_name in source_names:
+            source = source_name.split(".")
+            shared = _common_ending(source, target)
+            # The last segment alone, such as "weight", says nothing.
+            if shared >= min(2, len(source), len(target)):
+                changes.add(_PrefixChange(".".join(source[:-shared]), ".".join(target[:-shared])))
+    return changes
+
+
+def _common_ending(first: list[str], second: list[str]) -> int:
+    """Return the number of segments at their ends that two paths share."""
+    count = 0
+    while count < min(len(first), len(second)) and first[-1 - count] == second[-1 - count]:
+        count += 1
+    return count

@@ -5,67 +5,109 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckptfmt._match.graph.structure import ASSUMED
-from ckptfmt._match.graph.values import EPSILONS
-from ckptfmt._match.recipes import Recipe, Weights
+from ckptfmt._match.graph.recipes import Recipe, Weights, identities_read
 from ckptfmt._model.arithmetic import widened
+from ckptfmt._model.dtypes import Array
 from ckptfmt._model.graph import Place
-from ckptfmt._rules.steps import Exp, FoldBatchNorm, FoldWeightNorm
+from ckptfmt._rules.steps import Exp, FoldWeightNorm, Scale
 
-# These move elements, make constants or are affine: what they do to one value, they do to all.
-_REGULAR = re.compile(
+# The epsilons that BatchNorms are given, the most usual first.
+COMMON_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5, 1e-2, 1e-7, 1e-8)
+
+# These torch functions move elements, make constants or are affine: what they do to one value,
+# they do to all.
+_REGULAR_OPERATION = re.compile(
     r"_?(t|numpy_[tT]|m[tT]|transpose|permute|(unsafe_)?view(_as)?|reshape|(un)?flatten|(un)?squeeze"
     r"|expand(_as)?|repeat\w*|tile|slice|select|narrow|getitem|(split|chunk|unbind)\w*|cat|concat"
     r"|stack|flip|roll|embedding|index(_select)?|gather|clone|contiguous|detach|alias|to(_copy)?"
     r"|type_as|convert_element_type\w*|(zeros|ones|full)(_like)?|arange"
     r"|add|r?sub|mul|div|neg|matmul|mm)"
 )
-_REPEATED_BY: dict[type, tuple[str, ...]] = {
+# A step → the other torch functions that it repeats.
+_OPERATIONS_OF_STEP: dict[type, tuple[str, ...]] = {
     Exp: ("exp",),
     FoldWeightNorm: ("linalg_vector_norm", "norm", "_weight_norm"),
 }
 
 
-def is_fold(recipe: Recipe) -> bool:
-    return bool(recipe.steps) and isinstance(recipe.steps[0], FoldBatchNorm)
+def irregular_operations(place: Place) -> list[str]:
+    """Return what the exporter applied to a place that may treat other values otherwise."""
+    return [name for name in place.operations if not _REGULAR_OPERATION.fullmatch(name)]
 
 
 def omitted_operations(recipe: Recipe, place: Place) -> list[str]:
-    """Those that the exporter applied and the recipe doesn't, such as a clamp not yet reached."""
-    if is_fold(recipe):
+    """Return what the exporter applied and the recipe doesn't, such as a clamp not yet reached."""
+    if recipe.fold:
         return []
-    repeated = {name for step in recipe.steps for name in _REPEATED_BY.get(type(step), ())}
-    return [n for n in place.operations if n not in repeated and not _REGULAR.fullmatch(n)]
+    repeated = {name for step in recipe.steps for name in _OPERATIONS_OF_STEP.get(type(step), ())}
+    return [name for name in irregular_operations(place) if name not in repeated]
 
 
 def omitted_sources(recipe: Recipe, place: Place, weights: Weights) -> list[str]:
-    """The weights that the exporter computed the place from, and the recipe doesn't read."""
-    read = {weights[name]._identity for name in recipe.sources}
-    return [n for n in place.folded_from if n in weights and weights[n]._identity not in read]
+    """Return the weights that the exporter computed the place from, and the recipe doesn't read."""
+    read = identities_read([recipe], weights)
+    return [
+        name
+        for name in place.folded_from
+        if name in weights and weights[name]._identity not in read
+    ]
 
 
 def with_best_eps(recipe: Recipe, place: Place, weights: Weights) -> Recipe:
-    """For a fold that passes. Its eps is still called assumed if rounding hides the difference."""
-    fold, *rest = recipe.steps
-    assert isinstance(fold, FoldBatchNorm)
-    tried = {
-        eps: replace(recipe, steps=(replace(fold, eps=eps), *rest)) for eps in (fold.eps, *EPSILONS)
+    """Return a fold that rebuilds its place, with the eps that does so best.
+
+    That eps still counts as assumed if rounding lets another pass too.
+    """
+    assert recipe.fold is not None
+    candidates = {
+        eps: replace(recipe, steps=(replace(recipe.fold, eps=eps), *recipe.steps[1:]))
+        for eps in (recipe.fold.eps, *COMMON_EPSILONS)
     }
-    misses = {
-        eps: own.error(weights, place.tensor, np.mean)
-        for eps, own in tried.items()
-        if own.error(weights, place.tensor) <= 1
+    errors = {
+        eps: candidate.error(weights, place.tensor, np.mean)
+        for eps, candidate in candidates.items()
+        if candidate.rebuilds(weights, place.tensor)
     }
-    best = next(eps for eps, miss in misses.items() if miss <= 2 * min(misses.values()))
-    note = f"{ASSUMED}{best}" * (len(misses) > 1)
-    return replace(tried[best], evidence=recipe.evidence.partition(ASSUMED)[0] + note)
+    # A more usual eps is preferred to one that is only a little nearer.
+    best = next(eps for eps, error in errors.items() if error <= 2 * min(errors.values()))
+    evidence = replace(recipe.evidence, assumed_eps=best if len(errors) > 1 else None)
+    return replace(candidates[best], evidence=evidence)
+
+
+def misses_by_a_factor(recipe: Recipe, place: Place, weights: Weights) -> bool:
+    """Tell whether a place is the recipe's result times one number, to rounding.
+
+    No rule can be made of that, since the number may itself depend on the weights.
+    """
+    actual, expected = widened(recipe.make(weights).numpy()), widened(place.tensor.numpy())
+    largest = np.abs(actual).argmax()
+    with np.errstate(all="ignore"):
+        factor = float(expected.flat[largest] / actual.flat[largest])
+
+    def error_with(factor: float) -> float:
+        scaled = replace(recipe, steps=(*recipe.steps, Scale(factor)))
+        with_cast = scaled.cast_for(weights, place.tensor)
+        return np.inf if with_cast is None else with_cast.error(weights, place.tensor)
+
+    # In half precision, a little training is within rounding too, but no factor explains it.
+    error = error_with(factor)
+    return error <= 1 and error_with(1.0) > max(1, 4 * error)
 
 
 def looks_trained_on(recipe: Recipe, place: Place, weights: Weights) -> bool:
-    """Whether a matrix differs as by training: a mask leaves zeros, and most formulas the order."""
-    if place.tensor.ndim != 2 or not place.tensor.size or is_fold(recipe):
+    """Tell whether a matrix differs from a recipe's result as it would after more training.
+
+    If the recipe were wrong instead, a mask would have left zeros, and most formulas would have
+    kept the elements in their order.
+    """
+    if place.tensor.ndim != 2 or not place.tensor.size or recipe.fold:
         return False
-    ours, theirs = widened(recipe.make(weights).numpy()), widened(place.tensor.numpy())
-    lines = [(ours[0], theirs[0]), (ours[:, 0], theirs[:, 0])]
-    keeps_order = any(a.size > 1 and (np.diff(b[a.argsort()]) >= 0).all() for a, b in lines)
-    return not keeps_order and np.mean((theirs == 0) & (ours != 0)) < 0.01
+    actual, expected = widened(recipe.make(weights).numpy()), widened(place.tensor.numpy())
+    if _same_order(actual[0], expected[0]) or _same_order(actual[:, 0], expected[:, 0]):
+        return False
+    return bool(np.mean((expected == 0) & (actual != 0)) < 0.01)
+
+
+def _same_order(first: Array, second: Array) -> bool:
+    """Tell whether sorting one vector would sort the other."""
+    return first.size > 1 and bool((np.diff(second[first.argsort()]) >= 0).all())

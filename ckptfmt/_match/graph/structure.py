@@ -4,63 +4,66 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS as FUSING
-from ckptfmt._match.recipes import Recipe, Weights
+from ckptfmt._frameworks.torch.layers import (
+    FUSING_OPERATORS,
+    ONNX_GATE_ORDERS,
+    is_running_variance,
+    module_of,
+)
+from ckptfmt._match.graph.recipes import FOLDED_BIAS, FOLDED_WEIGHT, Clue, Evidence, Recipe, Weights
 from ckptfmt._model.graph import Graph, Place, Use
 from ckptfmt._rules.steps import Concatenate, FoldBatchNorm, Reorder, Reshape, Transpose
 
 _USUAL_EPS = 1e-5
-ASSUMED = ", with eps assumed to be "
-_NORM = ("weight", "bias", "running_mean", "running_var")
-# ONNX's gates, by their place among torch's.
-GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
-
-
-def module_of(name: str) -> str:
-    """With its final dot."""
-    return name[: name.rfind(".") + 1]
+_MOST_RECURRENT_LAYERS = 64
+# The inputs at which a convolution or a Gemm takes its weight and its bias.
+WEIGHT_INPUT, BIAS_INPUT = 1, 2
+# An input of a recurrent operator → the weights that torch's exporter packs into it.
+_RECURRENT_INPUTS = {1: ["weight_ih"], 2: ["weight_hh"], 3: ["bias_ih", "bias_hh"]}
 
 
 class Structure:
+    """What a graph's structure says about where its tensors came from."""
+
     def __init__(self, graph: Graph, weights: Weights, eps: float | None) -> None:
         self._graph, self._weights = graph, weights
         self._eps = _USUAL_EPS if eps is None else eps
-        self._by_suffix: dict[str, set[str]] = defaultdict(set)
+        self._absent_norms = absent_norms(graph, weights)
+        self._modules_by_ending: dict[str, set[str]] = defaultdict(set)
         for module in set(map(module_of, weights)):
-            for start in (0, *(dot.end() for dot in re.finditer(r"\.(?=.)", module))):
-                self._by_suffix[module[start:]].add(module)
-        # The BatchNorms that the graph doesn't have as such.
-        self.loose_norms = [
-            module_of(name)
-            for name in weights
-            if name.endswith("running_var") and name not in graph.places
-        ]
+            self._modules_by_ending[module].add(module)
+            for dot in re.finditer(r"\.(?=.)", module):
+                self._modules_by_ending[module[dot.end() :]].add(module)
 
-    def recipes(self, name: str, place: Place) -> list[Recipe]:
-        """Those that give the place's shape, the most trustworthy first."""
-        fitted = (recipe.fitted(self._weights, place.tensor) for recipe in self._all(name, place))
-        return [recipe for recipe in fitted if recipe]
+    def suggestions(self, name: str, place: Place) -> list[Recipe]:
+        """Return the recipes that give the place's shape and dtype, the most trustworthy first."""
+        recipes = (
+            recipe.cast_for(self._weights, place.tensor) for recipe in self._all(name, place)
+        )
+        return [recipe for recipe in recipes if recipe is not None]
 
     def _all(self, name: str, place: Place) -> Iterator[Recipe]:
-        by_name = [Recipe((name,), evidence="the same name")] * (place.kind != "derived")
+        has_metadata = bool(self._graph.parameters)
         # Where the exporter vouches for no name, one may have survived a fusion.
-        yield from by_name if self._graph.parameters else ()
+        if not has_metadata:
+            for use in place.uses:
+                if use.op in FUSING_OPERATORS and use.index in (WEIGHT_INPUT, BIAS_INPUT):
+                    yield from self._fused_by_scope(use)
+        if place.kind != "derived":
+            yield Recipe((name,), (), Evidence(Clue.SAME_NAME))
         for use in place.uses:
-            if use.op in FUSING and use.index in (1, 2) and not self._graph.parameters:
-                yield from self._fused_by_scope(use)
-        yield from by_name
-        for use in place.uses:
-            if use.eps is not None and use.index in (1, 2):
-                yield from self._fused_by_metadata(use)
-            elif use.op in GATES and 1 <= use.index <= 3:
+            if use.eps is not None and use.index in (WEIGHT_INPUT, BIAS_INPUT):
+                yield from self._fused_by_metadata(use, use.eps)
+            elif takes_packed_gates(use):
                 yield from self._recurrent(place, use)
             elif use.owner is not None and use.owner in self._weights:
-                yield from self._owned(place, use, use.owner)
-            elif use.transposed and not use.parameters and not self._graph.parameters:
+                yield from self._from_owner(place, use, use.owner)
+            elif use.transposed and not use.parameters and not has_metadata:
                 yield from self._linear(use)
 
-    def _owned(self, place: Place, use: Use, owner: str) -> Iterator[Recipe]:
-        weight, evidence = self._weights[owner], "the node's metadata"
+    def _from_owner(self, place: Place, use: Use, owner: str) -> Iterator[Recipe]:
+        """Suggest the parameter that the node's metadata names for this input."""
+        weight, evidence = self._weights[owner], Evidence(Clue.METADATA)
         if use.transposed:
             yield Recipe((owner,), (Transpose(),), evidence)
         elif weight.shape == place.tensor.shape:
@@ -69,70 +72,128 @@ class Structure:
             yield Recipe((owner,), (Reshape(place.tensor.shape),), evidence)
 
     def _module(self, scope: str | None) -> str | None:
-        """Exporters leave the first parts of a path out, so a unique ending will do."""
+        """Return the source's module that a node's scope names, if there is just one.
+
+        Exporters leave the first parts of a path out, so a unique ending will do.
+        """
         if scope is None:
             return None
         # A module that is called again gets a number.
-        for path in dict.fromkeys((scope, re.sub(r"_\d+$", "", scope))):
-            suffix = f"{path}." * bool(path)
-            found = self._by_suffix.get(suffix, set())
-            if suffix in found or len(found) == 1:
-                return suffix if suffix in found else next(iter(found))
+        for path in (scope, re.sub(r"_\d+$", "", scope)):
+            ending = f"{path}." if path else ""
+            modules = self._modules_by_ending.get(ending, set())
+            if ending in modules:
+                return ending
+            if len(modules) == 1:
+                return next(iter(modules))
         return None
 
     def _linear(self, use: Use) -> Iterator[Recipe]:
-        bias = use.bias if use.op == "MatMul" else (*use.inputs, None)[2]
-        for module, evidence in (
-            (self._module(use.scope), "the node's name"),
-            (module_of(bias) if bias and bias.endswith("bias") else None, "the bias that follows"),
-        ):
+        """Suggest the transposed weight of the module that the node, or its bias, is named for."""
+        modules = [(self._module(use.scope), Clue.NODE_NAME)]
+        bias = use.bias if use.op == "MatMul" else use.place_at(BIAS_INPUT)
+        if bias is not None and bias.endswith("bias"):
+            modules.append((module_of(bias), Clue.FOLLOWING_BIAS))
+        for module, clue in modules:
             if module is not None and f"{module}weight" in self._weights:
-                yield Recipe((f"{module}weight",), (Transpose(),), evidence)
+                yield Recipe((f"{module}weight",), (Transpose(),), Evidence(clue))
 
     def _recurrent(self, place: Place, use: Use) -> Iterator[Recipe]:
+        """Suggest a recurrent module's layer. The exporter makes a node of each, in order."""
         module = module_of(use.parameters[0]) if use.parameters else self._module(use.scope)
-        layers = sum(f"{module}weight_ih_l{layer}" in self._weights for layer in range(64))
-        if module is not None and layers:
-            yield recurrent(module, use.ordinal % layers, place, use, "the node's name and order")
+        if module is None:
+            return
+        count = sum(
+            f"{module}weight_ih_l{layer}" in self._weights
+            for layer in range(_MOST_RECURRENT_LAYERS)
+        )
+        if count:
+            evidence = Evidence(Clue.NODE_NAME_AND_ORDER)
+            yield packed_gates(module, use.ordinal % count, place, use, evidence)
 
-    def _fused_by_metadata(self, use: Use) -> Iterator[Recipe]:
-        weight = use.inputs[1] or ""
+    def _fused_by_metadata(self, use: Use, eps: float) -> Iterator[Recipe]:
+        """Suggest folding the BatchNorm that the node's metadata names."""
+        weight = use.place_at(WEIGHT_INPUT)
         norm = module_of(use.parameters[-1]) if use.parameters else ""
-        if weight in self._weights and use.eps is not None:
-            yield fused(self._weights, weight, norm, use.eps, use, "the node's metadata")
+        if weight is not None and weight in self._weights:
+            yield folded_norm(self._weights, weight, norm, eps, use, Evidence(Clue.METADATA))
 
     def _fused_by_scope(self, use: Use) -> Iterator[Recipe]:
-        weight, module = use.inputs[1] or "", self._module(use.scope)
-        if weight not in self._weights:
+        """Suggest folding the BatchNorm that stands beside the node's module."""
+        weight = use.place_at(WEIGHT_INPUT)
+        if weight is None or weight not in self._weights:
+            module = self._module(use.scope)
+            if module is None or f"{module}weight" not in self._weights:
+                return
             weight = f"{module}weight"
-        if weight in self._weights and (norm := self._norm_after(module_of(weight))) is not None:
-            evidence = f"the BatchNorm beside it{ASSUMED}{self._eps}"
-            yield fused(self._weights, weight, norm, self._eps, use, evidence)
+        norm = self._norm_after(module_of(weight))
+        if norm is not None:
+            evidence = Evidence(Clue.NEIGHBOURING_NORM, assumed_eps=self._eps)
+            yield folded_norm(self._weights, weight, norm, self._eps, use, evidence)
 
     def _norm_after(self, module: str) -> str | None:
-        """The sibling that is next in a Sequential, that has the same number, or that is alone."""
-        parent, own = module_of(module[:-1]), module[len(module_of(module[:-1])) : -1]
-        siblings = {n[len(parent) : -1] for n in self.loose_norms if module_of(n[:-1]) == parent}
-        if own.isdecimal():
-            siblings &= {str(int(own) + 1)}
-        else:
-            siblings = {
-                name for name in siblings if re.findall(r"\d+", name) == re.findall(r"\d+", own)
-            }
-        return f"{parent}{siblings.pop()}." if len(siblings) == 1 else None
+        """Return the sibling that is next in a Sequential, has the same number, or is alone."""
+        parent, name = _parent_and_name(module)
+        siblings = []
+        for norm in self._absent_norms:
+            norm_parent, norm_name = _parent_and_name(norm)
+            if norm_parent == parent and _may_follow(norm_name, name):
+                siblings.append(norm)
+        return siblings[0] if len(set(siblings)) == 1 else None
 
 
-def recurrent(module: str, layer: int, place: Place, use: Use, evidence: str) -> Recipe:
-    parts = {1: ["weight_ih"], 2: ["weight_hh"], 3: ["bias_ih", "bias_hh"]}[use.index]
-    directions = ("", "_reverse")[: (*place.tensor.shape, 1)[0]]
-    sources = tuple(f"{module}{part}_l{layer}{way}" for way in directions for part in parts)
-    return Recipe(
-        sources, (Reorder(GATES[use.op]), Concatenate(), Reshape(place.tensor.shape)), evidence
+def _parent_and_name(module: str) -> tuple[str, str]:
+    """Split a module's path: `a.b.c.` → `a.b.` and `c`."""
+    path = module.removesuffix(".")
+    parent = module_of(path)
+    return parent, path.removeprefix(parent)
+
+
+def _may_follow(norm: str, layer: str) -> bool:
+    """Tell whether a norm's name goes with a layer's: `1` with `0`, or `bn2` with `conv2`."""
+    if layer.isdecimal():
+        return norm == str(int(layer) + 1)
+    return re.findall(r"\d+", norm) == re.findall(r"\d+", layer)
+
+
+def absent_norms(graph: Graph, weights: Weights) -> list[str]:
+    """Return the source's BatchNorm modules that the graph doesn't have as such."""
+    return [
+        module_of(name)
+        for name in weights
+        if is_running_variance(name) and name not in graph.places
+    ]
+
+
+def takes_packed_gates(use: Use) -> bool:
+    """Tell whether a place is the weights or the biases of a recurrent operator."""
+    return use.op in ONNX_GATE_ORDERS and use.index in _RECURRENT_INPUTS
+
+
+def packed_gates(module: str, layer: int, place: Place, use: Use, evidence: Evidence) -> Recipe:
+    """Return the recipe for an input of a recurrent operator, from one of a module's layers."""
+    shape = place.tensor.shape
+    directions = ("", "_reverse") if shape and shape[0] > 1 else ("",)
+    sources = tuple(
+        f"{module}{part}_l{layer}{direction}"
+        for direction in directions
+        for part in _RECURRENT_INPUTS[use.index]
     )
+    steps = (Reorder(ONNX_GATE_ORDERS[use.op]), Concatenate(), Reshape(shape))
+    return Recipe(sources, steps, evidence)
 
 
-def fused(weights: Weights, weight: str, norm: str, eps: float, use: Use, evidence: str) -> Recipe:
-    bias = [f"{module_of(weight)}bias"] * (f"{module_of(weight)}bias" in weights)
-    fold = FoldBatchNorm(eps, int(use.op == "ConvTranspose"))
-    parts = [norm + part for part in _NORM if norm + part in weights or "running" in part]
-    return Recipe((weight, *bias, *parts), (fold,), evidence, use.index - 1)
+def folded_norm(
+    weights: Weights, weight: str, norm: str, eps: float, use: Use, evidence: Evidence
+) -> Recipe:
+    """Return the recipe for a node's weight or bias, with a BatchNorm module folded into it."""
+    optional = [f"{module_of(weight)}bias", f"{norm}weight", f"{norm}bias"]
+    sources = (
+        weight,
+        *(name for name in optional if name in weights),
+        f"{norm}running_mean",
+        f"{norm}running_var",
+    )
+    fold = FoldBatchNorm(eps, axis=1 if use.op == "ConvTranspose" else 0)
+    result = FOLDED_WEIGHT if use.index == WEIGHT_INPUT else FOLDED_BIAS
+    return Recipe(sources, (fold,), evidence, result)

@@ -1,140 +1,215 @@
 """Finding the layers whose features are a flattened feature map.
 
-torch flattens channel by channel, and the others position by position. No shape shows that.
+One framework flattens channel by channel, and another position by position. No shape shows that,
+so it is inferred from the neighbouring layers, or else the user is asked.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ckptfmt._match.layers.layers import ARRAY, Layer
-from ckptfmt._match.layers.networks import Network
-from ckptfmt._match.layers.recipes import Reading
-from ckptfmt._rules.layouts import CONVOLUTIONS
+from ckptfmt._frameworks.layers import CONVOLUTIONS, RECURRENT_CELLS, Effect, Layer
+from ckptfmt._match.layers.answers import given_channels
+from ckptfmt._match.layers.networks import ARRAY, Network
+from ckptfmt._match.layers.transfers import AFTER_FLATTEN, BEFORE_UNFLATTEN, Reading
+from ckptfmt._match.report import assuming
+from ckptfmt._storage.assumptions import Assumptions
 
-AFTER, BEFORE = "dense_after_flatten", "dense_before_unflatten"
-# The key to --assume for each, and the doubt that it settles.
-_KEYS = {
-    AFTER: ("flatten", "its input may be a flattened feature map"),
-    BEFORE: ("unflatten", "its output may be reshaped into a feature map"),
-}
-_DOUBT = -1
+# One channel has only one order, so this stands for features that are no map.
+_NO_MAP = 1
+_BETWEEN_MAPS = "it lies between two feature maps; give it a rule with both layouts"
 
 
 @dataclass(frozen=True)
 class Link:
-    """A pair of layers, by torch's and the other's."""
-
-    torch: Layer
-    other: Layer
-    reading: Reading
-
-
-class Flattening:
-    """Goes through the layers in torch's order.
+    """A pair of layers and its kind, whichever of the two is the target.
 
     Attributes:
-        found: a torch layer → how to read it instead, or what to ask.
+        by_channel, by_position: the layer of the side that flattens so.
     """
 
-    def __init__(
-        self,
-        torch: Network,
-        other: Network,
-        links: list[Link],
-        given: Mapping[str, Mapping[Layer, int] | None],
-    ) -> None:
-        """`given` has, for each key to --assume that was used, the channels of those layers."""
-        self._torch, self._graph = torch, other.graph
-        self._links = [link for link in links if link.reading.kind != ARRAY]
-        self._maps = [link for link in self._links if link.reading.kind in CONVOLUTIONS]
-        main = [link.torch for link in self._links if link.reading.kind != "norm"]
-        self._is_in_order = torch.in_order(main) is not None
-        if ordered := torch.in_order([link.torch for link in self._links]):
-            self._links.sort(key=lambda link: ordered.index(link.torch))
-        self.found: dict[Layer, Reading | str] = {}
-        for at, link in enumerate(self._links):
-            if link.reading.kind != "dense":
-                continue
-            sides = {AFTER: self._links[:at][::-1], BEFORE: self._links[at + 1 :]}
-            for kind, neighbours in sides.items():
-                told = given[_KEYS[kind][0]]
-                infer = self._input_channels if kind == AFTER else self._output_channels
-                channels = (told or {}).get(link.torch) or infer(link, neighbours)
-                if channels != 1 and (channels != _DOUBT or told is None):
-                    self._note(link, kind, channels, neighbours)
+    by_channel: Layer
+    by_position: Layer
+    kind: str
 
-    def _note(self, link: Link, kind: str, channels: int, neighbours: list[Link]) -> None:
-        key, doubt = _KEYS[kind]
-        question = (
-            f"{doubt}, which torch orders differently; say --assume "
-            f"{key}={link.torch.name}:CHANNELS,... for all of which that is so, or {key}=none"
+
+@dataclass(frozen=True)
+class Question:
+    """What the user must settle about a layer."""
+
+    text: str
+
+
+class _End(NamedTuple):
+    """The input or the output of a dense layer, where there may be a map.
+
+    Attributes:
+        kind: what the layer is then.
+        key, doubt: the assumption that settles it, and what that is about.
+        axis: of the kernel, on the side that flattens by channel.
+    """
+
+    kind: str
+    key: str
+    doubt: str
+    axis: int
+
+
+_INPUT = _End(AFTER_FLATTEN, "flatten", "its input may be a flattened feature map", 1)
+_OUTPUT = _End(BEFORE_UNFLATTEN, "unflatten", "its output may be reshaped into a feature map", 0)
+
+
+def find_flattened(
+    by_channel: Network, by_position: Network, links: Sequence[Link], assumed: Assumptions
+) -> dict[Layer, Reading | Question]:
+    """Return how to read the layers that touch a flattened map, or what to ask about them.
+
+    The links are in the order of `by_channel`'s file, and the result is by its layers.
+    """
+    answers = {end: given_channels(assumed, end.key, by_channel) for end in (_INPUT, _OUTPUT)}
+    chain = _Chain(by_channel, by_position, links)
+    verdicts: dict[Layer, Reading | Question] = {}
+    for link, end, neighbours in chain.dense_ends():
+        layer, answer = link.by_channel, answers[end]
+        if answer is not None and layer in answer:
+            channels: int | None = answer[layer]
+        else:
+            channels = chain.infer_channels(link, end, neighbours)
+        # An answer lists all the layers in doubt that do have a map.
+        if channels == _NO_MAP or (channels is None and answer is not None):
+            continue
+        question = _question(layer, end, by_channel)
+        if layer not in verdicts:
+            kinds = {layer: end.kind} | dict.fromkeys(chain.norms_at(link, end, neighbours), "norm")
+            for each, kind in kinds.items():
+                verdicts[each] = question if channels is None else Reading(kind, channels=channels)
+        elif isinstance(verdicts[layer], Reading):
+            verdicts[layer] = question if channels is None else Question(_BETWEEN_MAPS)
+    return verdicts
+
+
+def _question(layer: Layer, end: _End, by_channel: Network) -> Question:
+    answer = assuming(end.key, f"{layer.name}:CHANNELS,...")
+    return Question(
+        f"{end.doubt}, which {by_channel.conventions.name} orders differently; say {answer} "
+        f"for all of which that is so, or {assuming(end.key, 'none')}"
+    )
+
+
+class _Chain:
+    """The paired layers, in the model's order as far as that is known.
+
+    Shapes are those of the side that flattens by channel, which has the reference layouts.
+    """
+
+    def __init__(self, by_channel: Network, by_position: Network, links: Sequence[Link]) -> None:
+        self._network, self._wiring = by_channel, by_position.wiring
+        self._links = [link for link in links if link.kind != ARRAY]
+        self._convolutions = [link for link in self._links if link.kind in CONVOLUTIONS]
+        main_layers = [link.by_channel for link in _without_norms(self._links)]
+        self._is_in_order = by_channel.in_order(main_layers) is not None
+        if ordered := by_channel.in_order([link.by_channel for link in self._links]):
+            self._links.sort(key=lambda link: ordered.index(link.by_channel))
+
+    def dense_ends(self) -> Iterator[tuple[Link, _End, list[Link]]]:
+        """Yield each end of each dense layer, with the layers beyond it from the nearest on."""
+        for position, link in enumerate(self._links):
+            if link.kind == "dense":
+                yield link, _INPUT, self._links[:position][::-1]
+                yield link, _OUTPUT, self._links[position + 1 :]
+
+    def norms_at(self, link: Link, end: _End, neighbours: list[Link]) -> Iterator[Layer]:
+        """Yield the norms that work on the very features at one end of a dense layer."""
+        width = self._network.shape(link.by_channel)[end.axis]
+        for neighbour in neighbours:
+            if neighbour.kind != "norm":
+                return
+            if self._network.shape(neighbour.by_channel) == (width,):
+                yield neighbour.by_channel
+
+    def infer_channels(self, link: Link, end: _End, neighbours: list[Link]) -> int | None:
+        """Return the channels of the map at one end of a dense layer; None if it is in doubt."""
+        width = self._network.shape(link.by_channel)[end.axis]
+        if end is _INPUT:
+            return self._input_channels(link, width, _without_norms(neighbours))
+        return self._output_channels(width, _without_norms(neighbours))
+
+    def _input_channels(self, link: Link, width: int, earlier: list[Link]) -> int | None:
+        """Go by the wiring where there is one, and otherwise by the layers that come earlier."""
+        feeder = self._wiring.feeder(link.by_position.name)
+        if feeder is not None and feeder.effect is Effect.MAKES_FEATURES:
+            return _NO_MAP
+        may_be_plain_flatten = self._wiring.is_channels_last and (
+            feeder is None or feeder.effect is Effect.FLATTENS
         )
-        if link.torch in self.found:
-            both = "it lies between two feature maps; give it a rule with both layouts"
-            if not isinstance(self.found[link.torch], str):
-                self.found[link.torch] = question if channels == _DOUBT else both
-            return
-        is_sure = channels != _DOUBT
-        self.found[link.torch] = Reading(kind, channels=channels) if is_sure else question
-        width = self._torch.shape(link.torch)[1 if kind == AFTER else 0]
-        for norm in neighbours:
-            if norm.reading.kind != "norm":
-                break
-            if self._torch.shape(norm.torch) == (width,):
-                self.found[norm.torch] = Reading("norm", channels=channels) if is_sure else question
-
-    def _input_channels(self, link: Link, earlier: list[Link]) -> int:
-        """1 if its input is no flattened map, since one channel has only one order."""
-        width = self._torch.shape(link.torch)[1]
-        feeder, shape = self._graph.feeder(link.other.name)
-        if feeder == "Dense" or feeder.startswith("Global"):
-            return 1
-        if feeder == "Flatten" and shape and self._graph.is_channels_last:
-            if shape[-1] in (1, width) or (len(shape) <= 3 and not self._maps):
-                return 1
-            return self._mapped(link, shape[-1])
-        if not self._maps:
-            return 1
+        if may_be_plain_flatten and feeder is not None and feeder.input_shape:
+            return self._channels_of_flatten(link, width, feeder.input_shape)
+        if not self._convolutions:
+            return _NO_MAP
         if not self._is_in_order:
-            return _DOUBT
-        for distance, before in enumerate(own for own in earlier if own.reading.kind != "norm"):
+            return None
+        for before in earlier:
             if self._width(before) == width:
-                return 1
-            if before in self._maps:
-                is_plain = feeder in ("", "Flatten") and self._graph.is_channels_last
-                is_next = is_plain and not distance
-                return self._width(before) if is_next and self._is_square(before, width) else _DOUBT
-        return _DOUBT if any(width % self._width(own) == 0 for own in self._maps) else 1
+                return _NO_MAP
+            if before.kind in CONVOLUTIONS:
+                if may_be_plain_flatten and before is earlier[0] and self._is_square(before, width):
+                    return self._width(before)
+                return None
+        if any(width % self._width(convolution) == 0 for convolution in self._convolutions):
+            return None
+        return _NO_MAP
 
-    def _mapped(self, link: Link, channels: int) -> int:
-        """Keras flattens something with this last axis. Did a convolution make it?"""
-        ancestors = self._graph.ancestors(link.other.name)
-        above = [own for own in self._links if self._graph.node(own.other.name) in ancestors]
-        last = [own for own in above if own.reading.kind != "norm"][-1:]
-        is_mapped = last and last[0] in self._maps and self._width(last[0]) == channels
-        return channels if is_mapped else _DOUBT
+    def _channels_of_flatten(
+        self, link: Link, width: int, shape: Sequence[int | None]
+    ) -> int | None:
+        """Return the last axis of what the wiring flattens, if a convolution made that."""
+        channels = shape[-1]
+        is_sequence = len(shape) <= 3 and not self._convolutions
+        if channels in (1, width) or is_sequence:
+            return _NO_MAP
+        ancestors = self._wiring.ancestors(link.by_position.name)
+        above = [
+            other
+            for other in _without_norms(self._links)
+            if self._wiring.enclosing(other.by_position.name) in ancestors
+        ]
+        if above and above[-1].kind in CONVOLUTIONS and self._width(above[-1]) == channels:
+            return channels
+        return None
 
-    def _is_square(self, conv: Link, width: int) -> bool:
-        """Other multiples of the channels may as well be pooled features, end to end."""
-        axes = len(self._torch.shape(conv.torch)) - 2
-        side = round((width / self._width(conv)) ** (1 / axes))
-        return axes > 1 and side**axes * self._width(conv) == width
+    def _is_square(self, convolution: Link, width: int) -> bool:
+        """Tell whether this many features are a square or a cube of a convolution's channels.
 
-    def _output_channels(self, link: Link, later: list[Link]) -> int:
-        width = self._torch.shape(link.torch)[0]
-        following = [own for own in later if own.reading.kind != "norm"][:1]
+        Other multiples of the channels may as well be pooled features, end to end.
+        """
+        axes = len(self._network.shape(convolution.by_channel)) - 2
+        channels = self._width(convolution)
+        side = round((width / channels) ** (1 / axes))
+        return axes > 1 and side**axes * channels == width
+
+    def _output_channels(self, width: int, later: list[Link]) -> int | None:
+        """Doubt a layer whose outputs could be a map for the convolution that follows it."""
         # A classifier's head is followed by nothing, unless the order is unknown.
-        for conv in following if self._is_in_order else self._maps:
-            shape = self._torch.shape(conv.torch)
-            channels = shape[0] if conv.reading.kind != "conv" else shape[1]
-            if conv in self._maps and width > channels > 1 and width % channels == 0:
-                return _DOUBT
-        return 1
+        for following in later[:1] if self._is_in_order else self._convolutions:
+            if following.kind in CONVOLUTIONS:
+                shape = self._network.shape(following.by_channel)
+                channels = shape[1] if following.kind == "conv" else shape[0]
+                if width > channels > 1 and width % channels == 0:
+                    return None
+        return _NO_MAP
 
     def _width(self, link: Link) -> int:
-        """The number of features, or channels, that a layer gives."""
-        kind = link.reading.kind
-        part = {"attention": "output", "lstm": "recurrent", "gru": "recurrent"}.get(kind, "kernel")
-        shape = self._torch.shape(link.torch, part)
-        axis = 1 if kind in ("embedding", "lstm", "gru", "conv_transpose") else 0
-        return shape[axis] or 1
+        """Return the number of features or channels that a layer gives, and at least 1."""
+        if link.kind == "attention":
+            width = self._network.shape(link.by_channel, "output")[0]
+        elif link.kind in RECURRENT_CELLS:
+            width = self._network.shape(link.by_channel, "recurrent")[1]
+        elif link.kind in ("embedding", "conv_transpose"):
+            width = self._network.shape(link.by_channel)[1]
+        else:
+            width = self._network.shape(link.by_channel)[0]
+        return max(width, 1)
+
+
+def _without_norms(links: Sequence[Link]) -> list[Link]:
+    return [link for link in links if link.kind != "norm"]

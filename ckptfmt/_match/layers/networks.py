@@ -2,60 +2,179 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 
-from ckptfmt._frameworks.keras.graph import KerasGraph
-from ckptfmt._match.layers.layers import Layer, layers_of
+from ckptfmt._frameworks.layers import (
+    CONVOLUTIONS,
+    RECURRENT_CELLS,
+    Layer,
+    LayerConventions,
+    Template,
+)
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._rules.layouts import TORCH
+from ckptfmt._model.tensor import Tensor
+
+# The kind of a weight that belongs to no layer of a known kind.
+ARRAY = "array"
+
+_REQUIRED_PARTS = ("kernel", "recurrent", "output")
+_CELL_BY_GATES = {4: "lstm", 3: "gru"}
+_DIRECTIONS = {"forward": 0, "backward": 1}
 
 
 class Network:
-    def __init__(self, checkpoint: Checkpoint, framework: str) -> None:
-        self.framework = framework
-        self.weights, self.aliases = checkpoint.weights, checkpoint.aliases
-        self.graph = KerasGraph(checkpoint)
-        self.layers = layers_of(self.weights, framework, self.graph.classes)
-        self._position = {layer: at for at, layer in enumerate(self.layers)}
-        self._is_in_order = framework == TORCH and not self._is_sorted()
+    """A checkpoint's weights as layers, by the names that its framework gives them.
 
-    def _is_sorted(self) -> bool:
-        """As safetensors leaves the names of each dtype."""
-        names = defaultdict(list)
-        for name, tensor in self.weights.items():
-            names[tensor.dtype].append(name)
-        return all(own == sorted(own) for own in names.values())
+    Attributes:
+        layers: in the file's order. Every floating-point weight is in one of them.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, conventions: LayerConventions) -> None:
+        self.conventions = conventions
+        self.weights, self.aliases = checkpoint.weights, checkpoint.aliases
+        self.wiring = conventions.read_wiring(checkpoint)
+        self.layers = _find_layers(self.weights, conventions, self.wiring.classes)
+        self._positions = {layer: position for position, layer in enumerate(self.layers)}
+        self._is_in_order = conventions.saves_in_order and not _is_sorted(self.weights)
+        self._ancestors = cache(self.wiring.ancestors)
 
     def shape(self, layer: Layer, part: str = "kernel") -> tuple[int, ...]:
+        """Return the shape of a part's first tensor; without that part, of the layer's first."""
         return self.weights[layer.parts.get(part, layer.tensors)[0]].shape
 
-    def in_order(self, layers: Sequence[Layer]) -> list[Layer] | None:
-        """None unless the file shows which of every two comes first."""
-        if self._is_in_order:
-            return sorted(layers, key=self._position.__getitem__)
-        ordered = sorted(layers, key=lambda b: sum(self._precedes(a, b) for a in layers))
-        return ordered if all(self._precedes(a, b) for a, b in pairwise(ordered)) else None
+    def obstacle(self, layer: Layer) -> str | None:
+        """Return why no other framework's layer can take this one's place, if the file says so."""
+        path = self.wiring.enclosing(layer.name)
+        return None if path is None else self.wiring.nodes[path].obstacle
 
-    def _precedes(self, a: Layer, b: Layer) -> bool:
-        first, second = self.graph.node(a.name), self.graph.node(b.name)
-        if first and second and first != second:
-            ancestors = self.graph.ancestors
-            return first in ancestors(second) and second not in ancestors(first)
-        for ours, theirs in zip(segments(a.name), segments(b.name), strict=False):
-            if ours != theirs:
-                (stem, number), (other, later) = _numbered(ours), _numbered(theirs)
-                return stem == other and number < later
+    def in_order(self, layers: Sequence[Layer]) -> list[Layer] | None:
+        """Return layers in the model's order; None unless the file shows it for every two."""
+        if self._is_in_order:
+            return sorted(layers, key=lambda layer: self._positions[layer])
+
+        def count_earlier(layer: Layer) -> int:
+            return sum(self._precedes(other, layer) for other in layers)
+
+        ordered = sorted(layers, key=count_earlier)
+        return ordered if all(self._precedes(*pair) for pair in pairwise(ordered)) else None
+
+    def _precedes(self, first: Layer, second: Layer) -> bool:
+        """Tell whether the flow of data, or else the numbers in their names, put a layer first."""
+        first_node = self.wiring.enclosing(first.name)
+        second_node = self.wiring.enclosing(second.name)
+        if first_node and second_node and first_node != second_node:
+            flows_forward = first_node in self._ancestors(second_node)
+            return flows_forward and second_node not in self._ancestors(first_node)
+        for first_segment, second_segment in zip(segments(first), segments(second), strict=False):
+            if first_segment != second_segment:
+                first_stem, first_number = _numbered(first_segment)
+                second_stem, second_number = _numbered(second_segment)
+                return first_stem == second_stem and first_number < second_number
         return False
 
 
-def segments(name: str) -> list[str]:
-    return re.split(r"[./]", name)
+def segments(layer: Layer) -> list[str]:
+    """Return the segments of a layer's name."""
+    return re.split(r"[./]", layer.name)
 
 
 def _numbered(segment: str) -> tuple[str, int]:
-    """Frameworks number layers as they are made: Dense_0, dense_1, or 2 in a list."""
-    if segment.startswith(("forward_", "backward_")):
-        return "direction", segment.startswith("backward_")
-    found = re.fullmatch(r"(?:(.+)_)?([0-9]{1,9})", segment)
-    return (found[1] or "", int(found[2])) if found else (segment, -1)
+    """Split a segment into a stem and a number, which is -1 if it has none.
+
+    Frameworks number layers as they are made: Dense_0, dense_1, or 2 in a list.
+    """
+    word, underscore, _ = segment.partition("_")
+    if underscore and word in _DIRECTIONS:
+        return "direction", _DIRECTIONS[word]
+    numbered = re.fullmatch(r"(?:(.+)_)?([0-9]{1,9})", segment)
+    if numbered is None:
+        return segment, -1
+    stem, number = numbered.groups(default="")
+    return stem, int(number)
+
+
+def _is_sorted(weights: Mapping[str, Tensor]) -> bool:
+    """Tell whether the names of each dtype are sorted, as safetensors leaves them."""
+    by_dtype = defaultdict(list)
+    for name, tensor in weights.items():
+        by_dtype[tensor.dtype].append(name)
+    return all(names == sorted(names) for names in by_dtype.values())
+
+
+def _find_layers(
+    weights: Mapping[str, Tensor], conventions: LayerConventions, classes: Mapping[str, str]
+) -> list[Layer]:
+    """Return the layers that the floating-point weights make up, in the file's order."""
+    floating = [name for name, tensor in weights.items() if tensor.dtype.inexact]
+    layers = []
+    for layer in _named_layers(floating, conventions):
+        class_name = classes.get(layer.name, segments(layer)[-1])
+        if kinds := _possible_kinds(layer, weights, conventions, class_name):
+            layers.append(replace(layer, kinds=kinds))
+    layers = conventions.without_lookalikes(layers, weights)
+    taken = {name for layer in layers for name in layer.tensors}
+    layers += [Layer(name, (ARRAY,), {"kernel": (name,)}) for name in floating if name not in taken]
+    positions = {name: position for position, name in enumerate(weights)}
+    return sorted(layers, key=lambda layer: positions[layer.tensors[0]])
+
+
+def _named_layers(names: Sequence[str], conventions: LayerConventions) -> Iterator[Layer]:
+    """Yield the layers whose names fit the framework's templates. No weight is in two."""
+    # A name as the templates have it → the weight's real name.
+    free = {conventions.respell(name): name for name in names}
+    for template in conventions.templates:
+        for prefix in _prefixes(template, list(free), conventions.separator):
+            present = {}
+            for part, endings in template.parts.items():
+                spelt = [prefix + ending for ending in endings.split()]
+                if all(name in free for name in spelt):
+                    present[part] = spelt
+            if any(part in template.parts and part not in present for part in _REQUIRED_PARTS):
+                continue
+            parts = {part: tuple(map(free.pop, spelt)) for part, spelt in present.items()}
+            if template.is_half:
+                yield Layer(parts["kernel"][0], template.kinds, parts)
+            else:
+                yield Layer(prefix.removesuffix(conventions.separator), template.kinds, parts)
+
+
+def _prefixes(template: Template, names: list[str], separator: str) -> list[str]:
+    """Return what stands before the template's first tensor, in each name that ends in that."""
+    ending = next(iter(template.parts.values())).split()[0]
+    return [
+        name.removesuffix(ending)
+        for name in names
+        if name == ending or name.endswith(separator + ending)
+    ]
+
+
+def _possible_kinds(
+    layer: Layer, weights: Mapping[str, Tensor], conventions: LayerConventions, class_name: str
+) -> tuple[str, ...]:
+    """Return those of a layer's kinds that its shapes and its class allow."""
+    if len(layer.kinds) == 1:
+        return layer.kinds
+    if layer.kinds == RECURRENT_CELLS:
+        return _cell_kinds(weights[layer.parts["recurrent"][0]].shape)
+    rank = weights[layer.tensors[0]].ndim
+    if rank == 1:
+        allowed = {"norm"}
+    elif rank == 2:
+        allowed = {"dense"} if "bias" in layer.parts else {"dense", "embedding"}
+    else:
+        allowed = set(CONVOLUTIONS)
+    for pattern, kinds in conventions.class_kinds.items():
+        if re.fullmatch(pattern, class_name):
+            allowed &= set(kinds)
+    return tuple(kind for kind in layer.kinds if kind in allowed)
+
+
+def _cell_kinds(recurrent_shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Return the kind of a recurrent cell, whose kernel is a square for each gate; or none."""
+    if len(recurrent_shape) != 2 or 0 in recurrent_shape:
+        return ()
+    gates = max(recurrent_shape) // min(recurrent_shape)
+    return (_CELL_BY_GATES[gates],) if gates in _CELL_BY_GATES else ()

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import ckptfmt
-from ckptfmt.rules import Rules
+from ckptfmt import Checkpoint
+from ckptfmt.rules import Rules, dumps
 from tests.match.graph import models
 
 pytestmark = pytest.mark.xdist_group("coincidences")
@@ -140,8 +141,46 @@ def test_formulas_that_held_only_at_the_time_are_not_proven(export):
     assert "'gain' with 'clamp'" in report.unmatched["clamp"]
     assert "linalg_vector_norm" in report.unmatched["div"]
     assert "each of 'first'" in report.unmatched["exp"]
-    assert [own.proven for own in report.matched if own.sources == ["w"]] == [False]
+    assert [matched for matched in report.matched if "w" in matched.sources] == []
+    assert any("'w' times a factor" in reason for reason in report.unmatched.values())
     assert "a" in report.rules.unchanged
+
+
+@pytest.mark.parametrize(
+    ("exporter", "formula"),
+    [
+        ("legacy", lambda m, x: functional.linear(x, m.weight * -0.5)),
+        ("dynamo", lambda m, x: functional.linear(x, m.weight * -0.5)),
+        ("legacy", lambda m, x: x @ (m.weight.data * 0.5)),
+    ],
+)
+def test_a_multiple_of_a_weight_is_no_copy_and_no_constant(export, exporter, formula):
+    model = nn.Sequential(linear(), Formula(formula, weight=torch.randn(8, 8)))
+    case = export(model, exporter, (2, 3, 8))
+    report = case.match()
+    (reason,) = report.unmatched.values()
+    assert "'1.weight' times a factor" in reason
+    assert "scale" not in dumps(report.rules)
+    case.change("1.weight")
+    case.refuses("'1.weight' has changed", rules=report.rules)
+
+
+def test_a_stored_rule_with_a_fitted_factor_still_applies(export, tmp_path):
+    case = export(Formula(lambda m, x: x @ (m.w * 0.5), w=torch.randn(8, 8)))
+    (place,) = case.match().unmatched
+    (tmp_path / "rules.toml").write_text(
+        f'proven = false\n\n[[rule]]\nfrom = "w"\nto = "{place}"\nsteps = [{{ scale = 0.5 }}]\n'
+        'evidence = "the values, with a factor that may depend on the weights; UNPROVEN"\n'
+    )
+    case.change("w")
+    assert case.error(rules=tmp_path / "rules.toml") < 1e-5
+
+
+def test_a_little_training_is_no_factor_in_half_precision(tmp_path):
+    weight = np.random.default_rng(0).normal(size=(8, 8)).astype("f")
+    np.savez(tmp_path / "target.npz", w=weight.astype("f2"))
+    report = ckptfmt.match(tmp_path / "target.npz", Checkpoint(weights={"w": weight * 0.999}))
+    assert (report.proven, report.unmatched) == (False, {})
 
 
 def test_a_gate_whose_complement_was_deleted_and_a_weight_merged_with_its_anchor(export):
@@ -206,12 +245,14 @@ def normalized(eps):
 def test_the_eps_of_a_float16_graph(export, eps):
     case = export(normalized(eps), shape=(1, 3, 6, 6))
     model = onnx.load(case.graph)
-    for own in model.graph.initializer:
-        own.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(own).astype("f2"), own.name))
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor).astype("f2"), tensor.name)
+        )
     onnx.save(model, case.graph)
     report = case.match()
     assert report.rules.rules[0].steps[0].eps == eps
-    assert any("--assume eps" in line for line in report.advice)
+    assert any('assume={"eps": ' in line for line in report.advice)
 
 
 def test_onnxruntime_fuses_a_convolution_with_its_activation(export):

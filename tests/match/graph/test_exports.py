@@ -17,7 +17,9 @@ REWRITTEN = ["bert", "gpt2", "conv", "lstm", "gru", "wide lstm", "mlp on sequenc
 
 def cases(names, exporters, trained=(True,)):
     """Tests of one export run in one process, which then exports once."""
-    listed = [(name, exporter, own) for name in names for exporter in exporters for own in trained]
+    listed = [
+        (name, exporter, state) for name in names for exporter in exporters for state in trained
+    ]
     marked = [
         pytest.param(case, id="-".join(map(str, case)), marks=pytest.mark.xdist_group(case[0]))
         for case in listed
@@ -80,18 +82,37 @@ def test_an_unfolded_export_needs_no_rules(export):
     assert export.error() < 1e-5
 
 
-@cases([name for name in REWRITTEN if name != "conv"], DEFAULT)
-def test_another_checkpoint_gives_unproven_rules(export):
+def check_unproven_rules(export):
     report = ckptfmt.match(export.graph, export.new, export.rules)
     assert (report.proven, report.unmatched) == (False, {})
     assert "UNPROVEN" in export.rules.read_text()
     assert export.error(rules=export.rules) < 1e-5
 
 
+@cases(["lstm", "gru", "wide lstm", "mlp on sequences"], DEFAULT)
+def test_another_checkpoint_gives_unproven_rules(export):
+    check_unproven_rules(export)
+
+
+@cases(["bert", "gpt2"], ["legacy"])
+def test_another_checkpoint_gives_unproven_rules_for_whole_tables(export):
+    check_unproven_rules(export)
+
+
+@cases(["bert", "gpt2"], ["dynamo"])
+def test_the_rows_of_a_folded_lookup_are_not_guessed_from_another_checkpoint(export):
+    report = ckptfmt.match(export.graph, export.new)
+    assert report.unmatched
+    assert all(name.startswith("embedding") for name in report.unmatched)
+    assert any("that the graph was exported from" in line for line in report.advice)
+    with pytest.raises(ckptfmt.RefusedError, match="embedding_1"):
+        export.error(rules=report.rules, extra="ignore", missing="keep")
+
+
 @cases(["conv"], DEFAULT)
 def test_an_eps_that_the_graph_doesnt_have_is_said_to_be_assumed(export):
     report = ckptfmt.match(export.graph, export.new, export.rules)
-    is_assumed = any("--assume eps" in line for line in report.advice)
+    is_assumed = any('assume={"eps": ' in line for line in report.advice)
     assert is_assumed == (export.error(rules=export.rules) > 1e-5)
 
 
@@ -133,8 +154,8 @@ def test_values_alone_bind_a_graph_without_metadata_to_other_names(export, tmp_p
     stripped.graph = tmp_path / "stripped.onnx"
     with pytest.raises(ckptfmt.RefusedError):
         stripped.error(extra="ignore", missing="keep")
-    for name, own in (("old.pt", export.original), ("new.pt", export.changed)):
-        torch.save(own.state_dict(prefix="module."), tmp_path / name)
+    for name, module in (("old.pt", export.original), ("new.pt", export.changed)):
+        torch.save(module.state_dict(prefix="module."), tmp_path / name)
     rules = ckptfmt.match(stripped.graph, tmp_path / "old.pt").rules
     assert stripped.error(tmp_path / "new.pt", rules=rules) < 1e-5
 

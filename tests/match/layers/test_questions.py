@@ -24,7 +24,7 @@ def files(tmp_path):
 
 def sources(report):
     assert not report.unmatched
-    return {own.target: own.sources[0] for own in report.matched}
+    return {matched.target: matched.sources[0] for matched in report.matched}
 
 
 def questions(report):
@@ -56,7 +56,7 @@ def test_a_sorted_torch_file_gives_no_order(files):
         {"Dense_0.kernel": (4, 4), "Dense_1.kernel": (4, 4)},
         {"last.weight": (4, 4), "start.weight": (4, 4)},
     )
-    assert "--assume pairs=" in questions(ckptfmt.match(*paths))
+    assert 'assume={"pairs": ' in questions(ckptfmt.match(*paths))
 
 
 def test_names_outrank_order_and_may_cross(files, tmp_path):
@@ -76,9 +76,9 @@ def test_a_final_norm_is_told_from_those_of_the_blocks(files):
     for n in range(2):
         target |= {f"Block_{n}.Dense_0.kernel": (4, 4), f"Block_{n}.LayerNorm_0.scale": (4,)}
         source |= {f"h.{n}.ln.weight": (4,), f"h.{n}.fc.weight": (4, 4)}
-    found = sources(ckptfmt.match(*files(target, {"final.weight": (4,), **source})))
-    assert found["LayerNorm_0.scale"] == "final.weight"
-    assert found["Block_1.LayerNorm_0.scale"] == "h.1.ln.weight"
+    source_of = sources(ckptfmt.match(*files(target, {"final.weight": (4,), **source})))
+    assert source_of["LayerNorm_0.scale"] == "final.weight"
+    assert source_of["Block_1.LayerNorm_0.scale"] == "h.1.ln.weight"
 
 
 def test_an_embedding_and_a_head_of_one_shape(files):
@@ -88,7 +88,7 @@ def test_an_embedding_and_a_head_of_one_shape(files):
     )
     assert len(ckptfmt.match(*paths).unmatched) == 2
     rules = ckptfmt.match(*paths, assume={"pairs": "Embed_0:wte"}).rules.rules
-    assert {own.source: own.steps[0].kind for own in rules} == {
+    assert {rule.source: rule.steps[0].kind for rule in rules} == {
         "wte.weight": "embedding",
         "head.weight": "dense",
     }
@@ -99,7 +99,7 @@ def test_a_multiple_of_the_channels_that_is_no_square(files):
         {"Conv_0.kernel": (3, 3, 1, 4), "Dense_0.kernel": (8, 2)},
         {"stem.weight": (4, 1, 3, 3), "fc.weight": (2, 8)},
     )
-    assert "--assume flatten=fc:CHANNELS" in questions(ckptfmt.match(*paths))
+    assert 'assume={"flatten": "fc:CHANNELS' in questions(ckptfmt.match(*paths))
     for answer, layout in (
         ("fc:4", Layout("dense_after_flatten", "torch", "flax", channels=4)),
         ("none", Layout("dense", "torch", "flax")),
@@ -138,9 +138,9 @@ def test_merged_biases_are_summed_but_their_moments_are_not(tmp_path):
     def values(rules):
         ckptfmt.convert(tmp_path / "run.ckptfmt", tmp_path / "new.ckptfmt", rules=rules)
         with ckptfmt.load(tmp_path / "new.ckptfmt") as new:
-            own = new.optimizers["main"].slots
+            slots = new.optimizers["main"].slots
             return {
-                n: [t.numpy()[0] for t in (w, *own[n].values())] for n, w in new.weights.items()
+                n: [t.numpy()[0] for t in (w, *slots[n].values())] for n, w in new.weights.items()
             }
 
     assert values([there]) == {"c": [5, 3, 3]}
@@ -153,7 +153,7 @@ def test_a_rule_that_merges_biases_says_so(files):
     keras = {"cell/kernel": (3, 8), "cell/recurrent_kernel": (2, 8), "cell/bias": (8,)}
     torch = {"weight_ih": (8, 3), "weight_hh": (8, 2), "bias_ih": (8,), "bias_hh": (8,)}
     report = ckptfmt.match(*files(keras, torch))
-    assert ["twice as fast" in own.evidence for own in report.rules.rules] == [False, True, False]
+    assert ["twice as fast" in rule.evidence for rule in report.rules.rules] == [False, True, False]
     assert "twice as fast" in report.advice[-1]
 
 

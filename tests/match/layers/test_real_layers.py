@@ -161,9 +161,9 @@ def test_outputs_agree_between_any_two(case, tmp_path):
     files = {name: saved(model, tmp_path / name) for name, model in models.items()}
     path, route = files["torch"], ["torch", "keras", "flax", "torch", "flax", "keras", "torch"]
     for old, new in pairwise(route):
-        needs = next((own for key, own in dict(*assumed).items() if key in (old, new)), None)
+        needs = next((answer for key, answer in dict(*assumed).items() if key in (old, new)), None)
         if needs:
-            assert f"--assume {next(iter(needs))}=" in str(
+            assert f'assume={{"{next(iter(needs))}": ' in str(
                 ckptfmt.match(files[new], path).unmatched
             )
         path, _ = moved(files[new], path, tmp_path, needs)
@@ -177,7 +177,7 @@ def test_parallel_keras_layers_have_no_order(tmp_path):
     module = nn.ModuleDict({"up": nn.Linear(4, 4), "gate": nn.Linear(4, 4)})
     report = ckptfmt.match(target, saved(Torch(module), tmp_path / "run"))
     assert len(report.unmatched) == 4
-    assert all("--assume pairs=" in why for why in report.unmatched.values())
+    assert all('assume={"pairs": ' in why for why in report.unmatched.values())
 
 
 def test_keras_shows_a_flattened_map_of_any_shape_across_nested_models(tmp_path):

@@ -23,8 +23,8 @@ class Torch:
 
     def __init__(self, module, forward=None, trained=False):
         self.module, self._forward = module, forward or (lambda module, x: module(x))
-        own = {key.replace("learning_rate", "lr"): value for key, value in ADAMW.items()}
-        self.optimizer = torch.optim.AdamW(module.parameters(), **own) if trained else None
+        settings = {key.replace("learning_rate", "lr"): value for key, value in ADAMW.items()}
+        self.optimizer = torch.optim.AdamW(module.parameters(), **settings) if trained else None
 
     def outputs(self, x):
         return self._forward(self.module.eval(), torch.tensor(x)).detach().numpy()
@@ -80,7 +80,7 @@ class Flax:
     def __init__(self, module, x, trained=False):
         shapes = jax.eval_shape(module.init, jax.random.key(0), x)
         self.module, self._apply, self._step = module, jax.jit(module.apply), jax.jit(self._update)
-        self.state = jax.tree.map(lambda own: np.zeros(own.shape, own.dtype), shapes)
+        self.state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
         if trained:
             self._tx = optax.adamw(**ADAMW)
             self.state |= {"opt_state": self._tx.init(self.state["params"])}
@@ -92,7 +92,7 @@ class Flax:
         def loss(params):
             variables = {"params": params, "batch_stats": state.get("batch_stats", {})}
             outputs, new = self.module.apply(variables, x, True, mutable=["batch_stats"])
-            return ((outputs - y) ** 2).mean(), {key: own for key, own in new.items() if own}
+            return ((outputs - y) ** 2).mean(), {key: tree for key, tree in new.items() if tree}
 
         gradients, new = jax.grad(loss, has_aux=True)(state["params"])
         updates, opt_state = self._tx.update(gradients, state["opt_state"], state["params"])
