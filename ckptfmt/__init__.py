@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from ckptfmt._checks.validate import ValidationReport, validate
     from ckptfmt._files.convert import ConvertReport, convert
     from ckptfmt._files.io import load, save
+    from ckptfmt._in_place import reset_weights
     from ckptfmt._live.manager.manager import Manager
     from ckptfmt._match.match import match
     from ckptfmt._match.report import MatchReport
@@ -31,7 +32,6 @@ if _typing.TYPE_CHECKING:
     from ckptfmt._model.records import Global, Record
     from ckptfmt._model.tensor import Tensor
     from ckptfmt._reset.files import reset
-    from ckptfmt._reset.in_memory import reset_weights
     from ckptfmt._reset.report import ResetReport
 
 __version__ = "0.1.0"
@@ -95,7 +95,7 @@ _HOMES = {
     "_match.match": ("match",),
     "_reset.report": ("ResetReport",),
     "_reset.files": ("reset",),
-    "_reset.in_memory": ("reset_weights",),
+    "_in_place": ("reset_weights",),
     "_checks.schema_writer": ("schema",),
     "_checks.validate": ("ValidationReport", "validate"),
 }

@@ -1,24 +1,109 @@
-"""The ways in which optimizers can be passed to `save` and `restore`."""
+"""The arguments that every adapter's `save` and `restore` take."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any, Literal, get_args
 
-from ckptfmt._model.errors import UsageError
+from ckptfmt._files import io
+from ckptfmt._model.errors import UsageError, warn
+from ckptfmt._model.tree import ATOMS
+from ckptfmt._optimizers.binding import Bind, BindChoice
+from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy, check_choice
+from ckptfmt._rules.files import RulesLike, as_rules
+
+HyperparameterPolicy = Literal["restore", "keep"]
+
+_SAVE_OPTIONS = ("step", "epoch", "global_rng", "format", "fsync", "max_shard_size")
 
 
-def optimizers_and_policy(optimizers: Any, optimizer: Any) -> tuple[Any, str | None]:
-    """In a restore, `optimizer=` is either a policy or, as in a save, the optimizer itself."""
+@dataclass(frozen=True, kw_only=True)
+class RestoreOptions:
+    """The keywords of a `restore`, checked.
+
+    Attributes:
+        step: the save of a Manager to take, if not the one that a resume takes.
+        global_rng: whether to restore the global generators.
+        moves_state: False for `reset_weights`, which sets only weights and optimizers.
+    """
+
+    policy: Policy
+    step: int | None = None
+    global_rng: bool = False
+    verify: bool = True
+    assume: io.Assume = None
+    moves_state: bool = True
+
+    @property
+    def carries(self) -> bool:
+        """Whether the optimizers' state is restored, so that training goes on where it stopped."""
+        return self.policy.optimizer == "carry"
+
+
+def restore_options(
+    *,
+    optimizer: Any,
+    extra: ExtraPolicy,
+    missing: MissingPolicy,
+    map: NameMap,
+    rules: RulesLike,
+    hyperparameters: HyperparameterPolicy,
+    step: int | None,
+    global_rng: bool | None,
+    verify: bool,
+    assume: io.Assume,
+    bind: Bind | None = None,
+    bind_choices: tuple[Bind, ...] = (),
+) -> RestoreOptions:
+    """Check the keywords of a `restore`. `optimizer` is a policy, or else the optimizer itself."""
+    check_choice("hyperparameters", hyperparameters, get_args(HyperparameterPolicy))
+    optimizer_policy: Any = optimizer if isinstance(optimizer, str) else "carry"
+    policy = Policy(
+        optimizer=optimizer_policy,
+        extra=extra,
+        missing=missing,
+        map=map,
+        rules=as_rules(rules),
+        bind=BindChoice(bind, bind_choices),
+        keep_hyperparameters=hyperparameters == "keep",
+        carry_averages=True,
+    )
+    if global_rng is None:
+        global_rng = policy.optimizer == "carry"
+    return RestoreOptions(
+        policy=policy, step=step, global_rng=global_rng, verify=verify, assume=assume
+    )
+
+
+def passed_optimizers(optimizers: Any, optimizer: Any) -> Any:
+    """Return the optimizers of a `restore`, which may also be passed as `optimizer=`."""
     if isinstance(optimizer, str | None):
-        return optimizers, optimizer
+        return optimizers
     if optimizers is not None:
         raise UsageError("the optimizer was passed twice")
-    return optimizer, None
+    return optimizer
 
 
 def named_optimizers(given: Any) -> dict[str, Any]:
-    """From none, one, a list or a dict."""
+    """Name the optimizers that were passed as none, one, a list or a dict."""
     if given is None:
         return {}
     if isinstance(given, list | tuple):
         return {str(number): optimizer for number, optimizer in enumerate(given)}
     return dict(given) if isinstance(given, Mapping) else {"main": given}
+
+
+def warn_of_misspelt_options(objects: Mapping[str, Any], *more_options: str) -> None:
+    """Warn of a plain value, passed to `save`, whose keyword looks like a slip for an option."""
+    for keyword, value in objects.items():
+        if type(value) in ATOMS and (meant := misspelt(keyword, (*_SAVE_OPTIONS, *more_options))):
+            warn(f"{keyword}={value!r} is saved as state; did you mean the option {meant}=?")
+
+
+def misspelt(keyword: str, options: Iterable[str]) -> str | None:
+    """Return the option that a keyword is a slip for. A longer name, such as `epochs`, is none."""
+    for option in options:
+        is_close = SequenceMatcher(None, keyword, option).ratio() >= 0.8
+        if option not in keyword and (is_close or sorted(keyword) == sorted(option)):
+            return option
+    return None

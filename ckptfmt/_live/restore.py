@@ -1,23 +1,23 @@
-"""The options, the source and the result of a live run's `restore`."""
+"""A live run's `restore`: opening the source, and handing the run to the reset's driver."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any
 
 from ckptfmt._files import io
+from ckptfmt._files.runs.sightings import note_restored
+from ckptfmt._live.arguments import RestoreOptions
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import RefusedError, UsageError
-from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy
+from ckptfmt._model.errors import RefusedError, UsageError, warn
+from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.report import ResetReport
-from ckptfmt._rules.files import RulesLike, as_rules
+from ckptfmt._reset.target import Target
 from ckptfmt._storage.files import Location
-
-HyperparameterPolicy = Literal["restore", "keep"]
-
-NO_RANDOM_STATE = "the file holds no random state, so a resume can't be exact"
+from ckptfmt._storage.format import ReadResult
 
 
 @dataclass(frozen=True)
@@ -35,46 +35,71 @@ class Restored:
     report: ResetReport
 
 
-def restore_policy(
-    *,
-    optimizer: str | None,
-    extra: ExtraPolicy,
-    missing: MissingPolicy,
-    map: NameMap,
-    rules: RulesLike,
-    hyperparameters: HyperparameterPolicy,
-) -> Policy:
-    if hyperparameters not in ("restore", "keep"):
-        raise UsageError(f"hyperparameters is {hyperparameters!r}, not 'restore' or 'keep'")
-    return Policy(
-        optimizer=cast(Any, optimizer or "carry"),
-        extra=extra,
-        missing=missing,
-        map=map,
-        rules=as_rules(rules),
-        keep_hyperparameters=hyperparameters == "keep",
-        carry_averages=True,
-    )
+class LiveTarget(Target):
+    """One framework's live objects.
+
+    Attributes:
+        rest: once it is staged, the saved state that no object took.
+    """
+
+    def __init__(self, options: RestoreOptions, ranks: Ranks = ALONE) -> None:
+        self.options, self.ranks = options, ranks
+        self.rest: dict[Any, Any] = {}
+
+    @property
+    @abstractmethod
+    def trains(self) -> bool:
+        """Whether it has an optimizer, and so is to go on training."""
+
+
+def restore_into(target: LiveTarget, source: Location | Checkpoint | Manager) -> Restored:
+    """Put a saved run into live objects, on every rank or on none."""
+    with _opened(source, target) as read, target.ranks.together() as agree:
+        report = reset_target(target, read, target.options.policy, agree)
+    for message in report.warnings:
+        warn(message)
+    return Restored(read.checkpoint.step, read.checkpoint.epoch, target.rest, report)
+
+
+def has_saves(manager: Manager, ranks: Ranks = ALONE) -> bool:
+    """Tell whether `resume` has anything to restore."""
+    if not isinstance(manager, Manager):
+        raise UsageError(f"resume takes a Manager, not a {type(manager).__name__}; use restore")
+    return manager._has_saves(ranks)
 
 
 @contextmanager
-def opened(
-    source: Location | Checkpoint | Manager,
-    *,
-    verify: bool,
-    assume: io.Assume,
-    ranks: Ranks = ALONE,
-) -> Iterator[tuple[Checkpoint, list[str]]]:
-    """The checkpoint, which of a Manager is its newest, and its reader's notes."""
+def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iterator[ReadResult]:
+    """Open the same checkpoint on every rank.
+
+    If the block ends well, a Manager of the source's folder learns that its run continues from
+    there, unless the optimizers were left behind, as for an evaluation or a warm start.
+    """
+    options, ranks = target.options, target.ranks
+    takes_optimizers = options.carries and target.trains
     with ExitStack() as stack:
         if isinstance(source, Manager):
-            source = stack.enter_context(source._load(ranks))
+            restoring = source._restoring(ranks, options.step, takes_optimizers=takes_optimizers)
+            source = stack.enter_context(restoring)
         with ranks.together() as agree:
-            read = stack.enter_context(io.opened(source, verify=verify, assume=assume))
-            saved, notes = read.checkpoint, [*read.notes, *read.binding_notes]
-            if len(steps := dict.fromkeys(agree(saved.step))) > 1:
-                raise RefusedError(
-                    f"the ranks have opened different checkpoints, of the steps {list(steps)}. "
-                    "Nothing was changed."
-                )
-        yield saved, notes
+            opening = io.opened(source, verify=options.verify, assume=options.assume)
+            read = stack.enter_context(opening)
+            _check_steps(agree(read.checkpoint.step), options.step)
+        yield read
+    if not isinstance(source, Checkpoint) and (takes_optimizers or not read.checkpoint.optimizers):
+        note_restored(source)
+
+
+def _check_steps(steps: list[int | None], wanted: int | None) -> None:
+    """Refuse unless all the ranks have opened a checkpoint of one step, and of the wanted one."""
+    distinct = list(dict.fromkeys(steps))
+    if len(distinct) > 1:
+        raise RefusedError(
+            f"the ranks have opened different checkpoints, of the steps {distinct}. "
+            "Nothing was changed."
+        )
+    if wanted is not None and distinct != [wanted]:
+        raise RefusedError(
+            f"it holds step {distinct[0]}, not {wanted}; step= chooses among a Manager's saves. "
+            "Nothing was changed."
+        )

@@ -1,34 +1,4 @@
-"""Changing live objects so that a failure leaves them as they were."""
+"""The old home of `_reset.undo`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-from ckptfmt._model.errors import CheckpointError, RefusedError
-
-# What takes each change back, in the order of the changes.
-Undo = list[Callable[[], object]]
-
-
-@contextmanager
-def undone_on_error() -> Iterator[Undo]:
-    undo: Undo = []
-    try:
-        yield undo
-    except BaseException:
-        for step in reversed(undo):
-            with suppress(Exception):  # The first error is the one to report.
-                step()
-        raise
-
-
-@contextmanager
-def refusing(why: str) -> Iterator[None]:
-    """Turn whatever the user's or a framework's code raises into a refusal."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise RefusedError(
-            f"{why}: {type(error).__name__}: {error}. Nothing was changed."
-        ) from error
+from ckptfmt._reset.undo import Undo as Undo
+from ckptfmt._reset.undo import refusing as refusing

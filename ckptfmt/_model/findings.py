@@ -1,4 +1,4 @@
-"""What the steps of a reset find. They only report; `ckptfmt._reset.decision` decides."""
+"""What the steps of a reset find. They only report, and `_reset.decision` decides."""
 
 from dataclasses import dataclass
 
@@ -6,19 +6,7 @@ from ckptfmt._model.options import Spelling
 
 
 @dataclass(frozen=True)
-class Remedy:
-    """A way on: any of the `options`, and what it does, such as "takes the weights alone"."""
-
-    options: tuple[Spelling, ...]
-    effect: str
-
-    def __str__(self) -> str:
-        text = f"{' or '.join(map(str, self.options))} {self.effect}"
-        return text.strip()
-
-
-@dataclass(frozen=True)
-class Assigned:
+class Assignment:
     """A tensor of the target takes its value from one of the source. Both are flat names."""
 
     target: str
@@ -26,32 +14,49 @@ class Assigned:
 
 
 @dataclass(frozen=True)
-class Unplaced:
-    """A tensor of the source has no place in the target.
+class _Leftover:
+    """A tensor, or an entry of the state, that only one side has.
 
     Attributes:
         role: what it is, such as "weight" or "momentum".
-        parameter: the weight that it belongs to, if it is optimizer state.
+        parameter: the weight that it belongs to, if it is a slot.
         is_optimizer_state: whether the `optimizer` policy has a say in it.
-        is_needless: whether nothing is lost without it, as with a counter or a tied copy.
+        is_harmless: whether it is left over on request, or at no loss, as a tied copy is.
     """
 
     name: str
     role: str
     parameter: str | None = None
     is_optimizer_state: bool = False
-    is_needless: bool = False
+    is_harmless: bool = False
+
+
+class Unplaced(_Leftover):
+    """Something of the source has no place in the target."""
+
+
+class Unfilled(_Leftover):
+    """Something of the target gets no value from the source."""
 
 
 @dataclass(frozen=True)
-class Unfilled:
-    """A tensor of the target gets no value from the source. The fields are as in `Unplaced`."""
+class Constant:
+    """A tensor of a graph owes nothing to the weights, and stays."""
 
     name: str
-    role: str
-    parameter: str | None = None
-    is_optimizer_state: bool = False
-    is_needless: bool = False
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A way on: what is to be done, and the options that do it, if there are any."""
+
+    effect: str
+    options: tuple[Spelling, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.options:
+            return self.effect
+        return f"{' or '.join(map(str, self.options))} {self.effect}"
 
 
 @dataclass(frozen=True)
@@ -59,13 +64,13 @@ class Conflict:
     """Something stands in the way that no policy excuses.
 
     Attributes:
-        explains_tensors: whether it is also why tensors are extra or missing, so that leaving
-            them out would be bad advice.
+        explains_leftovers: whether it is also why tensors are left over, so that going without
+            them would be bad advice.
     """
 
     reason: str
     remedies: tuple[Remedy, ...] = ()
-    explains_tensors: bool = False
+    explains_leftovers: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,9 @@ class Caution:
 
 @dataclass(frozen=True)
 class Note:
-    """Something that was assumed or left alone, and that the user may want to know."""
+    """Something was assumed or left alone, which the user may want to know."""
 
     reason: str
 
 
-Finding = Assigned | Unplaced | Unfilled | Conflict | Caution | Note
+Finding = Assignment | Unplaced | Unfilled | Constant | Conflict | Caution | Note

@@ -1,30 +1,32 @@
 """Putting a source's optimizers into the terms of the target's, before the two are paired."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import quote_names
+from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy, Unplaced
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
+from ckptfmt._model.options import option
 from ckptfmt._model.roles import PENDING, Role, half_present, role_of
 from ckptfmt._model.tensor import Tensor, filled
-from ckptfmt._model.variant import SESSION_SETTINGS
+from ckptfmt._model.variant import SESSION_SETTINGS, Variant
 from ckptfmt._optimizers import update_rule
 from ckptfmt._optimizers.adaptation import Adaptation, adapt
+from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._optimizers.error_bound import next_step_error
 from ckptfmt._optimizers.table import FRAMEWORKS, RATE_KEYS
-from ckptfmt._optimizers.transfer import counterparts
 from ckptfmt._optimizers.update_rule import Impossible, UpdateRule, family_of
 from ckptfmt._optimizers.verdict import Handover
-from ckptfmt._reset.report import Item, ResetReport
 from ckptfmt._rules.steps import Add, Scale, Step, run
 
-_WAY_OUT = (
-    "--optimizer fresh starts the target's anew, and --optimizer ignore takes the weights alone."
+_WAYS_OUT = (
+    Remedy("starts the target's anew", (option("optimizer", "fresh"),)),
+    Remedy("takes the weights alone", (option("optimizer", "ignore"),)),
 )
 # What Keras's optimizer does, and elsewhere the loop or the chain.
 _DONE_OUTSIDE = {
@@ -33,11 +35,24 @@ _DONE_OUTSIDE = {
 }
 
 
-def translate(target: Checkpoint, source: Checkpoint, report: ResetReport) -> Checkpoint:
-    """The report gets a verdict on each. A slot that has no meaning to the target is extra."""
-    optimizers = dict(source.optimizers)
+@dataclass(frozen=True)
+class Translated:
+    """A source whose optimizers are in the target's terms, with a verdict on each that was not."""
+
+    checkpoint: Checkpoint
+    handovers: list[Handover]
+    findings: list[Finding]
+
+
+def translate(target: Checkpoint, source: Checkpoint) -> Translated:
+    """Put each optimizer that comes from another framework into the terms of its counterpart."""
+    optimizers = {
+        name: _training_all(optimizer, source) for name, optimizer in source.optimizers.items()
+    }
+    handovers: list[Handover] = []
+    findings: list[Finding] = []
     for name, source_name in counterparts(target, source).items():
-        ours, theirs = target.optimizers[name], source.optimizers[source_name]
+        ours, theirs = target.optimizers[name], optimizers[source_name]
         frameworks = [own.variant.get("framework") for own in (theirs, ours)]
         is_across = frameworks[0] != frameworks[1] and all(own in FRAMEWORKS for own in frameworks)
         if not is_across or "unbound" in (ours.binding, theirs.binding):
@@ -48,22 +63,33 @@ def translate(target: Checkpoint, source: Checkpoint, report: ResetReport) -> Ch
             "target": frameworks[1],
         }
         try:
-            translation = _Translation(ours, theirs, source_name, source.step, report)
+            translation = _Translation(ours, theirs, source_name, source.step)
             optimizers[source_name] = translation.optimizer()
-            report.handovers.append(Handover(**names, **translation.verdict()))
+            handovers.append(Handover(**names, **translation.verdict()))
+            findings += translation.findings
         except Impossible as why:
-            report.handovers.append(Handover(**names, verdict="impossible", conditions=[str(why)]))
-            report.conflicts.append(f"The {report.handovers[-1]}. {_WAY_OUT}")
+            handovers.append(Handover(**names, verdict="impossible", conditions=[str(why)]))
+            findings.append(Conflict(f"The {handovers[-1]}", _WAYS_OUT))
             # So that the pairing finds nothing more to say of it.
             optimizers[source_name] = ours
-    return replace(source, optimizers=optimizers)
+    return Translated(replace(source, optimizers=optimizers), handovers, findings)
+
+
+def _training_all(optimizer: Optimizer, checkpoint: Checkpoint) -> Optimizer:
+    """Take an optimizer that names no parameter to train every weight.
+
+    Plain SGD has no slots, so a file with fixed slots doesn't tell what it trains.
+    """
+    if not Variant.of(optimizer).fixed_slots or optimizer.parameters or len(optimizer.groups) != 1:
+        return optimizer
+    group = replace(optimizer.groups[0], parameters=list(checkpoint.weights))
+    return replace(optimizer, groups=[group])
 
 
 class _Translation:
-    def __init__(
-        self, ours: Optimizer, theirs: Optimizer, name: str, step: int | None, report: ResetReport
-    ) -> None:
-        self._ours, self._theirs, self._name, self._report = ours, theirs, name, report
+    def __init__(self, ours: Optimizer, theirs: Optimizer, name: str, step: int | None) -> None:
+        self._ours, self._theirs, self._name = ours, theirs, name
+        self.findings: list[Finding] = []
         if family_of(theirs) != family_of(ours):
             raise Impossible(f"it is {theirs.algorithm}, and the target's is {ours.algorithm}")
         if half_present(theirs) or theirs.shared.get("accumulated_batches"):
@@ -115,6 +141,7 @@ class _Translation:
             slots={name: own for name, own in slots.items() if own},
             roles={slot: role for role, slot in rule.form.slots.items() if slot in used},
             shared=shared,
+            binding=self._theirs.binding,
         )
 
     def _slots(self, parameter: str, slots: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,12 +154,14 @@ class _Translation:
                 steps += [Add(adapted.shifts[role])] if role in adapted.shifts else []
                 translated[adapted.rule.form.slots[Role(role)]] = run(steps, [value], flat)[0]
             elif role in PENDING:
-                self._report.ignored.append(Item(flat, "gradient"))
+                self.findings.append(Unplaced(flat, "gradient", parameter, is_harmless=True))
                 self._warn(
                     "the source's gradients stay behind, which matters if it was saved mid-update"
                 )
             elif role != Role.STEP and value is not None:
-                self._report.extra.append(Item(flat, role or "accumulator"))
+                self.findings.append(
+                    Unplaced(flat, role or "accumulator", parameter, is_optimizer_state=True)
+                )
         if translated and adapted.rule.framework == "torch" and adapted.rule.algorithm != "sgd":
             translated = {"step": Tensor(np.array(self._step or 0, np.float32)), **translated}
         return translated
@@ -169,8 +198,7 @@ class _Translation:
             self._warn(f"the target's optimizer was built with {'; '.join(differing)}")
 
     def _warn(self, text: str) -> None:
-        if text not in self._report.warnings:
-            self._report.warnings.append(text)
+        self.findings.append(Caution(text))
 
     def verdict(self) -> dict[str, Any]:
         adapted, conditions = self._adapted, list(self._adapted.conditions)

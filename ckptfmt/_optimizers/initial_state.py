@@ -4,60 +4,72 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptfmt._frameworks.registry import framework_of
 from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.counters import counter_like
+from ckptfmt._model.findings import Conflict, Finding, Remedy
 from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.options import assumption, option
 from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.variant import INITIAL, what_to_assume
-from ckptfmt._reset.report import ResetReport
+from ckptfmt._model.variant import Variant
 
-# The roles that don't start at zero.
 _START_AS_WEIGHT = (Role.AVERAGE, Role.MASTER)
-_STARTS_AT_ONE = Role.MOMENTUM_PRODUCT
+_KNOWN_ROLES = frozenset(Role)
 
 
-def freshened(
-    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor], report: ResetReport
-) -> Optimizer:
-    # torch makes its slots at the first step, which is not always a step from zeros: SGD's
-    # is undamped. Adagrad alone makes them at once.
-    is_lazy = optimizer.variant.get("framework") == "torch" and optimizer.algorithm != "adagrad"
-    settings = {p: group.hyperparameters for group in optimizer.groups for p in group.parameters}
-    recorded = optimizer.variant.get(INITIAL)
-    initial = recorded if isinstance(recorded, dict) else {}
+def initial_state(
+    name: str, optimizer: Optimizer, weights: Mapping[str, Tensor]
+) -> tuple[Optimizer, list[Finding]]:
+    """Return an optimizer as it would start on these weights, and what stands in the way."""
+    # A first step is not always a step from zeros, as torch's SGD's is undamped. So an optimizer
+    # that makes its slots at that step is left without them.
+    is_lazy = framework_of(optimizer).makes_slots_lazily(optimizer.algorithm)
+    variant = Variant.of(optimizer)
+    settings = {
+        parameter: group.hyperparameters
+        for group in optimizer.groups
+        for parameter in group.parameters
+    }
     slots: dict[str, dict[str, Any]] = {}
     unknown = set()
-    for parameter, own in optimizer.slots.items():
-        for slot, value in own.items():
+    for parameter, old_slots in optimizer.slots.items():
+        for slot, old in old_slots.items():
             role = role_of(optimizer, slot)
             if role in PENDING or (is_lazy and role not in _START_AS_WEIGHT):
                 continue
-            number = initial.get(slot, _number(role, settings.get(parameter, {})))
-            start = _start(role, value, weights.get(parameter), number)
-            if start is None:
+            number = variant.initial.get(slot, _initial_number(role, settings.get(parameter, {})))
+            value = _initial_value(role, old, weights.get(parameter), number)
+            if value is None:
                 unknown.add(slot)
             else:
-                slots.setdefault(parameter, {})[slot] = start
-    without = f" without {needed}" if (needed := what_to_assume(optimizer)) else ""
-    report.conflicts.extend(
-        f"The initial value of slot {slot!r} of optimizer {name!r} is not known{without}; "
-        "--optimizer ignore leaves it as it is."
-        for slot in sorted(unknown)
-    )
+                slots.setdefault(parameter, {})[slot] = value
     step = None if is_lazy or optimizer.step is None else 0
-    return replace(optimizer, slots=slots, step=step)
+    findings: list[Finding] = [_unknown_start(name, slot, variant) for slot in sorted(unknown)]
+    return replace(optimizer, slots=slots, step=step), findings
 
 
-def _number(role: str | None, settings: Mapping[str, Any]) -> Any:
+def _initial_number(role: str | None, settings: Mapping[str, Any]) -> Any:
     if role == Role.SQUARED_SUM:
         return settings.get("initial_accumulator_value")
-    return int(role == _STARTS_AT_ONE)
+    return 1 if role == Role.MOMENTUM_PRODUCT else 0
 
 
-def _start(role: str | None, old: Any, weight: Tensor | None, value: Any) -> Any:
-    if role not in set(Role):
-        return None
+def _initial_value(role: str | None, old: Any, weight: Tensor | None, number: Any) -> Any:
+    """Return a slot's first value, in the form of its `old` one; None if it is not known."""
     if role in _START_AS_WEIGHT:
-        return cast(weight, old.dtype) if weight and isinstance(old, Tensor) else None
-    return None if value is None else counter_like(old, value)
+        if weight is None or not isinstance(old, Tensor):
+            return None
+        return cast(weight, old.dtype)
+    if role not in _KNOWN_ROLES or number is None:
+        return None
+    return counter_like(old, number)
+
+
+def _unknown_start(name: str, slot: str, variant: Variant) -> Conflict:
+    remedies = [Remedy("leaves it as it is", (option("optimizer", "ignore"),))]
+    if variant.unexplained:
+        remedies.insert(0, Remedy("tells it", (assumption(*variant.unexplained),)))
+    return Conflict(
+        f"The initial value of slot {slot!r} of optimizer {name!r} is not known", tuple(remedies)
+    )

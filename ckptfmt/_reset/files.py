@@ -5,13 +5,16 @@ from dataclasses import replace
 from ckptfmt._files import io, registry
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
+from ckptfmt._model.findings import Caution, Note
 from ckptfmt._model.report import Progress, counting
-from ckptfmt._reset.plan import plan
+from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
-from ckptfmt._reset.report import ResetReport, add_notes, require_success
+from ckptfmt._reset.report import ResetReport
+from ckptfmt._reset.target import Plan, Target, View
+from ckptfmt._reset.undo import Undo
 from ckptfmt._rules.files import RulesLike, as_rules
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location
+from ckptfmt._storage.files import Location, path_of
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.parallel_reads import read_through
 
@@ -50,37 +53,63 @@ def reset(
     policy = Policy(
         optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
     )
+    source_path = None if isinstance(source, Checkpoint) else path_of(source)
+    options = WriteOptions(
+        fsync=fsync, trust_records=trust_records, sources=(source_path,) if source_path else ()
+    )
     assumed = Assumptions(assume)
     file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
     with (
         file.checkpoint,
-        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as read,
+        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as values,
     ):
-        values, notes = read.checkpoint, [*read.notes, *read.binding_notes]
         assumed.check_all_used()
-        result, report = plan(
-            file.checkpoint, values, policy, file.result.graph() if file.result.graph else None
-        )
-        add_notes(report, dict.fromkeys([*notes, *file.result.notes, *file.result.binding_notes]))
-        report.notes.extend(f"the target's file {n!r} is not copied" for n in file.unread_files)
-        require_success(report)
-        if destination is None:
-            if report.changes:  # A cast that overflows shows only in the values.
-                read_through(result.weights.values())
-            return report
-        options = WriteOptions(
-            fsync=fsync, trust_records=trust_records, progress=counting(progress, result)
-        )
+        return reset_target(_FileTarget(file, destination, options, progress), values, policy)
+
+
+class _FileTarget(Target):
+    """An open file, of which a changed copy is written. Without a destination, it is a dry run."""
+
+    def __init__(
+        self,
+        file: io.Opened,
+        destination: Location | None,
+        options: WriteOptions,
+        progress: Progress | None,
+    ) -> None:
+        self._file, self._destination = file, destination
+        self._options, self._progress = options, progress
+
+    def view(self, source: Checkpoint, undo: Undo) -> View:
+        read = self._file.result
+        notes = [*read.notes]
+        if source.optimizers:
+            notes += read.binding_notes
+        notes += [f"the target's file {name!r} is not copied" for name in self._file.unread_files]
+        graph = None if read.graph is None else read.graph()
+        return View(read.checkpoint, source, graph, findings=[Note(note) for note in notes])
+
+    def stage(self, plan: Plan, undo: Undo) -> list[Caution]:
+        if self._destination is not None:
+            self._write(plan.result, self._destination)
+        elif plan.source is not plan.view.source:
+            # Rules were applied, and a cast that overflows shows only in the values.
+            read_through(plan.result.weights.values())
+        return []
+
+    def commit(self) -> None:
+        """Do nothing: a write is atomic by itself, so it is staged, where it can be interrupted."""
+
+    def _write(self, result: Checkpoint, destination: Location) -> None:
+        file = self._file
         format = registry.for_output(destination, None, default=file.format)
-        if format is file.format:
-            options = replace(options, template=file.source)
-            if file.result.rewrite is not None:
-                format = replace(format, write=file.result.rewrite)
-        elif file.result.left_out:
+        if format is not file.format and file.result.left_out:
             raise RefusedError(
                 f"the target is {file.format.name}, and as {format.name} it would lose "
                 f"{file.result.left_out[0]}",
                 path=file.name,
             )
+        if format is file.format and file.result.rewrite is not None:
+            format = replace(format, write=file.result.rewrite)
+        options = replace(self._options, progress=counting(self._progress, result))
         io.write(result, destination, format, options)
-    return report

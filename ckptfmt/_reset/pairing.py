@@ -1,183 +1,243 @@
-"""Pairing a source with a target, and settling what is extra and what is missing."""
+"""Pairing the tensors of a source with those of a target, and accounting for all of both."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
+from ckptfmt._frameworks.torch.layers import is_batch_counter
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.findings import (
+    Assignment,
+    Caution,
+    Conflict,
+    Finding,
+    Remedy,
+    Unfilled,
+    Unplaced,
+)
 from ckptfmt._model.flat import Entry
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.roles import AVERAGING, Role
+from ckptfmt._model.options import command, option
+from ckptfmt._model.roles import AVERAGING, Role, role_of
 from ckptfmt._model.tensor import Tensor, describe, same_bits
 from ckptfmt._model.tree import rebuild
-from ckptfmt._optimizers.initial_state import freshened
-from ckptfmt._optimizers.transfer import Carry, counterparts
+from ckptfmt._optimizers.binding import binding_after
+from ckptfmt._optimizers.counterparts import counterparts
+from ckptfmt._optimizers.initial_state import initial_state
+from ckptfmt._optimizers.tensor_index import TensorIndex
+from ckptfmt._optimizers.transfer import PairedWeights, transfer, without_counterpart
+from ckptfmt._reset.name_map import Mapped, resolve_map
 from ckptfmt._reset.policy import Policy
-from ckptfmt._reset.report import Assignment, ResetReport
-from ckptfmt._reset.tensor_index import Side, resolve_map
 
 
-def pair(target: Checkpoint, source: Checkpoint, policy: Policy, report: ResetReport) -> Checkpoint:
-    """The target as it would be, which is of use only if the report shows nothing in the way.
+def pair(
+    target: Checkpoint, source: Checkpoint, policy: Policy
+) -> tuple[Checkpoint, list[Finding]]:
+    """Return the target with the source's values, and what becomes of every tensor.
 
     A weight that keeps its value is the very same Tensor in the result.
     """
-    return _Pairing(Side(target), Side(source), policy, report).run()
+    target_index, source_index = TensorIndex(target), TensorIndex(source)
+    mapped = resolve_map(policy.map, target_index, source_index)
+    weights, feeders, findings = _pair_weights(target_index, source_index, mapped)
+    sides = PairedWeights(
+        target_index,
+        source_index,
+        feeders,
+        mapped_sources={entry.source.name for entry in mapped},
+        mapped_targets={entry.target.name for entry in mapped},
+    )
+    optimizers, optimizer_findings = _pair_optimizers(sides, weights, policy)
+    optimizers, slot_findings = _with_mapped_slots(optimizers, source, mapped)
+    findings += [*optimizer_findings, *slot_findings]
+    findings += _unplaced(source_index, findings)
+    step, step_findings = _counter("step", target, source, policy)
+    epoch, epoch_findings = _counter("epoch", target, source, policy)
+    state = _state_with(weights, target)
+    result = replace(
+        target, weights=weights, optimizers=optimizers, step=step, epoch=epoch, state=state
+    )
+    return result, [*findings, *step_findings, *epoch_findings]
 
 
-def _stale(optimizer: Optimizer) -> str:
-    if Role.MASTER in optimizer.roles.values():
-        return "master copies of the old weights, which its next step will put back"
-    return "slots that were gathered for the old weights"
+def _pair_weights(
+    target: TensorIndex, source: TensorIndex, mapped: Sequence[Mapped]
+) -> tuple[dict[str, Tensor], dict[str, Entry], list[Finding]]:
+    """Return the new weights, the source's tensor that each takes, and the findings."""
+    weights = dict(target.checkpoint.weights)
+    by_map = {entry.target.name: entry.source for entry in mapped if entry.target.part == "weight"}
+    by_name = source.checkpoint.weights.keys() - {entry.source.name for entry in mapped}
+    feeders: dict[str, Entry] = {}
+    findings: list[Finding] = []
+    for names in _tied_names(weights):
+        offered = {name: by_map[name] for name in names if name in by_map}
+        if not offered:
+            offered = {name: source.entries[name] for name in names if name in by_name}
+        if not offered:
+            findings += [target.leftover(Unfilled, target.entries[name]) for name in names]
+            continue
+        first, *others = offered.values()
+        findings += [
+            _broken_tie(list(offered), first, other)
+            for other in others
+            if not same_bits(first.tensor, other.tensor)
+        ]
+        value = first.tensor._untied()
+        for name in names:
+            feeders[name] = offered.get(name, first)
+            findings += _assign(feeders[name], target.entries[name])
+            weights[name] = value._tagged(weights[name]._tags)
+    if not feeders:
+        remedy = Remedy("can work out the rules", (command("match"),))
+        findings.append(Conflict("It would set no weight at all", (remedy,)))
+    return weights, feeders, findings
 
 
-class _Pairing:
-    def __init__(self, target: Side, source: Side, policy: Policy, report: ResetReport) -> None:
-        self._target, self._source, self._policy = target, source, policy
-        self._report = report
-        self._map = resolve_map(policy.map, source, target)
-        self._mapped_away = {old.name for old, _ in self._map}
-        # The name of a target's weight → the source's tensor that it takes.
-        self._feeders: dict[str, Entry] = {}
+def _tied_names(weights: Mapping[str, Tensor]) -> list[list[str]]:
+    """Group the names that stand for one tensor."""
+    ties = defaultdict(list)
+    for name, tensor in weights.items():
+        ties[tensor._identity].append(name)
+    return list(ties.values())
 
-    def run(self) -> Checkpoint:
-        target = self._target.checkpoint
-        weights = self._weights()
-        if not self._feeders:
-            self._report.conflicts.append(
-                "It would set no weight at all. `ckptfmt match` can work out the rules."
+
+def _broken_tie(names: list[str], first: Entry, other: Entry) -> Conflict:
+    return Conflict(
+        f"The target ties {' and '.join(map(repr, names))}, but {first.name!r} and "
+        f"{other.name!r} differ in the source",
+        (Remedy("chooses one", (option("map"),)),),
+    )
+
+
+def _assign(source: Entry, target: Entry) -> list[Finding]:
+    """Report that a tensor takes another's value, and object if that doesn't fit."""
+    findings: list[Finding] = [Assignment(target.name, source.name)]
+    # A slot keeps the dtype that it was saved in.
+    dtype_fits = source.tensor.dtype == target.tensor.dtype or target.part == "slot"
+    if not dtype_fits or source.tensor.shape != target.tensor.shape:
+        findings.append(
+            Conflict(
+                f"{target.name!r} is {describe(target.tensor)} in the target, but "
+                f"{source.name!r} is {describe(source.tensor)} in the source"
             )
-        optimizers = self._with_mapped_slots(self._optimizers(weights))
-        self._settle_source()
-        if self._policy.missing == "keep":
-            self._report.kept.extend(self._report.missing)
-            self._report.missing.clear()
-        replaced = {old._identity: weights[name] for name, old in target.weights.items()}
-
-        def follow(value: Any) -> Any:
-            # Where the state holds a weight itself, it goes on doing so.
-            new = replaced.get(value._identity) if type(value) is Tensor else None
-            return value if new is None else new._tagged(value._tags)
-
-        return replace(
-            target,
-            weights=weights,
-            optimizers=optimizers,
-            step=self._counter("step"),
-            epoch=self._counter("epoch"),
-            state=rebuild(target.state, ("state",), follow),
         )
+    return findings
 
-    def _weights(self) -> dict[str, Tensor]:
-        weights = dict(self._target.checkpoint.weights)
-        ties = defaultdict(list)
-        for name, tensor in weights.items():
-            ties[tensor._identity].append(name)
-        mapped = {new.name: old for old, new in self._map if new.part == "weight"}
-        for names in ties.values():
-            offered = {n: mapped[n] for n in names if n in mapped} or self._by_name(names)
-            if not offered:
-                self._report.missing.extend(
-                    self._target.item(self._target.entries[n]) for n in names
-                )
-                continue
-            first, *others = offered.values()
-            for other in others:
-                if not same_bits(first.tensor, other.tensor):
-                    self._report.conflicts.append(
-                        f"The target ties {' and '.join(map(repr, offered))}, but {first.name!r} "
-                        f"and {other.name!r} differ in the source; choose one with --map."
-                    )
-            value = first.tensor._untied()
-            for name in names:
-                self._feeders[name] = offered.get(name, first)
-                self._assign(self._feeders[name], self._target.entries[name])
-                weights[name] = value._tagged(weights[name]._tags)
-        return weights
 
-    def _by_name(self, names: list[str]) -> dict[str, Entry]:
-        available = self._source.checkpoint.weights
-        return {
-            n: self._source.entries[n]
-            for n in names
-            if n in available and n not in self._mapped_away
-        }
-
-    def _assign(self, old: Entry, new: Entry) -> None:
-        self._report.assigned.append(Assignment(new.name, old.name))
-        # A slot keeps the dtype that it was saved in.
-        fits = old.tensor.dtype == new.tensor.dtype or new.part == "slot"
-        if not fits or old.tensor.shape != new.tensor.shape:
-            self._report.conflicts.append(
-                f"{new.name!r} is {describe(new.tensor)} in the target, but {old.name!r} is "
-                f"{describe(old.tensor)} in the source."
+def _pair_optimizers(
+    sides: PairedWeights, weights: Mapping[str, Tensor], policy: Policy
+) -> tuple[dict[str, Optimizer], list[Finding]]:
+    """Start each of the target's optimizers anew, leave it alone, or carry the source's over."""
+    source_names = counterparts(sides.target.checkpoint, sides.source.checkpoint)
+    optimizers = {}
+    findings: list[Finding] = []
+    for name, old in sides.target.checkpoint.optimizers.items():
+        is_carried_average = policy.carry_averages and old.algorithm == AVERAGING
+        if policy.optimizer == "fresh":
+            new, new_findings = initial_state(name, old, weights)
+        elif policy.optimizer == "ignore" and not is_carried_average:
+            new, new_findings = old, _left_alone(sides, name, old)
+        elif name not in source_names:
+            new, new_findings = old, without_counterpart(sides, name)
+        else:
+            new, new_findings = transfer(
+                sides,
+                name,
+                source_names[name],
+                keep_hyperparameters=policy.keep_hyperparameters,
+                bind=policy.bind,
             )
+        optimizers[name] = new
+        findings += new_findings
+    return optimizers, findings
 
-    def _optimizers(self, weights: dict[str, Tensor]) -> dict[str, Optimizer]:
-        optimizers, report = self._target.checkpoint.optimizers, self._report
-        if self._policy.optimizer == "fresh":
-            return {n: freshened(n, own, weights, report) for n, own in optimizers.items()}
-        kept = {
-            name: own
-            for name, own in optimizers.items()
-            if self._policy.optimizer == "ignore"
-            and not (self._policy.carry_averages and own.algorithm == AVERAGING)
-        }
-        report.kept.extend(
-            self._target.item(e) for e in self._target.entries.values() if e.optimizer in kept
+
+def _left_alone(sides: PairedWeights, name: str, optimizer: Optimizer) -> list[Finding]:
+    """Report an optimizer that keeps its state on request, though the weights change."""
+    findings: list[Finding] = [
+        sides.target.leftover(Unfilled, entry, is_harmless=True)
+        for entry in sides.target.of_optimizer(name)
+        if entry.name not in sides.mapped_targets
+    ]
+    if any(optimizer.slots.values()):
+        stale = "slots that were gathered for the old weights"
+        if Role.MASTER in optimizer.roles.values():
+            stale = "master copies of the old weights, which its next step will put back"
+        remedy = Remedy("starts it anew", (option("optimizer", "fresh"),))
+        findings.append(Caution(f"optimizer {name!r} keeps {stale}", (remedy,)))
+    return findings
+
+
+def _with_mapped_slots(
+    optimizers: Mapping[str, Optimizer], source: Checkpoint, mapped: Sequence[Mapped]
+) -> tuple[dict[str, Optimizer], list[Finding]]:
+    """Put the tensors that the user mapped to slots into their optimizers."""
+    slots: dict[str, dict[str, Any]] = {}
+    bindings = {name: optimizer.binding for name, optimizer in optimizers.items()}
+    findings: list[Finding] = []
+    for value, place in mapped:
+        if place.part != "slot":
+            continue
+        findings += _assign(value, place)
+        name = place.optimizer
+        if name not in slots:
+            slots[name] = dict(optimizers[name].slots)
+        old = slots[name].get(place.parameter, {})
+        slots[name][place.parameter] = {**old, place.slot: value.tensor}
+        if value.part == "slot" and bindings[name] == "recorded":
+            bindings[name] = binding_after(optimizers[name], source.optimizers[value.optimizer])
+    changed = {
+        name: replace(optimizers[name], slots=slots[name], binding=bindings[name]) for name in slots
+    }
+    return {**optimizers, **changed}, findings
+
+
+def _unplaced(source: TensorIndex, findings: Sequence[Finding]) -> list[Unplaced]:
+    """Report each tensor of the source that nothing takes."""
+    taken = {finding.source for finding in findings if isinstance(finding, Assignment)}
+    taken_identities = {source.entries[name].tensor._identity for name in taken}
+    return [
+        source.leftover(
+            Unplaced,
+            entry,
+            is_harmless=entry.tensor._identity in taken_identities
+            or _is_counter(entry, source.checkpoint),
         )
-        report.warnings.extend(
-            f"optimizer {name!r} keeps {_stale(optimizer)}; --optimizer fresh starts it anew"
-            for name, optimizer in kept.items()
-            if any(optimizer.slots.values())
-        )
-        mapped_in = {new.name for _, new in self._map}
-        carry = Carry(
-            self._target, self._source, self._feeders, self._mapped_away, mapped_in, report
-        )
-        sources = counterparts(self._target.checkpoint, self._source.checkpoint)
-        keep = self._policy.keep_hyperparameters
-        return {
-            name: kept[name] if name in kept else carry.optimizer(name, sources.get(name), keep)
-            for name in optimizers
-        }
+        for entry in source.entries.values()
+        if entry.name not in taken
+    ]
 
-    def _with_mapped_slots(self, optimizers: dict[str, Optimizer]) -> dict[str, Optimizer]:
-        changed: dict[str, dict[str, Any]] = {}
-        for old, new in self._map:
-            if new.part == "slot":
-                self._assign(old, new)
-                slots = changed.setdefault(new.optimizer, dict(optimizers[new.optimizer].slots))
-                slots[new.parameter] = {**slots.get(new.parameter, {}), new.slot: old.tensor}
-        if changed:
-            assigned = {self._target.item(new).name for _, new in self._map}
-            self._report.kept[:] = [item for item in self._report.kept if item.name not in assigned]
-        return optimizers | {n: replace(optimizers[n], slots=slots) for n, slots in changed.items()}
 
-    def _settle_source(self) -> None:
-        source, policy = self._source, self._policy
-        names = {assignment.source for assignment in self._report.assigned}
-        used = {source.entries[name].tensor._identity for name in names}
-        for entry in source.entries.values():
-            if entry.name not in names:
-                is_excused = (
-                    policy.extra == "ignore"
-                    or (entry.part != "weight" and policy.optimizer != "carry")
-                    or entry.tensor._identity in used
-                    or source.is_counter(entry)
-                )
-                listed = self._report.ignored if is_excused else self._report.extra
-                listed.append(source.item(entry))
+def _is_counter(entry: Entry, checkpoint: Checkpoint) -> bool:
+    if entry.part == "slot":
+        return role_of(checkpoint.optimizers[entry.optimizer], entry.slot) == Role.STEP
+    return entry.part == "weight" and is_batch_counter(entry.name)
 
-    def _counter(self, name: str) -> int | None:
-        """A counter is replaced only if the target has one, or has an optimizer to count for."""
-        target = self._target.checkpoint
-        own: int | None = getattr(target, name)
-        if self._policy.optimizer == "ignore" or (own is None and not target.optimizers):
-            return own
-        if self._policy.optimizer == "fresh":
-            return None if own is None else 0
-        theirs: int | None = getattr(self._source.checkpoint, name)
-        if theirs is None and own:
-            self._report.warnings.append(f"the source has no {name}, so the target's stays {own}")
-        return own if theirs is None else theirs
+
+def _counter(
+    name: Literal["step", "epoch"], target: Checkpoint, source: Checkpoint, policy: Policy
+) -> tuple[int | None, list[Finding]]:
+    """Return a counter's new value. It changes only if the target has one, or an optimizer."""
+    old, new = getattr(target, name), getattr(source, name)
+    if policy.optimizer == "ignore" or (old is None and not target.optimizers):
+        return old, []
+    if policy.optimizer == "fresh":
+        return (None if old is None else 0), []
+    if new is not None:
+        return new, []
+    if not old:
+        return old, []
+    return old, [Caution(f"the source has no {name}, so the target's stays {old}")]
+
+
+def _state_with(weights: Mapping[str, Tensor], target: Checkpoint) -> Any:
+    """Return the target's state. Where that holds a weight itself, it goes on doing so."""
+    replaced = {old._identity: weights[name] for name, old in target.weights.items()}
+
+    def follow(value: Any) -> Any:
+        if type(value) is Tensor and value._identity in replaced:
+            return replaced[value._identity]._tagged(value._tags)
+        return value
+
+    return rebuild(target.state, ("state",), follow)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ckptfmt._model.errors import UsageError
+from ckptfmt._optimizers.binding import BindChoice
 from ckptfmt._rules.rules import Rules
 
 OptimizerPolicy = Literal["carry", "ignore", "fresh"]
@@ -17,18 +18,30 @@ NameMap = Mapping[str, str] | Iterable[tuple[str, str] | str]
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The options of `ckptfmt.reset`, and those that a live restore adds.
+
+    Attributes:
+        keep_hyperparameters: whether the target's optimizers keep their settings.
+        carry_averages: whether averaged weights are carried even where optimizers are ignored.
+    """
+
     optimizer: OptimizerPolicy = "carry"
     extra: ExtraPolicy = "error"
     missing: MissingPolicy = "error"
     map: NameMap = ()
     rules: Rules = field(default_factory=Rules)
+    bind: BindChoice = field(default_factory=BindChoice)
     keep_hyperparameters: bool = False
-    carry_averages: bool = False  # Even where the optimizer is ignored.
+    carry_averages: bool = False
 
     def __post_init__(self) -> None:
-        options = {"optimizer": OptimizerPolicy, "extra": ExtraPolicy, "missing": MissingPolicy}
-        for option, choices in options.items():
-            if getattr(self, option) not in get_args(choices):
-                raise UsageError(
-                    f"{option} is {getattr(self, option)!r}, not one of {get_args(choices)}"
-                )
+        check_choice("optimizer", self.optimizer, get_args(OptimizerPolicy))
+        check_choice("extra", self.extra, get_args(ExtraPolicy))
+        check_choice("missing", self.missing, get_args(MissingPolicy))
+        check_choice("bind", self.bind.chosen, (*self.bind.offered, None))
+
+
+def check_choice(keyword: str, value: Any, choices: tuple[Any, ...]) -> None:
+    """Refuse a value that an option can't have."""
+    if value not in choices:
+        raise UsageError(f"{keyword} is {value!r}, not one of {choices}")

@@ -6,6 +6,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("ckptfmt.jax needs JAX: pip install jax", name="jax") from error
 
 from ckptfmt.jax._capture import capture, save
-from ckptfmt.jax._restore import Restored, restore
+from ckptfmt.jax._restore import Restored, restore, resume
 
-__all__ = ["Restored", "capture", "restore", "save"]
+__all__ = ["Restored", "capture", "restore", "resume", "save"]

@@ -1,4 +1,4 @@
-"""From a live run to a checkpoint."""
+"""`save` and `capture`, which make a checkpoint of JAX trees."""
 
 import operator
 from dataclasses import replace
@@ -9,6 +9,7 @@ import jax
 from ckptfmt._files import io
 from ckptfmt._frameworks.flax.paths import count_in
 from ckptfmt._live import generators
+from ckptfmt._live.arguments import warn_of_misspelt_options
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
 from ckptfmt._live.save import save_to
@@ -31,7 +32,7 @@ def capture(
     global_rng: bool = True,
     **keywords: Any,
 ) -> Checkpoint:
-    """A copy of the run as it is now, in CPU memory. The arguments are those of `save`."""
+    """Copy the run, as it is now, into CPU memory. The arguments are those of `save`."""
     return Snapshots().take(_view(Run(model, optimizer, keywords), step, epoch, assume, global_rng))
 
 
@@ -52,7 +53,7 @@ def save(
     """Save all that an exact resume needs.
 
     Args:
-        destination: a path, a binary file object or a Manager.
+        destination: a path, a URL, a binary file object or a Manager.
         model: a pytree of parameters, linen's variables, a TrainState or an nnx module.
         optimizer: an optax state, a dict of them, or an nnx optimizer.
         step: by default the TrainState's, or the count that the optimizers agree on.
@@ -68,14 +69,16 @@ def save(
 
 
 def _view(run: Run, step: Any, epoch: Any, assume: io.Assume, global_rng: bool) -> Checkpoint:
+    """Return the run as a checkpoint whose tensors are the live arrays."""
     _check_readable(run)
+    warn_of_misspelt_options(run.plain, "assume")
     given = {"step": step, "epoch": epoch}
     counts = {key: _count(key, value) for key, value in given.items() if value is not None}
     for key, count in counts.items():
         run.add_counter(key, count)
-        own = count_in(run.values.get((key,), run.values.get((key, "value"))))
-        if own != count:
-            raise UsageError(f"{key} is {count}, but the tree's own is {own}; leave it out")
+        in_tree = count_in(run.values.get((key,), run.values.get((key, "value"))))
+        if in_tree != count:
+            raise UsageError(f"{key} is {count}, but the tree's own is {in_tree}; leave it out")
     checkpoint = run.checkpoint(assume)
     state = {generators.GLOBAL_RNG: generators.global_state()} if global_rng else {}
     return replace(
@@ -94,6 +97,7 @@ def _count(key: str, value: Any) -> int:
 
 
 def _check_readable(run: Run) -> None:
+    """Refuse arrays whose values this process doesn't have."""
     if empty := [path_text(path) for path, leaf in run.leaves.items() if is_abstract(leaf)]:
         raise UsageError(
             f"{quote_names(empty)}: no values, being shapes only, donated, or inside jit"

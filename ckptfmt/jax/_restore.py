@@ -1,32 +1,24 @@
-"""From a checkpoint and a template to a live run."""
+"""`restore` and `resume`, for JAX trees."""
 
-import copy
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ckptfmt._files import io
-from ckptfmt._live import generators
-from ckptfmt._live import restore as restoring
-from ckptfmt._live.arguments import optimizers_and_policy
-from ckptfmt._live.generators import GLOBAL_RNG, Accessors
+from ckptfmt._live.arguments import HyperparameterPolicy, passed_optimizers, restore_options
 from ckptfmt._live.manager.manager import Manager
-from ckptfmt._live.undo import refusing, undone_on_error
+from ckptfmt._live.restore import Restored as _Restored
+from ckptfmt._live.restore import has_saves, restore_into
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import quote_names, warn
-from ckptfmt._reset.plan import plan
+from ckptfmt._optimizers.order import ORDER
 from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap
-from ckptfmt._reset.report import add_notes, require_success
 from ckptfmt._rules.files import RulesLike
 from ckptfmt._storage.files import Location
-from ckptfmt.jax._filling import Filling
 from ckptfmt.jax._run import Run
-from ckptfmt.jax._template import Template
+from ckptfmt.jax.target import JaxTarget
 
 
 @dataclass(frozen=True)
-class Restored(restoring.Restored):
+class Restored(_Restored):
     """What `restore` found.
 
     Attributes:
@@ -43,12 +35,13 @@ def restore(
     model: Any,
     optimizers: Any = None,
     *,
+    step: int | None = None,
     optimizer: Any = None,
     extra: ExtraPolicy = "error",
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
-    hyperparameters: restoring.HyperparameterPolicy = "restore",
+    hyperparameters: HyperparameterPolicy = "restore",
     assume: io.Assume = None,
     global_rng: bool | None = None,
     verify: bool = True,
@@ -60,53 +53,44 @@ def restore(
     array gets its template's sharding. Generators and objects with a `state_dict` are set in place.
 
     Args:
-        source: a path, a binary file object, a Checkpoint, or a Manager for its newest.
+        source: a path, a URL, a binary file object, a Checkpoint or a Manager.
         optimizers: an optax state, a dict of them, or an nnx optimizer.
+        step: the Manager's save to go back to; by default, the one that was made last.
         optimizer: "carry" (the default), "ignore" or "fresh", as for `ckptfmt.reset`. The
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
         hyperparameters: "keep" leaves those of `optax.inject_hyperparams` as the template has them.
-        assume: the template's algorithm and settings, as for `save`.
+        assume: the template's algorithm and settings, as for `save`, and the source's "order".
         global_rng: whether to restore the global generators; by default, only with "carry".
     """
-    optimizers, optimizer = optimizers_and_policy(optimizers, optimizer)
-    policy = restoring.restore_policy(
+    # A template's parameters have names, so an order can only be the source's.
+    of_template = dict(assume or {})
+    of_source = {key: of_template.pop(key) for key in assume or {} if key.split(".")[0] == ORDER}
+    options = restore_options(
         optimizer=optimizer,
         extra=extra,
         missing=missing,
         map=map,
         rules=rules,
         hyperparameters=hyperparameters,
+        step=step,
+        global_rng=global_rng,
+        verify=verify,
+        assume=of_source,
     )
-    carries = policy.optimizer == "carry"
-    if global_rng is None:
-        global_rng = carries
-    run = Run(model, optimizers, keywords)
-    with restoring.opened(source, verify=verify, assume=None) as (saved, notes):
-        template = Template(run, saved, assume, carries=carries)
-        result, report = plan(template.current, template.saved, policy)
-        add_notes(report, notes)
-        filling = Filling(template, result, policy, report)
-        require_success(report)
-        new_model, new_optimizer, trees = run.rebuilt(filling.leaves())
-        state = run.plain | template.tree.rest()
-    if unplaced := [key for key in trees if key in state]:
-        report.warnings.append(f"{quote_names(unplaced)}: more was saved than the template has")
-    objects = dict(run.objects)
-    if global_rng:
-        objects[GLOBAL_RNG] = generators.global_state, generators.set_global_state
-    _set_in_place(objects, state)
-    state.pop(GLOBAL_RNG, None)
-    for message in report.warnings:
-        warn(message)
-    return Restored(saved.step, saved.epoch, state | trees, report, new_model, new_optimizer)
+    run = Run(model, passed_optimizers(optimizers, optimizer), keywords)
+    target = JaxTarget(run, options, of_template)
+    restored = restore_into(target, source)
+    return Restored(**vars(restored), model=target.model, optimizer=target.optimizer)
 
 
-def _set_in_place(objects: Mapping[str, Accessors], state: dict[Any, Any]) -> None:
-    """All of them or none. What they take leaves the state."""
-    with undone_on_error() as undo:
-        for key, (get, put) in objects.items():
-            if key in state:
-                undo.append(partial(put, copy.deepcopy(get())))
-                with refusing(f"the saved state doesn't suit {key}"):
-                    put(state.pop(key))
+def resume(
+    manager: Manager, model: Any, optimizers: Any = None, **keywords: Any
+) -> Restored | None:
+    """Restore from a Manager if it has any save; otherwise change nothing, and return None.
+
+    The arguments are those of `restore`.
+    """
+    if not has_saves(manager):
+        return None
+    return restore(manager, model, optimizers, **keywords)

@@ -1,17 +1,20 @@
 """The arguments of `save` or `restore`, as one tree, and that tree as a checkpoint."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from ckptfmt._files import io
 from ckptfmt._frameworks.flax.chains import find_chains
-from ckptfmt._frameworks.flax.from_tree import SKELETON, to_checkpoint
-from ckptfmt._frameworks.flax.paths import Reference, children, is_branch, unboxed
+from ckptfmt._frameworks.flax.from_tree import to_checkpoint
+from ckptfmt._frameworks.flax.paths import Reference, is_branch, unboxed
+from ckptfmt._frameworks.flax.skeleton import SKELETON, references, tree_layout
 from ckptfmt._live import generators
 from ckptfmt._live.generators import GLOBAL_RNG, Accessors
+from ckptfmt._live.objects import ObjectKinds, has_state_dict
+from ckptfmt._live.state import OBJECTS
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.tree import Path, path_text
@@ -25,22 +28,27 @@ ORIGIN = "flax"
 TAGS = "array_tags"
 
 
-@dataclass
-class _LiveSource:
-    assumed: Assumptions
+class _JaxKinds(ObjectKinds):
+    def accessors(self, value: Any) -> Accessors | None:
+        # Asked of the class, since an nnx.Rngs has every attribute.
+        return (
+            super().accessors(value) if has_state_dict(type(value)) else generators.accessors(value)
+        )
 
-    def note(self, text: str) -> None:
-        """The reader's remarks are about files."""
+
+KINDS = _JaxKinds()
 
 
 class Run:
-    """Laid out like a TrainState: "params" and "opt_state", and beside them the keywords.
+    """The arguments of `save` or `restore`, as one tree.
+
+    It is laid out like a TrainState: "params" and "opt_state", and beside them the keywords.
 
     Attributes:
         leaves: path → the live value.
         values: path → the same as a tensor or a plain value.
         plain: keyword → a value with no array in it, which is saved whole.
-        objects: keyword → how to get and set the state of an object that changes in place.
+        objects: keyword → an object that changes in place, or a list or dict of them.
     """
 
     def __init__(self, model: Any, optimizer: Any, keywords: Mapping[str, Any]) -> None:
@@ -54,7 +62,7 @@ class Run:
         self._tree: dict[str, Any] = {"params": tree} if self._model_at else tree
         self._keywords: dict[str, Any] = {}
         self.plain: dict[str, Any] = {}
-        self.objects: dict[str, Accessors] = {}
+        self.objects: dict[str, Any] = {}
         if hasattr(optimizer, "init") and hasattr(optimizer, "update"):
             raise UsageError("pass the optimizer's state, which its `init` returns")
         if optimizer is not None:
@@ -71,8 +79,8 @@ class Run:
 
     def _add(self, key: str, value: Any) -> None:
         self._check_free(key)
-        if accessors := _accessors(value):
-            self.objects[key] = accessors
+        if KINDS.stateful_in(value):
+            self.objects[key] = value
         elif _is_plain(value):
             self.plain[key] = value
         else:
@@ -80,24 +88,26 @@ class Run:
             self._tree[key] = self._trees.add(value, (key,))
 
     def add_counter(self, key: str, count: int) -> None:
-        """One that the trees have themselves stays as it is."""
+        """Add a step or an epoch, unless the trees have their own."""
         if key not in self._tree:
             self._tree[key] = self.values[(key,)] = count
 
     def checkpoint(self, assume: io.Assume) -> Checkpoint:
-        """A view of `values`."""
-        source = _LiveSource(Assumptions(assume))
-        checkpoint = to_checkpoint(_filled(self._tree, (), self.values), source, ORIGIN, {})
-        source.assumed.check_all_used()
-        assert checkpoint.origin is not None
-        skeleton = checkpoint.origin.layout[SKELETON]
-        paths = weight_paths(dict(references(skeleton)))
-        kinds = {n: kind for n, path in paths.items() if (kind := self._trees.kinds.get(path[:-1]))}
-        states = self.plain | {key: get() for key, (get, _) in self.objects.items()}
-        layout = {
-            SKELETON: skeleton | {key: ("state", key) for key in states},
-            TAGS: self._tags(),
+        """Return the run as a checkpoint whose tensors are those of `values`."""
+        assumed = Assumptions(assume)
+        # The reader's notes are about files, and so are dropped.
+        checkpoint = to_checkpoint(_filled(self._tree, (), self.values), assumed, ORIGIN).checkpoint
+        assumed.check_all_used()
+        skeleton = tree_layout(checkpoint)[SKELETON]
+        kinds = {
+            name: self._trees.kinds[path[:-1]]
+            for name, path in weight_paths(references(skeleton)).items()
+            if path[:-1] in self._trees.kinds
         }
+        states = self.plain | {key: KINDS.state_of(value) for key, value in self.objects.items()}
+        layout = {SKELETON: skeleton | {key: ("state", key) for key in states}, TAGS: self._tags()}
+        if self.objects:
+            layout[OBJECTS] = list(self.objects)
         return replace(
             checkpoint,
             kinds={**checkpoint.kinds, **kinds},
@@ -106,12 +116,11 @@ class Run:
         )
 
     def _tags(self) -> dict[str, str]:
-        return {
-            path_text(p): tag for p, leaf in self.leaves.items() if (tag := _arrays.tag_of(leaf))
-        }
+        tags = {path_text(path): _arrays.tag_of(leaf) for path, leaf in self.leaves.items()}
+        return {path: tag for path, tag in tags.items() if tag}
 
     def rebuilt(self, leaves: Mapping[Path, Any]) -> tuple[Any, Any, dict[str, Any]]:
-        """The model, the optimizer and the keywords' trees, with these leaves."""
+        """Return the model, the optimizer and the keywords' trees, with these leaves."""
         return (
             self._trees.rebuilt(self._model, self._model_at, leaves),
             self._trees.rebuilt(self._optimizer, self._optimizer_at, leaves),
@@ -119,19 +128,15 @@ class Run:
         )
 
 
-def references(skeleton: Any, path: Path = ()) -> Iterator[tuple[Path, Reference]]:
-    if type(skeleton) is tuple and skeleton:
-        yield path, skeleton
-    for key, child in children(skeleton).items():
-        yield from references(child, (*path, key))
-
-
-def weight_paths(places: Mapping[Path, Reference]) -> dict[str, Path]:
-    return {str(own[-1]): path for path, own in places.items() if own[0] == "weight"}
+def weight_paths(by_path: Mapping[Path, Reference]) -> dict[str, Path]:
+    """Map each weight's name to its path, given a skeleton's references."""
+    return {
+        str(reference[-1]): path for path, reference in by_path.items() if reference[0] == "weight"
+    }
 
 
 def _is_whole(model: Any) -> bool:
-    """Whether it is more than parameters, like a TrainState or linen's variables."""
+    """Tell whether a model is more than parameters, like a TrainState or linen's variables."""
     trees = Trees()
     tree = trees.add(model, ())
     if not is_branch(tree):
@@ -148,19 +153,14 @@ def _values(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
 
 
 def _filled(node: Any, path: Path, values: Mapping[Path, Any]) -> Any:
+    """Return a tree of dicts with these values in place of its leaves."""
     if type(node) is dict:
         return {key: _filled(child, (*path, key), values) for key, child in node.items()}
     return values.get(path, node)
 
 
 def _is_plain(value: Any) -> bool:
+    """Tell whether a value has no array in it, and no pytree node but lists, tuples and dicts."""
     if isinstance(value, dict) or type(value) in (list, tuple):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or (jax.tree_util.all_leaves([value]) and not _arrays.is_array(value))
-
-
-def _accessors(value: Any) -> Accessors | None:
-    # Asked of the class, since an nnx.Rngs has every attribute.
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
-        return value.state_dict, value.load_state_dict
-    return generators.accessors(value)

@@ -9,43 +9,44 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfmt._files import io
-from ckptfmt._frameworks.flax.from_tree import SKELETON
-from ckptfmt._frameworks.flax.optimizers import FRAMEWORK
+from ckptfmt._frameworks.flax.algorithms import OPTAX
+from ckptfmt._frameworks.flax.optimizers import assumed_settings
 from ckptfmt._frameworks.flax.paths import Reference, count_in
-from ckptfmt._frameworks.flax.settings import assumed_settings
-from ckptfmt._frameworks.flax.skeleton import holds
-from ckptfmt._model.checkpoint import Checkpoint, layout_of, rename_parameters
+from ckptfmt._frameworks.flax.skeleton import SKELETON, holds, references, tree_layout
+from ckptfmt._model.checkpoint import Checkpoint, rename_parameters
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._model.variant import UNEXPLAINED
-from ckptfmt._optimizers.transfer import counterparts
+from ckptfmt._model.variant import UNEXPLAINED, Variant
+from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt.jax._arrays import is_abstract
-from ckptfmt.jax._run import ORIGIN, Run, references
+from ckptfmt.jax._run import Run
 from ckptfmt.jax._saved import SavedTree
 
 _COUNTERS = ("step", "epoch", "count", "other count")
+_NUMBERS = (bool, int, float)
 
 
 class Template:
-    """The target of a restore.
+    """The trees that were passed to `restore`, fitted to a source.
 
     Attributes:
-        current, skeleton, references: the template as a checkpoint, and where its leaves are.
-        saved: the source, made ready to be paired with it.
+        target, skeleton, references: the template as a checkpoint, and where its leaves are.
+        source: the source, made ready to be paired with it.
+        saved_tree: the tree that the source came from.
         counted: the counters that have their saved value already.
         valueless: the leaves that have no value of their own to keep.
     """
 
-    def __init__(self, run: Run, saved: Checkpoint, assume: io.Assume, *, carries: bool) -> None:
-        self.run, self.saved = run, saved
+    def __init__(self, run: Run, source: Checkpoint, assume: io.Assume, *, carries: bool) -> None:
+        self.run, self.source = run, source
         self.counted: set[Path] = set()
         self.valueless = {path for path, leaf in run.leaves.items() if is_abstract(leaf)}
         self._read(assume)
-        self.tree = SavedTree(saved, self.references)
+        self.saved_tree = SavedTree(source, self.references)
         settings = assumed_settings(Assumptions(assume))
         for path, value in run.values.items():
             if not getattr(value, "ndim", 0):
@@ -56,75 +57,94 @@ class Template:
             self._settle_optimizers()
 
     def _read(self, assume: io.Assume) -> None:
-        self.current = self.run.checkpoint(assume)
-        self.skeleton = layout_of(self.current, ORIGIN)[SKELETON]
-        self.references = dict(references(self.skeleton))
+        self.target = self.run.checkpoint(assume)
+        self.skeleton = tree_layout(self.target)[SKELETON]
+        self.references = references(self.skeleton)
 
     def reference(self, path: Path) -> Reference:
-        """Whole subtrees may be state."""
+        """Return where in the checkpoint a leaf is. Whole subtrees may be state."""
         return self.references.get(path, ("state",))
 
     def _settle_number(self, path: Path, settings: Mapping[str, Any], carries: bool) -> None:
-        values, own = self.run.values, self.reference(path)
-        value, place = values[path], self.tree.find(path)
-        theirs = None if place is None else self.tree.value(place)
-        if own[0] == "setting":
-            if path in self.valueless and own[3] in settings:
-                values[path] = filled(value.dtype, (), settings[own[3]])
+        """Give a scalar leaf its assumed value, its saved count, or its saved form."""
+        values, reference = self.run.values, self.reference(path)
+        value, place = values[path], self.saved_tree.find(path)
+        saved = None if place is None else self.saved_tree.value(place)
+        if reference[0] == "setting":
+            key = reference[3]
+            if path in self.valueless and key in settings:
+                values[path] = filled(value.dtype, (), settings[key])
                 self.valueless.remove(path)
-        elif own[0] in _COUNTERS:
-            if carries and (count := count_in(theirs)) is not None:
-                if type(value) is Tensor and not holds(value.dtype, count):
-                    raise RefusedError(
-                        f"{path_text(path)!r} is {value.dtype} in the template, which can't hold "
-                        f"the source's {count}"
-                    )
-                values[path] = counter_like(value, count) if type(value) is Tensor else theirs
+        elif reference[0] in _COUNTERS:
+            if carries and (count := count_in(saved)) is not None:
+                values[path] = _counter(path, value, count) if type(value) is Tensor else saved
                 self.counted.add(path)
-        elif type(theirs) is Tensor and type(value) in (bool, int, float):
-            values[path] = filled(theirs.dtype, (), value)
-        elif type(theirs) in (bool, int, float) and type(value) is Tensor:
+        elif type(saved) is Tensor and type(value) in _NUMBERS:
+            values[path] = filled(saved.dtype, (), value)
+        elif type(saved) in _NUMBERS and type(value) is Tensor:
             values[path] = value.numpy().item()
 
     def _forget_valueless_settings(self) -> None:
-        """They read as zeros, which would pass for values."""
-        places = map(self.reference, self.valueless)
-        unknown = {(own[1], own[3]) for own in places if own[0] == "setting"}
+        """Drop the hyperparameters that are shapes only: they read as zeros, like real values."""
+        unknown = set()
+        for path in self.valueless:
+            match self.reference(path):
+                case ("setting", optimizer, _, key, *_):
+                    unknown.add((optimizer, key))
 
         def known(name: str, group: Group) -> Group:
-            settings = {k: v for k, v in group.hyperparameters.items() if (name, k) not in unknown}
+            settings = {
+                key: value
+                for key, value in group.hyperparameters.items()
+                if (name, key) not in unknown
+            }
             return Group(group.parameters, settings)
 
         optimizers = {
-            name: replace(own, groups=[known(name, group) for group in own.groups])
-            for name, own in self.current.optimizers.items()
+            name: replace(optimizer, groups=[known(name, group) for group in optimizer.groups])
+            for name, optimizer in self.target.optimizers.items()
         }
-        self.current = replace(self.current, optimizers=optimizers)
+        self.target = replace(self.target, optimizers=optimizers)
 
     def _settle_optimizers(self) -> None:
-        ours, theirs = dict(self.current.optimizers), dict(self.saved.optimizers)
-        for name, source in counterparts(self.current, self.saved).items():
-            if any(o.variant.get("framework") != FRAMEWORK for o in (ours[name], theirs[source])):
+        """Let optax states go to their likes, though neither their meaning nor names are known."""
+        targets, sources = dict(self.target.optimizers), dict(self.source.optimizers)
+        for target_name, source_name in counterparts(self.target, self.source).items():
+            target, source = targets[target_name], sources[source_name]
+            if not Variant.of(target).framework == Variant.of(source).framework == OPTAX.name:
                 continue
-            pair = _explained(ours[name], theirs[source]), _explained(theirs[source], ours[name])
-            if all(own.binding == "unbound" for own in pair) and self._has_same_slots(name, source):
-                pair = _named_by_position(pair[0]), _named_by_position(pair[1])
-            ours[name], theirs[source] = pair
-        self.current = replace(self.current, optimizers=ours)
-        self.saved = replace(self.saved, optimizers=theirs)
+            target, source = _explained(target, source), _explained(source, target)
+            are_alike = _slot_paths(self.references, target_name) == _slot_paths(
+                self.saved_tree.references, source_name
+            )
+            if target.binding == source.binding == "unbound" and are_alike:
+                target, source = _named_by_position(target), _named_by_position(source)
+            targets[target_name], sources[source_name] = target, source
+        self.target = replace(self.target, optimizers=targets)
+        self.source = replace(self.source, optimizers=sources)
 
-    def _has_same_slots(self, name: str, source: str) -> bool:
-        """Whether every position has the same path in both trees."""
-        ours, theirs = (
-            {p: own[2:4] for p, own in side.items() if own[:2] in (("slot", n), ("pending", n))}
-            for side, n in ((self.references, name), (self.tree.references, source))
+
+def _counter(path: Path, like: Tensor, count: int) -> Any:
+    if not holds(like.dtype, count):
+        raise RefusedError(
+            f"{path_text(path)!r} is {like.dtype} in the template, which can't hold the source's "
+            f"{count}"
         )
-        return ours == theirs
+    return counter_like(like, count)
+
+
+def _slot_paths(by_path: Mapping[Path, Reference], optimizer: str) -> dict[Path, Reference]:
+    """Map the path of each of an optimizer's slots to its parameter and its name."""
+    return {
+        path: reference[2:4]
+        for path, reference in by_path.items()
+        if reference[:2] in (("slot", optimizer), ("pending", optimizer))
+    }
 
 
 def _explained(optimizer: Optimizer, other: Optimizer) -> Optimizer:
-    """From optax to optax the slots need no meaning, so one side's word serves both."""
-    if UNEXPLAINED not in optimizer.variant or UNEXPLAINED in other.variant:
+    """Take the other side's word for an optimizer's algorithm, if only that side has one."""
+    if not Variant.of(optimizer).unexplained or Variant.of(other).unexplained:
         return optimizer
     variant = {key: fact for key, fact in optimizer.variant.items() if key != UNEXPLAINED}
     roles = {**other.roles, **optimizer.roles}

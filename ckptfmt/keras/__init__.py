@@ -11,6 +11,6 @@ except ModuleNotFoundError as error:
 
 from ckptfmt._live.restore import Restored
 from ckptfmt.keras._capture import capture, save
-from ckptfmt.keras._restore import restore
+from ckptfmt.keras._restore import restore, resume
 
-__all__ = ["Restored", "capture", "restore", "save"]
+__all__ = ["Restored", "capture", "restore", "resume", "save"]

@@ -1,4 +1,4 @@
-"""From a live run to a checkpoint."""
+"""`save` and `capture`, which make a checkpoint of a live Keras run."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,15 +6,18 @@ from typing import Any
 from ckptfmt._files import registry
 from ckptfmt._frameworks.keras.algorithms import ACCUMULATION
 from ckptfmt._frameworks.keras.layout import NAME, SUFFIXES, WEIGHTS
+from ckptfmt._live.arguments import warn_of_misspelt_options
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
 from ckptfmt._live.save import save_to
+from ckptfmt._live.state import OBJECTS
 from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
 from ckptfmt._model.errors import RefusedError, quote_names, warn
 from ckptfmt._storage.files import Location, name_of
 from ckptfmt._storage.sizes import Size
-from ckptfmt.keras import _objects, _rng, _state
+from ckptfmt.keras import _rng, _state
+from ckptfmt.keras._objects import KINDS
 from ckptfmt.keras._run import Run
 
 
@@ -27,7 +30,7 @@ def capture(
     global_rng: bool = True,
     **objects: Any,
 ) -> Checkpoint:
-    """A copy of the run as it is now, in CPU memory. The arguments are those of `save`."""
+    """Copy the run, as it is now, into CPU memory. The arguments are those of `save`."""
     run = Run(model, optimizer, objects)
     return Snapshots().take(_view(run, step, epoch, _implicit_state(run, global_rng)))
 
@@ -48,7 +51,7 @@ def save(
     """Save all that an exact resume needs, straight from the live variables.
 
     Args:
-        destination: a path, a binary file object or a Manager.
+        destination: a path, a URL, a binary file object or a Manager.
         model: a model or a layer, or a dict of them, whose keys become name prefixes.
         optimizer: an optimizer, or a list or dict of them; by default, those that the model holds.
         step: the updates completed; by default, the count that the optimizers agree on.
@@ -61,13 +64,13 @@ def save(
         checkpoint = _view(run, step, epoch, _implicit_state(run, global_rng))
     else:
         checkpoint = _as_keras_saves(_view(run, step, epoch, {}), name_of(destination))
-        if _state.seeds_of(run):
+        if _state.seed_variables(run):
             warn("a Keras file holds no seed generators, so a resume from it won't be exact")
     save_to(destination, checkpoint, format, fsync, max_shard_size)
 
 
 def _as_keras_saves(checkpoint: Checkpoint, name: str) -> Checkpoint:
-    """Whoever asks for Keras's weights file expects no config in it."""
+    """Fit a checkpoint to the Keras file of this name. A weights file gets no config."""
     layout = layout_of(checkpoint, NAME)
     if "container" not in layout:
         raise RefusedError(
@@ -86,21 +89,23 @@ def _as_keras_saves(checkpoint: Checkpoint, name: str) -> Checkpoint:
 
 
 def _implicit_state(run: Run, global_rng: bool) -> dict[str, Any]:
+    """Return the state that is saved without being passed."""
     generators = {GLOBAL_RNG: _rng.global_generators()} if global_rng else {}
     return _state.model_state(run) | generators
 
 
 def _view(run: Run, step: int | None, epoch: int | None, state: dict[str, Any]) -> Checkpoint:
+    """Return the run as a checkpoint whose tensors are the live variables."""
+    warn_of_misspelt_options(run.objects)
     if layers := [name for model in run.models.values() for name in model.with_assets]:
-        warn(
-            f"{quote_names(layers)}: assets such as vocabularies are not saved; build them as before"
-        )
+        names = quote_names(layers)
+        warn(f"{names}: assets such as vocabularies are not saved; build them as before")
     checkpoint = run.checkpoint(run.open_optimizers())
-    stateful = [key for key, value in run.objects.items() if _objects.holds_objects(value)]
+    stateful = [key for key, value in run.objects.items() if KINDS.stateful_in(value)]
     return replace(
         checkpoint,
         step=checkpoint.step if step is None else step,
         epoch=epoch,
         state=_state.keyword_state(run) | state,
-        origin=Origin(NAME, {**layout_of(checkpoint, NAME), _state.OBJECTS: stateful}),
+        origin=Origin(NAME, {**layout_of(checkpoint, NAME), OBJECTS: stateful}),
     )

@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
 from ckptfmt._live.restore import Restored
 from ckptfmt.torch._capture import capture, save
 from ckptfmt.torch._loader import ResumableLoader
-from ckptfmt.torch._restore import restore
+from ckptfmt.torch._restore import restore, resume
 
 if TYPE_CHECKING:
     from ckptfmt.torch._distributed.reader import StorageReader
@@ -26,6 +26,7 @@ __all__ = [
     "StorageWriter",
     "capture",
     "restore",
+    "resume",
     "save",
 ]
 

@@ -1,4 +1,4 @@
-"""From a live run to a checkpoint."""
+"""`save` and `capture`, which make a checkpoint of a live torch run."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ckptfmt._live import per_rank
+from ckptfmt._live.arguments import warn_of_misspelt_options
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
+from ckptfmt._live.objects import has_state_dict
 from ckptfmt._live.save import save_to
+from ckptfmt._live.state import OBJECTS
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UnsupportedError, UsageError, warn
@@ -17,8 +20,9 @@ from ckptfmt._model.flat import entries
 from ckptfmt._model.pieces import Part
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
-from ckptfmt.torch import _gradients, _objects, _rng, _sharding, _wrappers
+from ckptfmt.torch import _gradients, _rng, _sharding, _wrappers
 from ckptfmt.torch._distributed.group import ranks_of
+from ckptfmt.torch._objects import KINDS
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._tensors import to_tree
 
@@ -35,7 +39,7 @@ def capture(
     global_rng: bool = True,
     **objects: Any,
 ) -> Checkpoint:
-    """A copy of the run as it is now, in CPU memory. The arguments are those of `save`."""
+    """Copy the run, as it is now, into CPU memory. The arguments are those of `save`."""
     view = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
     if any(type(entry.tensor._blob) is Part for entry in entries(view)):
         raise UnsupportedError("a sharded run is in no one process; save it, and load that")
@@ -82,31 +86,47 @@ def save(
 def _view(
     run: Run, step: int | None, epoch: int | None, gradients: bool, global_rng: bool
 ) -> Checkpoint:
-    checkpoint = run.checkpoint(gradients=gradients)
-    state = {key: module.others for key, (module, _) in run.modules.items() if module.others}
-    stateful = [key for key, value in run.objects.items() if _objects.stateful_in(value)]
-    for key, value in run.objects.items():
-        parts = _objects.stateful_in(value)
-        if any(isinstance(p, DataLoader) and not _objects.has_state_dict(p) for p in parts):
-            warn(
-                f"{key} is a plain DataLoader, so it resumes only at the start of an epoch; "
-                "ckptfmt.torch.ResumableLoader(loader) also continues mid-epoch"
-            )
-        state[key] = _objects.state_of(value)
-    optimizers = [own.live for own in run.optimizers.values()]
-    _wrappers.warn_of_unsaved([*optimizers, *filter(_wrappers.is_optimizer, run.objects.values())])
+    """Return the run as a checkpoint whose tensors are the live ones."""
     if taken := run.objects.keys() & {_gradients.KEY, per_rank.KEY}:
         raise UsageError(f"the keyword {taken.pop()!r} is taken; choose another")
-    for module, _ in run.modules.values() if gradients else ():
-        _sharding.check_no_hidden_gradients(module.live)
-    pending = {name: p.grad for name, p in run.loose_parameters().items() if p.grad is not None}
-    if gradients and pending:
+    _warn_of_what_is_lost(run)
+    checkpoint = run.checkpoint(gradients=gradients)
+    state = {key: module.others for key, (module, _) in run.modules.items() if module.others}
+    state |= {key: KINDS.state_of(value) for key, value in run.objects.items()}
+    if gradients and (pending := _loose_gradients(run)):
         state[_gradients.KEY] = pending
     if global_rng:  # Last, since reading a loader's state can draw from them.
         state[GLOBAL_RNG] = _rng.global_state()
     if step is None:
-        step = shared_counter(o.step for o in checkpoint.optimizers.values() if o.step is not None)
-    origin = Origin(ORIGIN, {"objects": stateful})
+        steps = (optimizer.step for optimizer in checkpoint.optimizers.values())
+        step = shared_counter(count for count in steps if count is not None)
+    stateful = [key for key, value in run.objects.items() if KINDS.stateful_in(value)]
     return replace(
-        checkpoint, step=step, epoch=epoch, state=to_tree(state, ("state",)), origin=origin
+        checkpoint,
+        step=step,
+        epoch=epoch,
+        state=to_tree(state, ("state",)),
+        origin=Origin(ORIGIN, {OBJECTS: stateful}),
     )
+
+
+def _warn_of_what_is_lost(run: Run) -> None:
+    """Warn of a misspelt option, and of objects that don't show all their state."""
+    warn_of_misspelt_options(run.objects, "gradients", "process_group")
+    for key, value in run.objects.items():
+        loaders = [part for part in KINDS.stateful_in(value) if isinstance(part, DataLoader)]
+        if not all(map(has_state_dict, loaders)):
+            warn(
+                f"{key} is a plain DataLoader, so it resumes only at the start of an epoch; "
+                "ckptfmt.torch.ResumableLoader(loader) also continues mid-epoch"
+            )
+    optimizers = [optimizer.live for optimizer in run.optimizers.values()]
+    _wrappers.warn_of_unsaved([*optimizers, *filter(_wrappers.is_optimizer, run.objects.values())])
+
+
+def _loose_gradients(run: Run) -> dict[str, Any]:
+    """Return the pending gradients of the weights that no optimizer's slots cover."""
+    for module, _ in run.modules.values():
+        _sharding.check_no_hidden_gradients(module.live)
+    loose = run.loose_parameters()
+    return {name: weight.grad for name, weight in loose.items() if weight.grad is not None}

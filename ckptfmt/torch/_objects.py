@@ -1,96 +1,46 @@
-"""The objects that are passed by keyword, alone or in lists and dicts, and their states."""
+"""torch's own kinds of values that are passed by keyword, and how each is refilled."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
+from ckptfmt._live.filler import Filler, check_fit, set_state
 from ckptfmt._live.generators import Accessors
-from ckptfmt._live.undo import Undo
-from ckptfmt._model.tree import ATOMS
-from ckptfmt.torch import _rng
+from ckptfmt._live.objects import ObjectKinds, has_state_dict
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._reset.undo import Undo
+from ckptfmt.torch import _rng, _tensors, _wrappers
+from ckptfmt.torch._loader import ResumableLoader
 from ckptfmt.torch._pipeline import generator_states, set_generator_states
-from ckptfmt.torch._tensors import sharded_like
 
 
-def has_state_dict(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+class _TorchKinds(ObjectKinds):
+    def accessors(self, value: Any) -> Accessors | None:
+        if isinstance(value, DataLoader):
+            return _loader_accessors(value)
+        return super().accessors(value) or _rng.accessors(value)
+
+    def is_array(self, value: Any) -> bool:
+        return super().is_array(value) or _tensors.is_dense(value)
+
+    def same_values(self, first: Any, second: Any) -> bool:
+        return _tensors.same_values(first, second)
 
 
-def accessors(value: Any) -> Accessors | None:
-    """For an object with a state; None for a plain value."""
-    if isinstance(value, DataLoader):
-        return _loader_accessors(value)
-    if has_state_dict(value):
-        return value.state_dict, value.load_state_dict
-    return _rng.accessors(value)
-
-
-def stateful_in(value: Any) -> list[Any]:
-    """The objects with a state that a value is, or holds in lists and dicts."""
-    found, seen, pending = [], set(), [value]
-    while pending:
-        if type(value := pending.pop()) in ATOMS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if accessors(value):
-            found.append(value)
-        elif isinstance(value, dict | list | tuple):
-            pending += value.values() if isinstance(value, dict) else value
-    return found
-
-
-def state_of(value: Any) -> Any:
-    """The value, with each object's state in the object's place."""
-    if found := accessors(value):
-        return found[0]()
-    if not stateful_in(value):
-        return value
-    if isinstance(value, dict):
-        return {key: state_of(item) for key, item in value.items()}
-    return (tuple if isinstance(value, tuple) else list)(map(state_of, value))
-
-
-def adapted(value: Any, state: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A saved state, in which `change` has been given each object and its own part."""
-    if accessors(value):
-        return change(value, state)
-    if not stateful_in(value):
-        return state
-    if isinstance(value, dict) and isinstance(state, dict):
-        return {key: adapted(value.get(key), own, change) for key, own in state.items()}
-    if (
-        isinstance(value, list | tuple)
-        and type(state) in (list, tuple)
-        and len(value) == len(state)
-    ):
-        return type(state)(adapted(*pair, change) for pair in zip(value, state, strict=True))
-    return state
-
-
-def set_state(accessors: Accessors, state: Any, undo: Undo) -> None:
-    get, put = accessors
-    before = _detached_copy(get())
-    undo.append(partial(put, before))
-    put(sharded_like(before, state))
-
-
-def _detached_copy(state: Any) -> Any:
-    """A state dict may hold the very tensors and lists that loading overwrites."""
-    try:
-        return copy.deepcopy(state)
-    except (TypeError, RuntimeError):
-        return state
+KINDS = _TorchKinds()
 
 
 def _loader_accessors(loader: Any) -> Accessors:
-    def get() -> dict[str, Any]:
-        own = loader.state_dict() if has_state_dict(loader) else {}
-        return {**own, **generator_states(loader)}
+    """Return accessors for a loader's position, if it has one, and the generators within it."""
 
-    def put(state: dict[str, Any]) -> None:
+    def get_state() -> dict[str, Any]:
+        position = loader.state_dict() if has_state_dict(loader) else {}
+        return {**position, **generator_states(loader)}
+
+    def put_state(state: dict[str, Any]) -> None:
         if has_state_dict(loader):
             loader.load_state_dict(state)
             # This makes torchdata build its iterator now, and draw the seed for it before the
@@ -98,4 +48,47 @@ def _loader_accessors(loader: Any) -> Accessors:
             loader.state_dict()
         set_generator_states(loader, state)
 
-    return get, put
+    return get_state, put_state
+
+
+def set_sharded_state(accessors: Accessors, state: Any, undo: Undo) -> None:
+    """Set an object's state, with its tensors sharded wherever the present ones are."""
+    get_state, put_state = accessors
+    present = get_state()
+    set_state((lambda: present, put_state), _tensors.sharded_like(present, state), undo)
+
+
+class TorchFiller(Filler):
+    """Also refills tensors, which may share their memory with each other or with a weight."""
+
+    def __init__(self, weights: Iterable[tuple[torch.Tensor, Tensor]], undo: Undo) -> None:
+        """Take each live weight with the value that it is about to get."""
+        super().__init__(KINDS, undo)
+        self._values: dict[object, Tensor | torch.Tensor] = {
+            _tensors.place_in_memory(live): value for live, value in weights
+        }
+
+    def merged(self, live: Any, state: Any) -> Any:
+        if _tensors.is_dense(live) and _tensors.is_dense(state):
+            return self._tensor(live, state)
+        return super().merged(live, state)
+
+    def load(self, live: Any, accessors: Accessors, state: Any) -> None:
+        if _wrappers.is_optimizer(live):
+            with _wrappers.keeping_identity(live, self.undo):
+                set_sharded_state(accessors, state, self.undo)
+            _wrappers.warn_of_casts(live, state)
+            return
+        if isinstance(live, ResumableLoader):  # Its state dict can't hold the running iterator.
+            self.undo.append(partial(vars(live).update, dict(vars(live))))
+        set_sharded_state(accessors, state, self.undo)
+
+    def _tensor(self, live: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+        check_fit(live, state)
+        earlier = self._values.setdefault(_tensors.place_in_memory(live), state)
+        if earlier is not state:
+            earlier = _tensors.read(earlier) if isinstance(earlier, Tensor) else earlier
+            return live if _tensors.same_values(earlier, state) else state
+        self.undo.append(partial(_tensors.assign, live, live.detach().clone()))
+        _tensors.assign(live, state)
+        return live

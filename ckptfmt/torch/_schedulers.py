@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ckptfmt._model.errors import quote_names
+from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy
 from ckptfmt.torch import _wrappers
 from ckptfmt.torch._tensors import same_values
 
@@ -19,35 +21,56 @@ _PER_GROUP = (
 
 
 def drives(value: Any, optimizer: Any) -> bool:
-    """Whether an object of any class is a scheduler of this optimizer."""
+    """Tell whether an object of any class is a scheduler of this optimizer."""
     if _wrappers.is_optimizer(value):
         return False
     held = set(map(id, getattr(value, "__dict__", {}).values()))
-    return any(held & {id(o), id(o.param_groups)} for o in _wrappers.layers(optimizer))
+    return any(held & {id(layer), id(layer.param_groups)} for layer in _wrappers.layers(optimizer))
 
 
-def reordered(
-    state: dict[Any, Any], live: Any, order: Sequence[int], saved_groups: int, doubts: list[str]
-) -> dict[Any, Any]:
-    """The state for an optimizer whose nth group was group `order[n]`.
+def for_groups(
+    keyword: str, scheduler: Any, state: dict[Any, Any], order: Sequence[int], saved_groups: int
+) -> tuple[dict[Any, Any], list[Finding]]:
+    """Return a scheduler's saved state for an optimizer whose nth group was group `order[n]`."""
+    if list(order) == list(range(saved_groups)):
+        return state, []
+    if max(order, default=0) >= saved_groups:
+        reason = f"The saved {keyword} lacks a rate for a new group"
+        return state, [Conflict(reason, (Remedy("leave it out"),))]
+    state, doubts = _reordered(state, scheduler.state_dict(), order, saved_groups)
+    if not doubts:
+        return state, []
+    reason = (
+        f"the optimizer's groups have changed places, but {quote_names(doubts)} of {keyword} "
+        "may still go by the old order"
+    )
+    return state, [Caution(reason)]
 
-    Whether an unknown list goes by group shows in `live`, the scheduler's present state. Where it
-    doesn't, the list stays as it is, and its name is added to `doubts`.
+
+def _reordered(
+    saved: dict[Any, Any], live: Any, order: Sequence[int], saved_groups: int
+) -> tuple[dict[Any, Any], list[str]]:
+    """Reorder the lists that go by group, and name those of which that can't be told.
+
+    Whether an unknown list goes by group shows in `live`, the scheduler's present state.
     """
-    live, state = live if isinstance(live, dict) else {}, dict(state)
-    for key, value in state.items():
-        now = live.get(key)
+    state, doubts = dict(saved), []
+    for key, value in saved.items():
+        present = live.get(key) if isinstance(live, dict) else None
         if type(value) is dict:
-            state[key] = reordered(value, now, order, saved_groups, doubts)
+            state[key], inner_doubts = _reordered(value, present, order, saved_groups)
+            doubts += inner_doubts
         elif key == "_schedulers":
-            state[key] = [
-                reordered(own, now[n] if now and n < len(now) else {}, order, saved_groups, doubts)
-                for n, own in enumerate(value)
-            ]
+            state[key] = []
+            for index, member in enumerate(value):
+                live_member = present[index] if present and index < len(present) else {}
+                reordered, inner_doubts = _reordered(member, live_member, order, saved_groups)
+                state[key].append(reordered)
+                doubts += inner_doubts
         elif type(value) in (list, tuple) and len(value) == saved_groups:
             moved = type(value)(value[index] for index in order)
-            if key in _PER_GROUP or same_values(moved, now):
+            if key in _PER_GROUP or same_values(moved, present):
                 state[key] = moved
-            elif not same_values(value, now) and not same_values(value, moved):
+            elif not same_values(value, present) and not same_values(value, moved):
                 doubts.append(str(key))
-    return state
+    return state, doubts

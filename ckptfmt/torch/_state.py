@@ -1,165 +1,195 @@
-"""Sharing a checkpoint's state out among the live objects."""
+"""Pairing a checkpoint's state with a live torch run: its objects, modules and gradients."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from ckptfmt._model.checkpoint import Checkpoint, layout_of
-from ckptfmt._model.errors import UsageError, quote_names
-from ckptfmt._optimizers.transfer import counterparts
-from ckptfmt._reset.policy import Policy
-from ckptfmt._reset.report import Item, ResetReport
-from ckptfmt._rules import engine
-from ckptfmt.torch import _gradients, _objects, _old_files, _schedulers, _tensors, _wrappers
+from ckptfmt._live.arguments import RestoreOptions
+from ckptfmt._live.generators import GLOBAL_RNG
+from ckptfmt._live.state import absent_state, check_fillable, share_out
+from ckptfmt._model.errors import quote_names
+from ckptfmt._model.findings import Assignment, Caution, Conflict, Finding, Remedy, Unfilled
+from ckptfmt._optimizers.counterparts import counterparts
+from ckptfmt._reset.target import Plan
+from ckptfmt.torch import _gradients, _schedulers, _tensors, _wrappers
 from ckptfmt.torch._capture import ORIGIN
-from ckptfmt.torch._filling import can_fill
 from ckptfmt.torch._loader import is_loader
+from ckptfmt.torch._objects import KINDS
 from ckptfmt.torch._run import Run
+from ckptfmt.torch._saved_names import spellings
 
 # How many models an AveragedModel has averaged.
 _COUNT = "n_averaged"
 
 
-class SavedState:
-    """Hands out each entry once, and writes what is lacking into the report."""
+@dataclass(frozen=True)
+class NewState:
+    """What a restore sets besides weights and optimizers, as torch's own values.
 
-    def __init__(
-        self,
-        run: Run,
-        current: Checkpoint,
-        saved: Checkpoint,
-        policy: Policy,
-        report: ResetReport,
-        *,
-        keeps_loaders: bool,
-    ) -> None:
+    Attributes:
+        objects: keyword → the object's state.
+        module_entries: keyword → the entries of a module's state dict that are no weights.
+        gradients: weight name → its gradient or None, for those that no optimizer sets.
+        generators: the state of the global generators, if they are to be set.
+        rest: what goes back to the caller.
+    """
+
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    module_entries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    gradients: Mapping[str, Any] = field(default_factory=dict)
+    generators: Mapping[str, Any] | None = None
+    rest: dict[Any, Any] = field(default_factory=dict)
+
+
+def pair_state(
+    run: Run, plan: Plan, options: RestoreOptions, *, trains: bool, keeps_loaders: bool
+) -> tuple[NewState, list[Finding]]:
+    """Return the state that a run is to get, and what was found.
+
+    Args:
+        trains: whether the run has an optimizer.
+        keeps_loaders: whether data loaders keep their position, as the saved one means nothing.
+    """
+    return _StatePairing(run, plan, options, keeps_loaders).result(trains)
+
+
+class _StatePairing:
+    """Hands out each entry of the saved state once, and gathers the findings."""
+
+    def __init__(self, run: Run, plan: Plan, options: RestoreOptions, keeps_loaders: bool) -> None:
+        self._run, self._plan, self._options = run, plan, options
         self._keeps_loaders = keeps_loaders
-        self._run, self._current, self._saved = run, current, saved
-        self._policy, self._report = policy, report
-        self._left = dict(saved.state)
-        self._device = next((t.device for t in run.weights.values()), torch.device("cpu"))
-        self._source_of = {assigned.target: assigned.source for assigned in report.assigned}
+        self._saved = plan.view.source.state
+        self._device = next((weight.device for weight in run.weights.values()), torch.device("cpu"))
+        self._source_names = {
+            finding.target: finding.source
+            for finding in plan.findings
+            if isinstance(finding, Assignment)
+        }
+        self._unclaimed: dict[Any, Any] = {}
+        self._findings: list[Finding] = []
 
-    def take(self, key: str) -> Any:
-        return _tensors.from_tree(self._left.pop(key), ("state", key), self._device)
+    def result(self, trains: bool) -> tuple[NewState, list[Finding]]:
+        run = self._run
+        check_fillable(run.objects, KINDS)
+        shares = share_out(
+            self._plan.view.source,
+            self._restored_keywords(),
+            self._options,
+            origin=ORIGIN,
+            trains=trains,
+            spellings=spellings,
+        )
+        self._findings += shares.findings
+        self._unclaimed = {key: self._saved[key] for key in shares.unclaimed}
+        objects = {
+            keyword: KINDS.adapted(
+                run.objects[keyword], self._read(key), partial(self._adapted, keyword)
+            )
+            for keyword, key in shares.keys.items()
+        }
+        module_entries = {keyword: self._module_entries(keyword) for keyword in run.modules}
+        gradients = self._gradients()
+        generators = self._read(GLOBAL_RNG) if shares.sets_generators else None
+        rest = _tensors.from_tree(self._unclaimed, ("state",), self._device, keep_records=True)
+        return NewState(objects, module_entries, gradients, generators, rest), self._findings
 
-    def by_keyword(self) -> dict[str, Any]:
-        states = {}
-        for keyword, (module, _) in self._run.modules.items():
-            if keyword in self._run.averages and self._policy.optimizer == "fresh":
-                if _COUNT in module.others:
-                    states[keyword] = {_COUNT: torch.zeros_like(module.others[_COUNT])}
-            elif module.others:
-                states[keyword] = self._module_entries(keyword, module.others)
+    def _read(self, key: str) -> Any:
+        return _tensors.from_tree(self._saved[key], ("state", key), self._device)
+
+    def _claim(self, key: str) -> Any:
+        del self._unclaimed[key]
+        return self._read(key)
+
+    def _restored_keywords(self) -> list[str]:
+        """Return the objects to restore. An optimizer among them goes by the optimizer policy."""
+        keywords = []
         for keyword, value in self._run.objects.items():
-            if not can_fill(value):
-                raise UsageError(
-                    f"{keyword} is a {type(value).__name__}, which cannot be changed in place; "
-                    f"leave it out, and read restore(...).state[{keyword!r}]"
-                )
-            if _wrappers.is_optimizer(value) and self._policy.optimizer != "carry":
-                self._leave_optimizer(keyword, value)
-            elif (key := _old_files.state_key(self._left, keyword)) is None:
-                self._lack(keyword)
-            else:
-                adapt = partial(self._adapted, keyword)
-                states[keyword] = _objects.adapted(value, self.take(key), adapt)
-        return states
+            if self._options.carries or not _wrappers.is_optimizer(value):
+                keywords.append(keyword)
+                continue
+            self._findings.append(Unfilled(f"state/{keyword}", "state", is_harmless=True))
+            has_state = any(layer.state for layer in _wrappers.layers(value))
+            if has_state and self._options.policy.optimizer == "fresh":
+                reason = f"The initial state of {keyword} is not known"
+                self._findings.append(Conflict(reason, (Remedy("build it after the restore"),)))
+        return keywords
 
-    def gradients(self) -> dict[str, Any]:
-        """Weight name → its saved gradient or None, for those that no optimizer sets."""
-        saved = self._left.pop(_gradients.KEY, {})
-        if self._policy.optimizer != "carry":
+    def _module_entries(self, keyword: str) -> dict[str, Any]:
+        """Return the saved values of a module's entries that are no dense tensors."""
+        module, _ = self._run.modules[keyword]
+        wanted = module.others
+        if keyword in self._run.averages and self._options.policy.optimizer == "fresh":
+            return {_COUNT: torch.zeros_like(wanted[_COUNT])} if _COUNT in wanted else {}
+        if not wanted:
             return {}
-        sources = {n: self._source_of[n] for n in self._run.weights if n in self._source_of}
-        if unplaced := sorted(saved.keys() - sources.values()):
-            self._report.warnings.append(
-                f"the saved gradients of {quote_names(unplaced)} have no place"
-            )
-        cleared = {name: None for name in self._run.loose_parameters() if name in sources}
-        return cleared | {name: saved[old] for name, old in sources.items() if old in saved}
-
-    def rest(self) -> dict[Any, Any]:
-        objects = layout_of(self._saved, ORIGIN).get("objects", ())
-        forgotten = [key for key in self._left if key in objects]
-        trains = self._run.optimizers or any(
-            map(_wrappers.is_optimizer, self._run.objects.values())
-        )
-        if forgotten and trains and self._policy.optimizer == "carry":
-            self._report.warnings.append(
-                f"{quote_names(forgotten)}: saved, but not passed to restore"
-            )
-        rest: dict[Any, Any] = _tensors.from_tree(
-            self._left, ("state",), self._device, keep_records=True
-        )
-        return rest
-
-    def _module_entries(self, keyword: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        key = _old_files.state_key(self._left, keyword)
-        if key is not None and isinstance(self._left[key], dict):
-            found = self.take(key)
+        key = next((key for key in spellings(keyword) if key in self._unclaimed), None)
+        if key is not None and isinstance(self._saved[key], dict):
+            saved = self._claim(key)
         else:  # The file is a bare state dict.
-            found = {name: self.take(name) for name in wanted if name in self._left}
-        for name in wanted.keys() - found.keys():
-            self._lack(f"{keyword}/{name}")
-        return {name: found[name] for name in wanted if name in found}
+            saved = {name: self._claim(name) for name in wanted if name in self._unclaimed}
+        self._findings += absent_state([f"{keyword}/{n}" for n in wanted if n not in saved])
+        return {name: saved[name] for name in wanted if name in saved}
 
-    def _lack(self, name: str) -> None:
-        listed = self._report.kept if self._policy.missing == "keep" else self._report.missing
-        listed.append(Item(f"state/{name}", "state"))
-
-    def _leave_optimizer(self, keyword: str, opaque: Any) -> None:
-        self._report.kept.append(Item(f"state/{keyword}", "state"))
-        if self._policy.optimizer == "fresh" and any(o.state for o in _wrappers.layers(opaque)):
-            self._report.conflicts.append(
-                f"The initial state of {keyword} is not known; build it after the restore."
+    def _gradients(self) -> dict[str, Any]:
+        saved = self._unclaimed.pop(_gradients.KEY, {})
+        if not self._options.carries:
+            return {}
+        source_names = {
+            name: self._source_names[name]
+            for name in self._run.weights
+            if name in self._source_names
+        }
+        if unplaced := sorted(saved.keys() - source_names.values()):
+            self._findings.append(
+                Caution(f"the saved gradients of {quote_names(unplaced)} have no place")
             )
+        cleared = {name: None for name in self._run.loose_parameters() if name in source_names}
+        return cleared | {name: saved[old] for name, old in source_names.items() if old in saved}
 
     def _adapted(self, keyword: str, value: Any, state: Any) -> Any:
+        """Fit the saved state of a loader or a scheduler to the run as it is now."""
         if self._keeps_loaders and is_loader(value):
-            return _objects.state_of(value)
-        optimizers = self._run.optimizers
-        name = next((n for n in optimizers if _schedulers.drives(value, optimizers[n].live)), None)
-        if self._policy.keep_hyperparameters and (name or _wrappers.is_optimizer(value)):
-            self._report.warnings.append(
-                f"{keyword} has its saved learning rates, and may overwrite those that were kept"
-            )
-        if name is None or not isinstance(state, dict):
-            return state
-        return self._for_groups(keyword, name, value, state)
-
-    def _for_groups(self, keyword: str, name: str, scheduler: Any, state: dict[Any, Any]) -> Any:
-        theirs = counterparts(self._current, self._renamed).get(name)
-        if theirs is None:
-            return state
-        groups = self._renamed.optimizers[theirs].groups
-        group_of = {p: index for index, group in enumerate(groups) for p in group.parameters}
-        order = [
-            next(
-                (group_of[p] for p in map(self._source_of.get, group.parameters) if p in group_of),
-                n,
-            )
-            for n, group in enumerate(self._current.optimizers[name].groups)
+            return KINDS.state_of(value)
+        driven = [
+            name
+            for name, optimizer in self._run.optimizers.items()
+            if _schedulers.drives(value, optimizer.live)
         ]
-        if order == list(range(len(groups))):
-            return state
-        if max(order, default=0) >= len(groups):
-            self._report.conflicts.append(
-                f"The saved {keyword} lacks a rate for a new group; leave it out."
+        if self._options.policy.keep_hyperparameters and (driven or _wrappers.is_optimizer(value)):
+            self._findings.append(
+                Caution(
+                    f"{keyword} has its saved learning rates, and may overwrite those that were "
+                    "kept"
+                )
             )
+        if not driven or not isinstance(state, dict):
             return state
-        doubts: list[str] = []
-        state = _schedulers.reordered(state, scheduler.state_dict(), order, len(groups), doubts)
-        if doubts:
-            self._report.warnings.append(
-                f"the optimizer's groups have changed places, but {quote_names(doubts)} of {keyword} "
-                "may still go by the old order"
-            )
-        return state
+        return self._for_live_groups(keyword, value, state, driven[0])
 
-    @cached_property
-    def _renamed(self) -> Checkpoint:
-        """The saved run under the names that the report has for it."""
-        return engine.apply(self._saved, self._policy.rules).checkpoint
+    def _for_live_groups(
+        self, keyword: str, scheduler: Any, state: dict[Any, Any], optimizer: str
+    ) -> dict[Any, Any]:
+        """Put a scheduler's saved rates into the order of the live optimizer's groups."""
+        target, source = self._plan.view.target, self._plan.source
+        source_name = counterparts(target, source).get(optimizer)
+        if source_name is None:
+            return state
+        saved_groups = source.optimizers[source_name].groups
+        group_of = {
+            parameter: index
+            for index, group in enumerate(saved_groups)
+            for parameter in group.parameters
+        }
+        order = []
+        for index, group in enumerate(target.optimizers[optimizer].groups):
+            owners = map(self._source_names.get, group.parameters)
+            order.append(next((group_of[name] for name in owners if name in group_of), index))
+        state, findings = _schedulers.for_groups(
+            keyword, scheduler, state, order, len(saved_groups)
+        )
+        self._findings += findings
+        return state

@@ -206,7 +206,7 @@ def test_what_cannot_be_carried():
     assert "different hyperparameters" in str(refusal(training(10), split))
     slots = {"#0": {"m": full(1)}, "#1": {"m": full(2)}}
     unbound = with_optimizer(training(20), slots=slots, groups=[Group(slots)], binding="unbound")
-    assert "--assume order=FILE" in str(refusal(training(10), unbound))
+    assert 'assume={"order": ...}' in str(refusal(training(10), unbound))
     assert moments(reset(training(10), unbound.bind("ba"))[0]) == {"a": 2, "b": 1}
 
 

@@ -9,10 +9,10 @@ from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.ranks import Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import quote_names
-from ckptfmt._reset.report import ResetReport
-from ckptfmt.torch import _objects, _rng
+from ckptfmt.torch import _rng
 from ckptfmt.torch._distributed.group import place_of
 from ckptfmt.torch._loader import is_loader
+from ckptfmt.torch._objects import KINDS
 
 
 @dataclass(frozen=True)
@@ -23,48 +23,44 @@ class Share:
         objects: those that are to be restored.
         is_resized: whether the number of ranks has changed.
         keeps_rng: whether the global generators are to be left alone.
+        caveats: why the resume won't be exact.
     """
 
     checkpoint: Checkpoint
     objects: Mapping[str, Any]
     is_resized: bool
     keeps_rng: bool
-    warnings: list[str]
+    caveats: list[str]
 
 
 def share_of(saved: Checkpoint, objects: Mapping[str, Any], ranks: Ranks) -> Share:
+    """Return what this rank is to restore of a saved run, and into which objects."""
     # A process that saved alone may also resume alone, whatever group it is in.
     rank, size = place_of(ranks) if per_rank.KEY in saved.state else (ranks.rank, ranks.size)
     view = per_rank.for_rank(saved, rank)
-    is_resized, warnings = size != view.saved_size, view.caveats(size)
+    is_resized, caveats = size != view.saved_size, view.caveats(size)
     if is_resized and not view.differing and GLOBAL_RNG in saved.state:
-        warnings.append(
+        caveats.append(
             f"the number of ranks has changed from {view.saved_size} to {size}, so the resume "
             "can't be exact; every rank gets the same random state"
         )
-    loaders = [
-        key for key, own in objects.items() if any(map(is_loader, _objects.stateful_in(own)))
-    ]
-    if is_resized and loaders:
-        warnings.append(
-            f"the saved position in the data of {quote_names(loaders)} means nothing to another number "
-            "of ranks, so the epoch begins again"
+    if is_resized and (loaders := _keywords_of_loaders(objects)):
+        caveats.append(
+            f"the saved position in the data of {quote_names(loaders)} means nothing to another "
+            "number of ranks, so the epoch begins again"
         )
-    generators = [GLOBAL_RNG, *(key for key, own in objects.items() if _rng.accessors(own))]
-    # A copy of another rank's stream would repeat its draws.
-    left = [key for key in generators if key in view.differing and rank >= view.saved_size]
-    state = {key: value for key, value in view.checkpoint.state.items() if key not in left}
-    return Share(
-        replace(view.checkpoint, state=state) if left else view.checkpoint,
-        {key: value for key, value in objects.items() if key not in left},
-        is_resized,
-        GLOBAL_RNG in left,
-        warnings,
-    )
+    # A new rank keeps its generators: a copy of another rank's stream would repeat its draws.
+    kept = set()
+    if rank >= view.saved_size:
+        generators = [GLOBAL_RNG, *(key for key, value in objects.items() if _rng.accessors(value))]
+        kept = {key for key in generators if key in view.differing}
+    checkpoint = view.checkpoint
+    if kept:
+        state = {key: value for key, value in checkpoint.state.items() if key not in kept}
+        checkpoint = replace(checkpoint, state=state)
+    restored = {key: value for key, value in objects.items() if key not in kept}
+    return Share(checkpoint, restored, is_resized, GLOBAL_RNG in kept, caveats)
 
 
-def excuse_others_tensors(report: ResetReport, extras: list[set[str]]) -> None:
-    """A tensor is extra only if it is so on every rank, as it isn't among pipeline stages."""
-    everywhere = set.intersection(*extras)
-    report.ignored.extend(item for item in report.extra if item.name not in everywhere)
-    report.extra[:] = [item for item in report.extra if item.name in everywhere]
+def _keywords_of_loaders(objects: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in objects.items() if any(map(is_loader, KINDS.stateful_in(value)))]

@@ -1,0 +1,74 @@
+"""The protocol of whatever a reset can give values to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.findings import Caution, Finding
+from ckptfmt._model.graph import Graph
+from ckptfmt._model.tensor import Tensor
+from ckptfmt._reset.undo import Undo
+
+
+@dataclass(frozen=True)
+class View:
+    """Both sides of a reset, as checkpoints that can be paired.
+
+    Attributes:
+        target: the target as it is now.
+        source: the source, less what is mere habit of the target's framework, such as the names
+            of wrappers.
+        graph: the graph around the target's weights, if there is one.
+        optional: the flat names that either side may lack.
+    """
+
+    target: Checkpoint
+    source: Checkpoint
+    graph: Graph | None = None
+    optional: Set[str] = frozenset()
+    findings: Sequence[Finding] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a reset is about to do, if nothing stands in the way.
+
+    Attributes:
+        source: the source as the rules left it. The findings use its names.
+        result: the target as it would be. A weight or an optimizer that stays as it is, is the
+            very same object as in the view.
+    """
+
+    view: View
+    source: Checkpoint
+    result: Checkpoint
+    findings: Sequence[Finding]
+
+    def changed_weights(self) -> dict[str, Tensor]:
+        """Return the weights that get a new value."""
+        old = self.view.target.weights
+        return {name: new for name, new in self.result.weights.items() if new is not old.get(name)}
+
+
+class Target(ABC):
+    """A file, a graph, a dict of arrays or a live run. The driver calls each method once, in order.
+
+    Until `commit`, whatever a method changes it must add to `undo`.
+    """
+
+    @abstractmethod
+    def view(self, source: Checkpoint, undo: Undo) -> View:
+        """Show the target as a checkpoint. Some can tell what they hold only given the source."""
+
+    def prepare(self, plan: Plan) -> list[Finding]:
+        """Pair what the view doesn't show, such as a scheduler, and report. Change nothing."""
+        return []
+
+    @abstractmethod
+    def stage(self, plan: Plan, undo: Undo) -> list[Caution]:
+        """Do all that can fail: read and verify the values, and make changes that can be undone."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Make the changes that can't be undone. Signals wait until this returns."""
