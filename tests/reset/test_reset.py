@@ -112,8 +112,9 @@ def test_a_refusal_lists_both_sides_with_roles_and_options():
         ("optimizers/main/b/m", "first moment"),
     ]
     assert names(error.report.missing) == ["z"]
-    for text in ("optimizers/main/b/m", "--optimizer ignore", "--extra ignore", "--missing keep"):
+    for text in ("optimizers/main/b/m", 'optimizer="ignore"', 'extra="ignore"', 'missing="keep"'):
         assert text in str(error)
+    assert "--" not in str(error)
 
 
 def test_ignoring_the_optimizer_doesnt_excuse_a_weight():
