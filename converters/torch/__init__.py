@@ -5,7 +5,7 @@ is in `_frameworks.torch`.
 
 - `_reader`: picks the container, which is an `archive`, a `_script` archive or `_legacy`.
 - `pickle_machine`, `pickle_tree`, `_tensors`: from a pickle's opcodes to a graph of inert records,
-  to a tree of bounded size, with lazy tensors.
+  to a tree of bounded size, with lazy tensors. `_python2` mends the NumPy values of old files.
 - `_writer`, `_pickler`: the archive, and the pickle in it.
 
 The format `dcp` uses the three modules whose names have no underscore.

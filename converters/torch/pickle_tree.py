@@ -9,6 +9,7 @@ from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.plain import from_record, is_plain_class
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tree import fill_record
+from ckptfmt.converters.torch._python2 import with_bytes
 from ckptfmt.converters.torch.pickle_machine import DICT, Persistent
 
 _BYTES_PER_VALUE = 16
@@ -118,7 +119,9 @@ def _as_data(record: Record) -> Any:
         text, encoding = record.args
         if encoding == "latin1" and max(text, default="") <= "\xff":
             return text.encode(encoding)
-    return from_record(record)
+    data = from_record(with_bytes(record))
+    # What is no plain data keeps its identity, since other parts of the tree may refer to it.
+    return record if type(data) is Record else data
 
 
 def _is_data(cls: Any) -> bool:

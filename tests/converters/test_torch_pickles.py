@@ -228,6 +228,20 @@ def test_python_2_strings(tmp_path):
     assert ckptfmt.load(source).state == {"name": "é", "raw": b"\xff"}
 
 
+def test_python_2_pickled_the_bytes_of_numpy_values_as_strings(tmp_path):
+    dtype = b"cnumpy\ndtype\n(U\x02u1K\x00K\x01tR"
+    dtype += b"(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+    scalar = b"cnumpy.core.multiarray\nscalar\n(" + dtype + b"U\x01atR"
+    array = b"cnumpy.core.multiarray\n_reconstruct\n(cnumpy\nndarray\n(K\x00tU\x01btR"
+    array += b"(K\x01(K\x02t" + dtype + b"\x89U\x02\xc3\xa9tb"
+    data = b"\x80\x02}(U\x01s" + scalar + b"U\x01a" + array + b"u."
+    expected = pickle.loads(data, encoding="latin1")
+    state = ckptfmt.load(with_pickle(data, tmp_path)).state
+    assert type(state["s"]) is np.uint8
+    assert state["s"] == expected["s"]
+    assert state["a"].tolist() == expected["a"].tolist() == [0xC3, 0xA9]
+
+
 def test_a_garbled_pickle_gives_only_our_errors():
     model = torch.nn.Linear(2, 2)
     saved = {"model": model.state_dict(), "optimizer": torch.optim.Adam([model.bias]).state_dict()}
