@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfmt._model.plain import NUMPY_DTYPE, NUMPY_RECONSTRUCT, NUMPY_SCALAR
-from ckptfmt._model.records import Record
+from ckptfmt._model.records import Global, Record
 
 
 def with_bytes(record: Record) -> Record:
@@ -12,6 +12,9 @@ def with_bytes(record: Record) -> Record:
 
     Such data is read as text whenever it happens to be valid UTF-8.
     """
+    # Every tensor brings a record of its hooks here, so the usual case is kept quick.
+    if type(record.cls) is not Global or not record.cls.module.startswith("numpy"):
+        return record
     if record.cls == NUMPY_SCALAR:
         return replace(record, args=_encoded_at(record.args, (1,)))
     if record.cls == NUMPY_RECONSTRUCT:
