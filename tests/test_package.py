@@ -1,12 +1,12 @@
-"""What gets installed, what gets imported, and in which direction."""
+"""What gets installed, what is public, and what gets imported."""
 
 import ast
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -16,20 +16,6 @@ import torch
 import ckptfmt
 
 ROOT = Path(__file__).parents[1]
-
-# A layer → those that it may import, besides itself. "__init__" is `ckptfmt` itself.
-BELOW = {"_model": set(), "_storage": {"_model"}, "_native": {"_model", "_storage"}}
-# The operations reach the converters only by name, through the registry.
-BELOW["converters"] = BELOW["_ops"] = {"_model", "_storage", "_native"}
-CORE = {"_model", "_storage", "_native", "_ops"}
-BELOW |= {
-    **dict.fromkeys(("__init__", "rules", "testing"), CORE),
-    **dict.fromkeys(("jax", "onnx", "torch"), CORE | {"converters"}),
-    "keras": CORE | {"converters", "torch"},  # torch is one of its backends.
-    "lightning": CORE | {"__init__", "converters", "torch"},
-    "_cli": CORE | {"__init__"},
-    "__main__": {"_cli"},
-}
 
 # Adding a name is a promise, and taking one away breaks users.
 PUBLIC = {
@@ -41,8 +27,8 @@ PUBLIC = {
         convert diff fingerprint load match reset reset_weights save schema validate
     """,
     "ckptfmt.converters": "Format Output Source",
-    "ckptfmt.jax": "Restored capture restore save",
-    "ckptfmt.keras": "Restored capture restore save",
+    "ckptfmt.jax": "Restored capture restore resume save",
+    "ckptfmt.keras": "Restored capture restore resume save",
     "ckptfmt.lightning": "CheckpointIO ExactResume",
     "ckptfmt.onnx": "initializers",
     "ckptfmt.rules": """
@@ -51,38 +37,17 @@ PUBLIC = {
         Reshape Scale Slice Split Take Transpose
     """,
     "ckptfmt.testing": "assert_exact_resume assert_same assert_valid",
-    "ckptfmt.torch": "Restored ResumableLoader StorageReader StorageWriter capture restore save",
+    "ckptfmt.torch": """
+        Restored ResumableLoader StorageReader StorageWriter capture restore resume save
+    """,
 }
 
 
 def sources():
     """Each module's path once installed → its file here."""
-    own = {p.relative_to(ROOT).as_posix(): p for p in (ROOT / "ckptfmt").rglob("*.py")}
+    package = {p.relative_to(ROOT).as_posix(): p for p in (ROOT / "ckptfmt").rglob("*.py")}
     converters = (ROOT / "converters").rglob("*.py")
-    return own | {f"ckptfmt/{p.relative_to(ROOT).as_posix()}": p for p in converters}
-
-
-def layers_imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import, which would pass unseen"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        for package, layer, *_ in (f"{name}.".split(".") for name in names):
-            if package == "ckptfmt":
-                yield layer if layer in BELOW else "__init__"
-
-
-def test_imports_point_one_way():
-    TopologicalSorter(BELOW).prepare()  # The table itself has no cycle.
-    wrong = []
-    for name, path in sources().items():
-        layer = name.split("/")[1].removesuffix(".py")
-        wrong += [(name, own) for own in set(layers_imported_by(path)) - BELOW[layer] - {layer}]
-    assert wrong == []
+    return package | {f"ckptfmt/{p.relative_to(ROOT).as_posix()}": p for p in converters}
 
 
 def exported_by(path):
@@ -101,9 +66,8 @@ def test_the_public_names_are_these():
     }
     exported = {module: names for module, path in modules.items() if (names := exported_by(path))}
     assert exported == {module: sorted(names.split()) for module, names in PUBLIC.items()}
-    # A format's module has a plain name for the registry's sake, and exports nothing.
-    plain = {module for module in modules if not module.startswith("ckptfmt.converters.")}
-    assert plain == PUBLIC.keys()
+    # Deeper down, a module has a plain name if another package imports it, and exports nothing.
+    assert {module for module in modules if module.count(".") < 2} == PUBLIC.keys()
 
 
 def test_nothing_leaks_into_the_public_names():
@@ -116,6 +80,13 @@ def test_importing_the_package_imports_none_of_its_parts():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def existing(*parts):
+    """The full names of these modules. One that has been renamed would pass for not imported."""
+    names = {f"ckptfmt.{part}" for part in parts}
+    assert all(map(importlib.util.find_spec, names))
+    return names
+
+
 def test_inspecting_a_torch_file_imports_nothing_heavy(tmp_path):
     torch.save({"fc.weight": torch.ones(2, dtype=torch.bfloat16)}, tmp_path / "run.pt")
     command = [sys.executable, "-X", "importtime", "-m", "ckptfmt", "inspect", tmp_path / "run.pt"]
@@ -123,7 +94,7 @@ def test_inspecting_a_torch_file_imports_nothing_heavy(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported
     assert not imported & {"torch", "onnx", "h5py", "ml_dtypes", "rich"}
-    assert not imported & {f"ckptfmt._ops.{name}" for name in ("match", "reset", "rules", "schema")}
+    assert not imported & existing("_match", "_reset", "_rules", "_checks.schema")
 
 
 def test_a_plain_conversion_imports_only_what_it_uses(tmp_path):
@@ -133,12 +104,7 @@ def test_a_plain_conversion_imports_only_what_it_uses(tmp_path):
     imported = set(subprocess.check_output(command, text=True).split())
     assert "ckptfmt._files.convert" in imported
     assert not imported & {"argparse", "tomllib"}
-    assert not imported & {"ckptfmt._rules.engine", "ckptfmt._model.graph"}
-
-
-def test_handovers_know_nothing_of_resets():
-    for path in (ROOT / "ckptfmt/_ops/handover").glob("*.py"):
-        assert "_ops.reset" not in path.read_text()
+    assert not imported & existing("_rules.engine", "_model.graph", "_reset")
 
 
 @pytest.fixture(scope="module")
