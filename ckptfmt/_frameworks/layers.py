@@ -1,11 +1,14 @@
 """The terms in which a framework describes its layers: their names, layouts and connections.
 
 Each framework's `layers.py` fills in one `LayerConventions`, and `layer_registry.py` lists them.
+Most of these are Structs, which cost far less than dataclasses to define at start-up.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+
+from msgspec import Struct
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.tensor import Tensor
@@ -18,66 +21,56 @@ RECURRENT_CELLS = ("lstm", "gru")
 # layout, which is torch's. `_rules/layouts.py` turns them into steps, in either direction.
 
 
-@dataclass(frozen=True)
-class Transposed:
+class Transposed(Struct, frozen=True):
     """The axes are reversed."""
 
 
-@dataclass(frozen=True)
-class ChannelsLast:
+class ChannelsLast(Struct, frozen=True):
     """This axis is a flattened feature map, whose channels vary fastest instead of slowest."""
 
     axis: int
 
 
-@dataclass(frozen=True)
-class WindowFirst:
+class WindowFirst(Struct, frozen=True):
     """A convolution's window comes first, and then its two channel axes in this order."""
 
     channel_axes: tuple[int, int]
 
 
-@dataclass(frozen=True)
-class WindowFlipped:
+class WindowFlipped(Struct, frozen=True):
     """The window, which is all but the last two axes, runs backwards."""
 
 
-@dataclass(frozen=True)
-class MultiplierAxis:
+class MultiplierAxis(Struct, frozen=True):
     """The last two axes of a depthwise kernel are its inputs and its depth multiplier."""
 
 
-@dataclass(frozen=True)
-class HeadAxis:
+class HeadAxis(Struct, frozen=True):
     """This axis is cut in two: the attention heads, and the size of one."""
 
     axis: int
 
 
-@dataclass(frozen=True)
-class GateOrder:
+class GateOrder(Struct, frozen=True):
     """The gates, which are equal blocks of the first axis, come in this order."""
 
     order: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class SeparateGates:
+class SeparateGates(Struct, frozen=True):
     """Each of `tensors` tensors is cut into one tensor for each gate."""
 
     gates: int
     tensors: int = 1
 
 
-@dataclass(frozen=True)
-class Stacked:
+class Stacked(Struct, frozen=True):
     """This many vectors are the rows of one matrix."""
 
     rows: int
 
 
-@dataclass(frozen=True)
-class Summed:
+class Summed(Struct, frozen=True):
     """Each group of tensors, given by their positions, is one tensor: their sum."""
 
     groups: tuple[tuple[int, ...], ...]
@@ -97,8 +90,7 @@ Rearrangement = (
 )
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(Struct, frozen=True):
     """One framework's layout of one kind of weight.
 
     Attributes:
@@ -133,8 +125,7 @@ CHANNELS_LAST_FORMS = {
 # Names.
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(Struct, frozen=True):
     """The names that a layer's tensors have within the layer.
 
     Attributes:
@@ -181,8 +172,7 @@ class Effect(Enum):
     OTHER = auto()
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(Struct, frozen=True):
     """A layer, with or without weights, in a file's account of its model.
 
     Attributes:
@@ -197,8 +187,7 @@ class Node:
     obstacle: str | None = None
 
 
-@dataclass(frozen=True)
-class Wiring:
+class Wiring(Struct, frozen=True):
     """How a model's layers are connected. It is empty where the file doesn't say.
 
     Attributes:
@@ -207,8 +196,8 @@ class Wiring:
         is_channels_last: whether every layer has its channels on the last axis.
     """
 
-    nodes: Mapping[str, Node] = field(default_factory=dict)
-    classes: Mapping[str, str] = field(default_factory=dict)
+    nodes: Mapping[str, Node] = {}
+    classes: Mapping[str, str] = {}
     is_channels_last: bool = True
 
     def enclosing(self, layer: str) -> str | None:
