@@ -1,184 +1,158 @@
-"""An update rule in no framework's terms, read from a framework's settings and written as them."""
+"""Reading an update rule from a framework's hyperparameters, and writing it as them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from ckptfmt._frameworks.algorithms import Algorithm, algorithm_named
+from ckptfmt._frameworks.forms import Decay, Form, Framework, Impossible, Setting, UpdateRule
+from ckptfmt._frameworks.registry import framework_of
 from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.options import assumption
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._optimizers.table import (
-    ALGORITHMS,
-    DECOUPLED_NAMES,
-    FAMILIES,
-    OPTAX_DECAYS,
-    PECULIAR,
-    RATE_KEYS,
-    Decay,
-    Epsilon,
-    Form,
-    Key,
-)
+from ckptfmt._model.variant import Variant
+
+_WEIGHT_DECAY = Setting("weight_decay", 0.0)
 
 
-class Impossible(Exception):
-    """Its text says why."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class UpdateRule:
-    """An algorithm of the table, with its settings and its variant facts.
+@dataclass(frozen=True)
+class Implementation:
+    """One framework's optimizer of one name, with its entries in the two tables.
 
     Attributes:
-        rate: None if it is not known.
-        guessed: the numbers that were taken from the framework's defaults.
+        settings: those of its form, by neutral name.
     """
 
-    algorithm: str
-    framework: str
-    rate: float | None = None
-    is_scheduled: bool = False
-    momentum: float = 0.0
-    dampening: float = 0.0
-    nesterov: bool = False
-    beta1: float = 0.0
-    beta2: float = 0.0
-    epsilon: float = 0.0
-    amsgrad: bool = False
-    centered: bool = False
-    weight_decay: float = 0.0
-    decay: Decay | None = None
-    epsilon_place: Epsilon | None = None
-    rate_in_momentum: int = 0
-    guessed: tuple[str, ...] = field(default=(), compare=False)
+    framework: Framework
+    name: str
+    algorithm: Algorithm
+    form: Form
+    settings: Mapping[str, Setting]
 
-    @property
-    def form(self) -> Form:
-        return ALGORITHMS[self.algorithm][self.framework]
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> Self:
+        """Look an optimizer up, or raise Impossible if it is not one that is handed over."""
+        framework, name = framework_of(optimizer), optimizer.algorithm
+        if name is None:
+            reason = f"the algorithm of the {framework.name} optimizer is not known"
+            if not framework.records_algorithm:
+                reason += f"; {assumption('algorithm')} names it"
+            raise Impossible(reason)
+        algorithm, form = algorithm_named(name), framework.forms.get(name)
+        if algorithm is None or form is None or form.settings is None:
+            raise Impossible(f"{framework.name}'s {name} has no equal in another framework")
+        return cls(framework, name, algorithm, form, form.settings)
 
-    def key(self, setting: str) -> Key:
-        return self.form.settings[setting][0] if setting in self.form.settings else setting
+    def __str__(self) -> str:
+        return f"{self.framework.name}'s {self.name}"
 
-    def momentum_scale(self) -> float:
-        """The momentum slot, over the plain decayed sum of what goes into it."""
-        if self.rate_in_momentum and not self.rate:
+    def key(self, setting: str) -> str:
+        """Return the framework's key for a setting, or the neutral name if it has none."""
+        return self.settings[setting].key if setting in self.settings else setting
+
+    def check(self, hyperparameters: Mapping[str, Any]) -> None:
+        """Raise Impossible if the hyperparameters make it something that its entry is not."""
+        for key in self.framework.peculiar_settings:
+            if hyperparameters.get(key):
+                raise Impossible(f"no other framework has {self.framework.name}'s {key}")
+        for key, expected in self.form.holds_if.items():
+            if bool(hyperparameters.get(key, expected)) != expected:
+                reason = f"{self} is another algorithm with {key}={not expected}"
+                if not self.framework.records_algorithm:
+                    reason += f"; {assumption('algorithm')} must name that one"
+                raise Impossible(reason)
+
+    def has_schedule(self, hyperparameters: Mapping[str, Any]) -> bool:
+        """Tell whether the rate is a schedule's config, in place of a number."""
+        return isinstance(hyperparameters.get(self.framework.rate_key), dict)
+
+    def read(self, optimizer: Optimizer, hyperparameters: Mapping[str, Any]) -> UpdateRule:
+        """Return the rule by which the optimizer updates a group with these hyperparameters."""
+        self.check(hyperparameters)
+        settings, guessed = self._read_settings(hyperparameters, set(optimizer.roles.values()))
+        weight_decay = _number(hyperparameters, _WEIGHT_DECAY)
+        if weight_decay is None:
+            weight_decay = self.form.default_decay
+            if weight_decay:
+                guessed.append(_WEIGHT_DECAY.key)
+        if weight_decay and Variant.of(optimizer).weight_decay == "unknown":
             raise Impossible(
-                "one side keeps the learning rate in its momentum, so the rate must be known"
+                "the file doesn't tell whether its weight decay is decoupled; restore it in "
+                f"{self.framework.name}, and save it again"
             )
-        rate = self.rate_in_momentum * (self.rate or 0) or 1
-        return rate * (1 - self.dampening)
-
-
-def family_of(optimizer: Optimizer) -> str:
-    framework, name = optimizer.variant["framework"], optimizer.algorithm
-    if name is None:
-        how = "; --assume algorithm=... names it" * (framework == "optax")
-        raise Impossible(f"the algorithm of the {framework} optimizer is not known{how}")
-    if framework not in ALGORITHMS.get(FAMILIES.get(name, ""), ()):
-        raise Impossible(f"{framework}'s {name} has no equal in another framework")
-    return FAMILIES[name]
-
-
-def refuse_peculiar(framework: str, settings: Mapping[str, Any]) -> None:
-    if odd := [key for key in PECULIAR[framework] if settings.get(key)]:
-        raise Impossible(f"no other framework has {framework}'s {odd[0]}")
-
-
-def read(optimizer: Optimizer, settings: Mapping[str, Any]) -> UpdateRule:
-    framework, algorithm = optimizer.variant["framework"], family_of(optimizer)
-    form, name = ALGORITHMS[algorithm][framework], optimizer.algorithm or ""
-    refuse_peculiar(framework, settings)
-    stated = {own: _number(settings, key) for own, (key, _) in form.settings.items()}
-    values = {
-        own: form.settings[own][1] if value is None else value for own, value in stated.items()
-    }
-    guessed = [own for own, value in stated.items() if value is None and values[own]]
-    weight_decay = _number(settings, "weight_decay")
-    if weight_decay is None and framework == "optax" and name in OPTAX_DECAYS:
-        weight_decay, guessed = OPTAX_DECAYS[name], [*guessed, "weight_decay"]
-    if weight_decay and optimizer.variant.get("weight_decay") == "unknown":
-        raise Impossible(
-            "the file doesn't tell Adam from AdamW; restore it in torch, and save it again"
+        has_scheduler = not self.framework.derived_settings.isdisjoint(hyperparameters)
+        rule = UpdateRule(
+            settings=settings,
+            rate=_number(hyperparameters, Setting(self.framework.rate_key, 0.0)),
+            is_scheduled=has_scheduler or self.has_schedule(hyperparameters),
+            weight_decay=weight_decay,
+            decay=self.decay(hyperparameters),
+            epsilon_place=self.form.epsilon,
+            rate_in_momentum=self.form.rate_in_momentum,
+            guessed=tuple(guessed),
         )
-    rate = _number(settings, RATE_KEYS[framework])
-    rule = UpdateRule(
-        algorithm=algorithm,
-        framework=framework,
-        rate=rate,
-        is_scheduled="initial_lr" in settings
-        or isinstance(settings.get(RATE_KEYS[framework]), dict),
-        weight_decay=weight_decay or 0.0,
-        decay="decoupled" if name in DECOUPLED_NAMES else form.decay or "coupled",
-        epsilon_place=form.epsilon,
-        rate_in_momentum=form.rate_in_momentum,
-        guessed=tuple(guessed),
-        **values,
-    )
-    roles = set(optimizer.roles.values())
-    if Role.MOMENTUM in roles and "momentum" in form.settings and not rule.momentum:
-        raise Impossible("the file doesn't say its momentum; --assume momentum=... gives it")
-    rule = replace(rule, amsgrad=Role.MAX_SECOND_MOMENT in roles or rule.amsgrad)
-    rule = replace(
-        rule, centered=algorithm == "rmsprop" and (Role.FIRST_MOMENT in roles or rule.centered)
-    )
-    return as_built(rule, settings) if framework == "optax" else rule
+        return self.form.as_built(rule, hyperparameters)
+
+    def _read_settings(
+        self, hyperparameters: Mapping[str, Any], roles: Set[str]
+    ) -> tuple[dict[str, float], list[str]]:
+        """Return the settings by neutral name, and those of them that had to be guessed."""
+        settings, guessed = dict(self.form.fixed), []
+        for name, setting in self.settings.items():
+            value = _number(hyperparameters, setting)
+            if value is None:
+                if name == "momentum" and Role.MOMENTUM in roles:
+                    raise Impossible(
+                        f"the file doesn't say its momentum; {assumption(setting.key)} gives it"
+                    )
+                value = setting.default
+                # What is off by default is taken to be off.
+                if value:
+                    guessed.append(name)
+            settings[name] = value
+        for role, switch in self.algorithm.switches.items():
+            if role in roles:
+                settings[switch] = True
+        return settings, guessed
+
+    def decay(self, hyperparameters: Mapping[str, Any]) -> Decay:
+        """Return how it applies weight decay. Decay that it has no argument for is coupled."""
+        switch = self.form.decoupling_switch
+        if switch is not None and hyperparameters.get(switch):
+            return "decoupled"
+        return "coupled" if self.form.decay is None else self.form.decay
+
+    def arguments(self, rule: UpdateRule) -> dict[str, Any]:
+        """Return the arguments with which it is built to follow a rule."""
+        rate = {} if rule.rate is None else {self.framework.rate_key: rule.rate}
+        return rate | self.form.arguments(rule)
+
+    def without_guesses(self, rule: UpdateRule, hyperparameters: Mapping[str, Any]) -> UpdateRule:
+        """Return a rule whose guesses are replaced by these hyperparameters' values.
+
+        What the user built the target with is better evidence than a default.
+        """
+        for name in rule.guessed:
+            value = _number(hyperparameters, self.settings.get(name, Setting(name, 0.0)))
+            if value is None:
+                continue
+            if name == _WEIGHT_DECAY.key:
+                rule = replace(rule, weight_decay=value)
+            else:
+                rule = rule.with_settings(**{name: value})
+        return rule
 
 
-def as_built(rule: UpdateRule, settings: Mapping[str, Any]) -> UpdateRule:
-    """An optax chain can be put together in more ways than one, and the user says which."""
-    if rule.algorithm != "sgd" and settings.get("nesterov"):
-        raise Impossible(f"no other framework has Nesterov momentum in {rule.algorithm}")
-    if rule.amsgrad:
-        if settings.get("bias_correction_nu", True):
-            raise Impossible(
-                "optax's AMSGrad takes its maximum after the bias correction, unlike the others. "
-                "With bias_correction_nu=False it can be continued, if you --assume that"
-            )
-        rule = replace(rule, epsilon_place="before the bias correction")
-    if rule.algorithm == "rmsprop" and "eps_in_sqrt" in settings:
-        rule = replace(
-            rule, epsilon_place="inside the root" if settings["eps_in_sqrt"] else "added"
-        )
-    if rule.algorithm == "sgd" and settings.get("rate_first"):
-        rule = replace(rule, rate_in_momentum=-1)
-    return rule
-
-
-def without_guesses(rule: UpdateRule, settings: Mapping[str, Any]) -> UpdateRule:
-    """What the user built the target with is better evidence than a default."""
-    built: dict[str, Any] = {own: _number(settings, rule.key(own)) for own in rule.guessed}
-    return replace(rule, **{own: value for own, value in built.items() if value is not None})
-
-
-def written(rule: UpdateRule) -> dict[str, Any]:
-    """The arguments with which the rule's framework builds it."""
-    settings: dict[str, Any] = {} if rule.rate is None else {RATE_KEYS[rule.framework]: rule.rate}
-    for own, (key, default) in rule.form.settings.items():
-        value = type(default)(getattr(rule, own))
-        if isinstance(key, str):
-            settings[key] = value
-        else:
-            settings[key[0]] = (*settings.get(key[0], ()), value)
-    is_argument = rule.form.decay is not None or rule.decay == "decoupled"
-    if rule.weight_decay or is_argument:
-        settings["weight_decay"] = rule.weight_decay
-    if rule.framework == "optax":
-        if "momentum" in settings:
-            settings["momentum"] = rule.momentum or None
-        if rule.algorithm == "rmsprop":
-            settings["eps_in_sqrt"] = rule.epsilon_place != "added"
-        if rule.amsgrad:
-            settings["bias_correction_nu"] = False
-    return settings
-
-
-def _number(settings: Mapping[str, Any], key: Key) -> Any:
-    """None unless the setting is there, and is a number."""
-    value = settings.get(key if isinstance(key, str) else key[0])
-    if not isinstance(key, str):
-        value = value[key[1]] if isinstance(value, list | tuple) and len(value) == 2 else None
+def _number(hyperparameters: Mapping[str, Any], setting: Setting) -> float | None:
+    """Return a setting's value; None unless it is there, and is a number."""
+    value = hyperparameters.get(setting.key)
+    if setting.position is not None:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            return None
+        value = value[setting.position]
     if isinstance(value, Tensor | np.ndarray | np.generic) and value.size == 1:
         value = np.asarray(value).item()
     return value if isinstance(value, int | float) else None

@@ -126,7 +126,7 @@ FRAMEWORKS = {"torch": Torch, "keras": Keras, "optax": Optax}
 
 
 def case(torch=None, keras=None, optax=None, **settings):
-    """Each framework's class, and the same settings under its own keys."""
+    """Return each framework's class, and the same settings under its own keys."""
     keys = {
         "torch": {"rate": "lr", "eps": "eps", "rho": "rho", "alpha": "alpha"},
         "keras": {
@@ -140,14 +140,16 @@ def case(torch=None, keras=None, optax=None, **settings):
     }
     forms = {}
     for framework, name in {"torch": torch, "keras": keras, "optax": optax}.items():
+        if name is None:
+            continue
         name, extra = name if isinstance(name, tuple) else (name, {})
-        own = {
+        arguments = {
             keys[framework].get(key, key): value
             for key, value in ({"rate": RATE} | settings).items()
         } | extra
-        if framework == "torch" and "b1" in own:
-            own["betas"] = (own.pop("b1"), own.pop("b2"))
-        forms |= {framework: (name, own)} if name else {}
+        if framework == "torch" and "b1" in arguments:
+            arguments["betas"] = (arguments.pop("b1"), arguments.pop("b2"))
+        forms[framework] = name, arguments
     return forms
 
 
@@ -181,7 +183,7 @@ CASES = {
 
 
 def train(run, counts, scale):
-    """The weights after each step."""
+    """Return the weights after each step."""
     path = []
     for count in counts:
         x = np.random.default_rng(count).normal(size=(8, 4))
@@ -190,16 +192,16 @@ def train(run, counts, scale):
     return path
 
 
+def gradient_scale(name):
+    """Return a factor that brings gradients near epsilon, where its place matters."""
+    if "adam" in name or "amsgrad" in name:
+        return 1e-6
+    return 1e-3 if "rms" in name or "grad" in name else 1
+
+
 def hand_over(name, old, new):
-    forms, scheduled = CASES[name], name.startswith("scheduled")
-    # Where gradients are near epsilon, its place matters.
-    scale = (
-        1e-6
-        if "adam" in name or "amsgrad" in name
-        else 1e-3
-        if "rms" in name or "grad" in name
-        else 1
-    )
+    """Stop a run, go on with it in another framework, and compare with the run that went on."""
+    forms, scheduled, scale = CASES[name], name.startswith("scheduled"), gradient_scale(name)
     source = FRAMEWORKS[old](*forms[old], scheduled)
     train(source, range(10), scale)
     source.save(f"source{source.suffix}", 10)

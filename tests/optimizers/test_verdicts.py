@@ -70,7 +70,7 @@ def test_the_verdict_holds(results, case):
     result = results[case]
     assert result["verdict"] == CASES[case], result
     if result["verdict"] == "impossible":
-        assert "--optimizer fresh" in result["message"]
+        assert 'optimizer="fresh"' in result["message"]
     elif result["verdict"] == "approximate":
         assert result["stated"] / 30 < result["first"] <= result["stated"]
     else:
@@ -81,7 +81,7 @@ def test_the_tables_are_current_and_say_what_the_optimizers_do():
     assert all(path.read_text("utf-8") == text for path, text in tables.pages().items())
     letters = {"exact": "E", "exact¹": "C", "approx.": "A", "approx.¹": "A", "no": "N", "-": "-"}
     matrix = {name: "".join(map(letters.get, row)) for name, *row in tables.matrix()[1:]}
-    assert matrix == {row: own for own, row in EXPECTED.values() if row}
+    assert matrix == {row: verdicts for verdicts, row in EXPECTED.values() if row}
 
 
 def in_keras(**settings):
@@ -176,6 +176,21 @@ def test_a_keras_target_that_was_never_built_is_told_so():
     ckptfmt.save(replace(built, optimizers={"main": main}), target := io.BytesIO())
     with pytest.raises(ckptfmt.RefusedError, match=r"(?s)4 extra.*optimizer\.build"):
         ckptfmt.reset(target, built, None)
+
+
+def test_a_decay_that_the_source_does_not_record_stays_the_targets():
+    model, optimizer = in_torch()
+    with pytest.warns(ckptfmt.CheckpointWarning):
+        restored = ckptfmt.torch.restore(in_keras(weight_decay=None), model, optimizer)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.01, 0.01]
+    assert "the target has the source's weight_decay" in str(restored.report.handovers[0])
+
+
+def test_an_adam_of_which_only_one_group_is_decoupled_is_refused():
+    model = torch.nn.Linear(2, 2)
+    groups = [{"params": [model.weight]}, {"params": [model.bias], "decoupled_weight_decay": True}]
+    with pytest.raises(ckptfmt.RefusedError, match="decoupled_weight_decay=True"):
+        to_keras(model, torch.optim.Adam(groups, weight_decay=0.1))
 
 
 def test_groups_may_differ_only_in_having_decay():
