@@ -105,6 +105,11 @@ def _adagrad_bounds(rule: UpdateRule, slots: Mapping[Role, Array], t: int) -> St
     return StepBounds(floor=np.sqrt(slots[Role.SQUARED_SUM]), gain=1.0)
 
 
+def _nadam_has_settled(rule: UpdateRule, step: int) -> bool:
+    """Tell whether the momentum has risen to beta1, to the last bit of double precision."""
+    return bool(0.96 ** (rule.setting("momentum_decay") * (step + 1)) < 2**-53)
+
+
 ALGORITHMS = {
     "sgd": Algorithm(
         slot_formulas="momentum b ← μb + (1 - d)g, with dampening d",
@@ -143,7 +148,23 @@ ALGORITHMS = {
         needs_count=True,
         step_bounds=_adamax_bounds,
     ),
-    "nadam": Algorithm(required_roles=(Role.FIRST_MOMENT, Role.SECOND_MOMENT)),
+    "nadam": Algorithm(
+        slot_formulas=(
+            "m and v as above; momentum product P ← Pμₜ, where μₜ = β₁(1 - 0.96^(ψt) / 2) and "
+            "ψ is the `momentum_decay`"
+        ),
+        update_formula="η(μₜ₊₁m / (1 - Pμₜ₊₁) + (1 - μₜ)g / (1 - P)) / (√(v/c₂) + ε)",
+        examples={
+            "NAdam": {},
+            "NAdam, `momentum_decay=1` in torch": {"momentum_decay": 1},
+            "NAdam, once its momentum has settled": {"step": 250_000},
+        },
+        other_names=("nadamw",),
+        required_roles=(Role.FIRST_MOMENT, Role.SECOND_MOMENT),
+        needs_count=True,
+        implied_slots={Role.MOMENTUM_PRODUCT: lambda rule, step: rule.setting("beta1") ** step},
+        has_settled=_nadam_has_settled,
+    ),
     "radam": Algorithm(required_roles=(Role.FIRST_MOMENT, Role.SECOND_MOMENT)),
     "rmsprop": Algorithm(
         slot_formulas=(

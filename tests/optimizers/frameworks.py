@@ -35,6 +35,8 @@ class Torch:
     def __init__(self, name, settings, scheduled):
         self.w = torch.nn.Parameter(torch.tensor(START))
         self.optimizer, self.assume = getattr(torch.optim, name)([self.w], **settings), {}
+        # NAdam keeps its momentum product in the default dtype.
+        torch.set_default_dtype(torch.float64 if name == "NAdam" else torch.float32)
         self.scheduled = scheduled
         if scheduled:
             self.optimizer.param_groups[0]["initial_lr"] = RATE
@@ -47,6 +49,10 @@ class Torch:
             self.optimizer.param_groups[0]["lr"] = halving(count)
         self.w.grad = torch.tensor(gradient)
         self.optimizer.step()
+
+    def skip_to(self, count):
+        self.optimizer.state[self.w]["step"].fill_(count)
+        self.optimizer.state[self.w]["mu_product"].zero_()
 
     def save(self, path, step):
         parts = {"model": {"w": self.w.data}, "optimizer": self.optimizer.state_dict()}
@@ -79,6 +85,11 @@ class Keras:
     def step(self, gradient, count):
         self.model.optimizer.apply([gradient], self.model.trainable_variables)
 
+    def skip_to(self, count):
+        iteration, *_, product = self.model.optimizer.variables
+        iteration.assign(count)
+        product.assign(0.0)
+
     def save(self, path, step):
         self.model.save(path)
 
@@ -94,7 +105,7 @@ class Optax:
         rate = settings.pop("learning_rate", RATE)
         schedule = halving if scheduled else lambda count: rate
         links = []
-        if name not in ("adamw", "lion", "adadelta") and "weight_decay" in settings:
+        if name not in ("adamw", "nadamw", "lion", "adadelta") and "weight_decay" in settings:
             links.append(optax.add_decayed_weights(settings.pop("weight_decay")))
         if settings.pop("rate_first", False):
             links += [optax.scale_by_learning_rate(schedule), optax.trace(settings["momentum"])]
@@ -112,6 +123,10 @@ class Optax:
         params, state = self.tree["params"], self.tree["opt_state"]
         updates, state = self.chain.update({"w": gradient}, state, params)
         self.tree = {"params": optax.apply_updates(params, updates), "opt_state": state}
+
+    def skip_to(self, count):
+        state = optax.tree.set(self.tree["opt_state"], count=np.int32(count))
+        self.tree["opt_state"] = state
 
     def save(self, path, step):
         with open(path, "wb") as file:
@@ -155,6 +170,14 @@ def case(torch=None, keras=None, optax=None, **settings):
 
 ADAM, RMS = {"b1": B1, "b2": B2, "eps": EPS}, {"alpha": B1, "eps": 2.0**-23}
 AMSGRAD, SGD = ("Adam", {"amsgrad": True}), ("SGD", "SGD", "sgd")
+
+
+def torch_nadam(momentum_decay, *, decoupled=False):
+    return "NAdam", {"momentum_decay": momentum_decay, "decoupled_weight_decay": decoupled}
+
+
+# A "late" run has its counter moved on to here, by when its momentum product would be 0.
+LATE = 250_000
 CASES = {
     "sgd": case(*SGD, momentum=B1),
     "nesterov": case(*SGD, momentum=B1, nesterov=True),
@@ -179,6 +202,15 @@ CASES = {
     "adadelta": case("Adadelta", "Adadelta", "adadelta", rho=B1, eps=2.0**-20),
     "lion": case(None, "Lion", "lion", b1=B1, b2=B2, weight_decay=DECAY),
     "nadam": case("NAdam", "Nadam", "nadam", **ADAM),
+    "nadam at keras's pace": case(torch_nadam(1), "Nadam", "nadam", **ADAM),
+    "nadam at optax's pace": case(torch_nadam(1000), None, "nadam", **ADAM),
+    "nadam with unstated settings": case(torch_nadam(1000), None, "nadam", **ADAM),
+    "nadam with decay": case(torch_nadam(1), "Nadam", None, weight_decay=DECAY, **ADAM),
+    "late nadam": case("NAdam", "Nadam", "nadam", **ADAM),
+    "late nadam with decay": case("NAdam", None, "nadam", weight_decay=DECAY, **ADAM),
+    "late nadamw": case(
+        torch_nadam(0.004, decoupled=True), "Nadam", "nadamw", weight_decay=DECAY, **ADAM
+    ),
 }
 
 
@@ -204,7 +236,12 @@ def hand_over(name, old, new):
     forms, scheduled, scale = CASES[name], name.startswith("scheduled"), gradient_scale(name)
     source = FRAMEWORKS[old](*forms[old], scheduled)
     train(source, range(10), scale)
-    source.save(f"source{source.suffix}", 10)
+    if name.startswith("late"):
+        source.skip_to(LATE)
+    is_unstated = "unstated" in name and old == "optax"
+    if is_unstated:
+        source.assume = {key: source.assume[key] for key in ("algorithm", "learning_rate")}
+    source.save(f"source{source.suffix}", LATE if name.startswith("late") else 10)
     expected = train(source, range(10, 30), scale)
 
     def reset(settings, destination):
@@ -223,7 +260,9 @@ def hand_over(name, old, new):
         return {"verdict": error.report.handovers[0].verdict, "message": str(error)}
     # The target is built as the report says, and not as the source was.
     flags = {key: value for key, value in forms[new][1].items() if key == "rate_first"}
-    target, verdict = reset(verdict.settings | flags, out := f"out{FRAMEWORKS[new].suffix}")
+    # Where the report could only guess, the target is built to meet its condition.
+    settings = forms[new][1] if is_unstated else verdict.settings | flags
+    target, verdict = reset(settings, out := f"out{FRAMEWORKS[new].suffix}")
     target.load(out)
     errors = [
         np.abs(a - b).max()

@@ -45,7 +45,14 @@ EXPECTED = {
     "adagrad": ("AAEEEE", "Adagrad"),
     "adadelta": ("EEEEEE", "Adadelta"),
     "lion": ("---E-E", "Lion"),
-    "nadam": ("NNNNNN", None),
+    "nadam": ("NNENEN", "NAdam"),
+    "nadam at keras's pace": ("ENENEN", "NAdam, `momentum_decay=1` in torch"),
+    "nadam at optax's pace": ("-E--E-", None),
+    "nadam with unstated settings": ("-E--C-", None),
+    "nadam with decay": ("N-E---", None),
+    "late nadam": ("EEEEEE", "NAdam, once its momentum has settled"),
+    "late nadam with decay": ("-E--E-", None),
+    "late nadamw": ("EEEEEE", None),
 }
 CASES = {
     f"{name}: {pair}": WORDS[letter]
@@ -206,3 +213,36 @@ def test_parameters_with_different_counts_are_refused():
     optimizer.step()
     with pytest.raises(ckptfmt.RefusedError, match="no one count"):
         to_keras(model, optimizer)
+
+
+def nadam_in_optax(step):
+    weights = in_keras().weights
+    optimizer = Optimizer(
+        algorithm="nadam",
+        variant={"framework": "optax", "fixed_slots": True},
+        groups=[Group(list(weights), {"learning_rate": 0.002, "b1": 0.9, "b2": 0.999})],
+        step=step,
+        slots={name: {"mu": value, "nu": value} for name, value in weights.items()},
+        roles={"mu": "first_moment", "nu": "second_moment"},
+    )
+    return Checkpoint(weights=weights, optimizers={"main": optimizer}, step=step)
+
+
+def test_a_settled_nadam_is_refused_while_its_product_still_shows_another_pace():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.NAdam(model.parameters(), momentum_decay=100)
+    for _ in range(10):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    ckptfmt.save(nadam_in_optax(0), target := io.BytesIO())
+    with pytest.raises(ckptfmt.RefusedError, match="keeps no momentum_product"):
+        ckptfmt.reset(target, ckptfmt.torch.capture(model, optimizer), None)
+
+
+@pytest.mark.filterwarnings("ignore::ckptfmt.CheckpointWarning")
+def test_a_live_nadam_is_given_the_product_and_the_pace_that_optax_goes_by():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.NAdam(model.parameters())
+    ckptfmt.torch.restore(nadam_in_optax(3), model, optimizer)
+    assert optimizer.state[model.bias]["mu_product"] == np.float32(0.9**3)
+    assert optimizer.param_groups[0]["momentum_decay"] == 1000

@@ -95,6 +95,14 @@ _ADAMAX = OptaxForm(
     settings=_BETAS,
     epsilon="inside the maximum",
 )
+_NADAM = OptaxForm(
+    slots=_MOMENTS,
+    settings=_BETAS,
+    # Its momentum is b1 from the first update on, as that of the others is with this decay.
+    fixed={"momentum_decay": 1000.0},
+    holds_if={"nesterov": True},
+    epsilon="added",
+)
 
 FORMS = {
     "sgd": OptaxForm(
@@ -109,8 +117,8 @@ FORMS = {
     "amsgrad": replace(_ADAM, optional_slots=set()),
     "adamax": _ADAMAX,
     "adamaxw": replace(_ADAMAX, decay="decoupled", default_decay=1e-4),
-    "nadam": OptaxForm(slots=_MOMENTS),
-    "nadamw": OptaxForm(slots=_MOMENTS),
+    "nadam": _NADAM,
+    "nadamw": replace(_NADAM, decay="decoupled", default_decay=1e-4),
     "radam": OptaxForm(slots=_MOMENTS),
     "lamb": OptaxForm(slots=_MOMENTS),
     "rmsprop": OptaxForm(

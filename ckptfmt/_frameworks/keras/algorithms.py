@@ -83,6 +83,9 @@ FORMS = {
         slots={**_MOMENTS, Role.MOMENTUM_PRODUCT: PRODUCT},
         old_names=_OLD_MOMENTS,
         unnamed_slots=("m", "v"),
+        settings=_BETAS,
+        fixed={"momentum_decay": 1.0},
+        epsilon="added",
     ),
     "rmsprop": KerasForm(
         slots={

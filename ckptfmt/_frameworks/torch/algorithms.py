@@ -61,6 +61,9 @@ FORMS = {
     "nadam": TorchForm(
         marks=({"betas", "momentum_decay"},),
         slots={**_MOMENTS, Role.MOMENTUM_PRODUCT: "mu_product"},
+        settings={**_BETAS, "momentum_decay": Setting("momentum_decay", 4e-3)},
+        decoupling_switch=_DECOUPLING_SWITCH,
+        epsilon="added",
     ),
     "radam": TorchForm(marks=({"betas", _DECOUPLING_SWITCH},), slots=_MOMENTS),
     "adamax": TorchForm(
