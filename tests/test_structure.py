@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[1]
 # Each part may import those in the rows below its own.
 LAYERS = [
     ["__main__"],
-    ["_cli"],
+    ["_cli", "lightning"],
     ["__init__"],
-    ["_in_place", "lightning", "onnx", "rules", "testing"],
+    ["_in_place", "onnx", "rules", "testing"],
     ["keras"],  # torch is one of its backends.
     ["torch", "jax"],
     ["_live"],
