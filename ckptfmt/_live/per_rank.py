@@ -5,7 +5,7 @@ records how each rank differs from that, so every format keeps it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
@@ -22,110 +22,24 @@ KEY = "per_rank"
 
 # ("state", key), ("weights", name), ("shared", optimizer) or ("slots", optimizer, parameter, slot).
 Place = tuple[Any, ...]
+# How a rank differs at one "place": its "value" unless it has none there and, for a weight or a
+# slot, the digest of the common tensor that it has this "instead_of".
+Change = dict[str, Any]
 
 
 def merged(views: Iterable[Checkpoint], digest_of: Callable[[Tensor], str | None]) -> Checkpoint:
-    """Tensors with equal values must share their blob, for none is read."""
+    """Merge the ranks' views, given in the order of the ranks.
+
+    No tensor is read, so those with equal values must share their blob.
+    """
     merger = _Merger(digest_of)
     for view in views:
         merger.add(view)
     return merger.checkpoint()
 
 
-class _Merger:
-    def __init__(self, digest_of: Callable[[Tensor], str | None]) -> None:
-        self._digest_of = digest_of
-        self._first = Checkpoint()
-        self._weights: dict[str, Tensor] = {}
-        self._kinds: dict[str, str] = {}
-        self._optimizers: dict[str, Optimizer] = {}
-        # By optimizer: the groups, and each parameter's settings and slots.
-        self._groups: dict[str, list[Group]] = {}
-        self._settings: dict[str, dict[str, Mapping[str, Any]]] = {}
-        self._slots: dict[str, dict[str, Mapping[str, Any]]] = {}
-        self._changes: list[list[dict[str, Any]]] = []
-
-    def add(self, view: Checkpoint) -> None:
-        if KEY in view.state:
-            raise UsageError(f"the name {KEY!r} is taken; choose another")
-        if not self._changes:
-            self._first = view
-        self._changes.append([])
-        for counter in ("step", "epoch"):
-            self._require(getattr(self._first, counter) == getattr(view, counter), f"the {counter}")
-        self._compare(("state",), self._first.state, view.state)
-        self._kinds |= view.kinds
-        for name, tensor in view.weights.items():
-            if not is_same(common := self._weights.setdefault(name, tensor), tensor):
-                self._require(view.kinds.get(name) != "parameter", f"the parameter {name!r}")
-                self._note(("weights", name), common, tensor)
-        for name, optimizer in view.optimizers.items():
-            self._add_optimizer(name, optimizer)
-
-    def checkpoint(self) -> Checkpoint:
-        optimizers = {
-            name: replace(
-                own,
-                groups=self._groups[name],
-                slots={parameter: slots for parameter, slots in self._slots[name].items() if slots},
-            )
-            for name, own in self._optimizers.items()
-        }
-        return replace(
-            self._first,
-            weights=self._weights,
-            kinds=self._kinds,
-            optimizers=optimizers,
-            state={**self._first.state, **({KEY: self._changes} if len(self._changes) > 1 else {})},
-        )
-
-    def _add_optimizer(self, name: str, own: Optimizer) -> None:
-        common = self._optimizers.setdefault(name, own)
-        self._require(common.algorithm == own.algorithm, f"the algorithm of optimizer {name!r}")
-        if own.roles.keys() - common.roles.keys():
-            self._optimizers[name] = replace(common, roles={**own.roles, **common.roles})
-        if not is_same(common.shared, own.shared):
-            self._note(("shared", name), common.shared, own.shared)
-        groups, settings = self._groups.setdefault(name, []), self._settings.setdefault(name, {})
-        for index, group in enumerate(own.groups):
-            known = {id(settings[p]): settings[p] for p in group.parameters if p in settings}
-            for other in known.values():
-                what = f"a hyperparameter of optimizer {name!r}"
-                self._require(is_same(other, group.hyperparameters), what)
-            new = [p for p in group.parameters if p not in settings]
-            settings |= dict.fromkeys(new, group.hyperparameters)
-            if index < len(groups) and is_same(
-                groups[index].hyperparameters, group.hyperparameters
-            ):
-                if new:
-                    groups[index] = Group([*groups[index].parameters, *new], group.hyperparameters)
-            elif new or index >= len(groups):
-                groups.append(Group(new, group.hyperparameters))
-        slots = self._slots.setdefault(name, {})
-        for parameter in own.parameters:
-            values = own.slots.get(parameter, {})
-            self._compare(("slots", name, parameter), slots.setdefault(parameter, values), values)
-
-    def _compare(self, root: Place, common: Mapping[Any, Any], own: Mapping[Any, Any]) -> None:
-        for key in {**common, **own}:
-            if not is_same(theirs := common.get(key, ABSENT), ours := own.get(key, ABSENT)):
-                self._note((*root, key), theirs, ours)
-
-    def _note(self, place: Place, common: Any, own: Any) -> None:
-        change = {"place": place} | ({} if own is ABSENT else {"value": own})
-        if place[0] != "state" and type(common) is Tensor:
-            change["instead_of"] = self._digest_of(common)
-        self._changes[-1].append(change)
-
-    def _require(self, is_common: bool, what: str) -> None:
-        if not is_common:
-            raise RefusedError(
-                f"{what} differs on rank {len(self._changes) - 1}, though only a DTensor may be "
-                "split over the ranks. Nothing was saved."
-            )
-
-
 def is_same(a: Any, b: Any) -> bool:
+    """Tell whether two values of the views are equal. Tensors are compared by their blobs."""
     if type(a) is Tensor and type(b) is Tensor:
         return a._blob is b._blob
     if a is ABSENT or b is ABSENT:
@@ -137,6 +51,131 @@ def is_same(a: Any, b: Any) -> bool:
     return same(rebuild(a, (), marked), rebuild(b, (), marked))
 
 
+@dataclass
+class _MergedOptimizer:
+    """What the ranks so far have of one optimizer.
+
+    Attributes:
+        first: the first rank's that has it.
+        settings, slots: by parameter, from the first rank that has the parameter.
+    """
+
+    first: Optimizer
+    roles: dict[str, str] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    settings: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    slots: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def agrees_with(self, group: Group) -> bool:
+        """Tell whether the group's parameters that are known had its settings before."""
+        known = [self.settings[name] for name in group.parameters if name in self.settings]
+        distinct = {id(settings): settings for settings in known}
+        return all(is_same(settings, group.hyperparameters) for settings in distinct.values())
+
+    def add_group(self, index: int, group: Group) -> None:
+        """Add a rank's nth group: to the nth one here if their settings are equal."""
+        settings = group.hyperparameters
+        new = [name for name in group.parameters if name not in self.settings]
+        self.settings |= dict.fromkeys(new, settings)
+        if index >= len(self.groups):
+            self.groups.append(Group(new, settings))
+        elif new and is_same(self.groups[index].hyperparameters, settings):
+            self.groups[index] = Group([*self.groups[index].parameters, *new], settings)
+        elif new:
+            self.groups.append(Group(new, settings))
+
+    def optimizer(self) -> Optimizer:
+        slots = {name: values for name, values in self.slots.items() if values}
+        return replace(self.first, roles=self.roles, groups=self.groups, slots=slots)
+
+
+class _Merger:
+    """The common checkpoint of the ranks so far, and how each of them differs from it."""
+
+    def __init__(self, digest_of: Callable[[Tensor], str | None]) -> None:
+        self._digest_of = digest_of
+        self._first = Checkpoint()
+        self._weights: dict[str, Tensor] = {}
+        self._kinds: dict[str, str] = {}
+        self._optimizers: dict[str, _MergedOptimizer] = {}
+        self._changes: list[list[Change]] = []
+
+    def add(self, view: Checkpoint) -> None:
+        """Add the next rank's view."""
+        if KEY in view.state:
+            raise UsageError(f"the name {KEY!r} is taken; choose another")
+        if not self._changes:
+            self._first = view
+        self._changes.append([])
+        if view.step != self._first.step:
+            raise self._refusal("the step")
+        if view.epoch != self._first.epoch:
+            raise self._refusal("the epoch")
+        self._record_differences(("state",), self._first.state, view.state)
+        self._kinds |= view.kinds
+        for name, tensor in view.weights.items():
+            common = self._weights.setdefault(name, tensor)
+            if is_same(common, tensor):
+                continue
+            if view.kinds.get(name) == "parameter":
+                raise self._refusal(f"the parameter {name!r}")
+            self._record(("weights", name), common, tensor)
+        for name, optimizer in view.optimizers.items():
+            self._add_optimizer(name, optimizer)
+
+    def checkpoint(self) -> Checkpoint:
+        state = dict(self._first.state)
+        if len(self._changes) > 1:
+            state[KEY] = self._changes
+        return replace(
+            self._first,
+            weights=self._weights,
+            kinds=self._kinds,
+            optimizers={name: common.optimizer() for name, common in self._optimizers.items()},
+            state=state,
+        )
+
+    def _add_optimizer(self, name: str, local: Optimizer) -> None:
+        common = self._optimizers.setdefault(name, _MergedOptimizer(local))
+        if local.algorithm != common.first.algorithm:
+            raise self._refusal(f"the algorithm of optimizer {name!r}")
+        if local.roles.keys() - common.roles.keys():
+            common.roles = {**local.roles, **common.roles}
+        if not is_same(common.first.shared, local.shared):
+            self._record(("shared", name), common.first.shared, local.shared)
+        for index, group in enumerate(local.groups):
+            if not common.agrees_with(group):
+                raise self._refusal(f"a hyperparameter of optimizer {name!r}")
+            common.add_group(index, group)
+        for parameter in local.parameters:
+            local_slots = local.slots.get(parameter, {})
+            common_slots = common.slots.setdefault(parameter, local_slots)
+            self._record_differences(("slots", name, parameter), common_slots, local_slots)
+
+    def _record_differences(
+        self, root: Place, common: Mapping[Any, Any], local: Mapping[Any, Any]
+    ) -> None:
+        for key in {**common, **local}:
+            common_value, local_value = common.get(key, ABSENT), local.get(key, ABSENT)
+            if not is_same(common_value, local_value):
+                self._record((*root, key), common_value, local_value)
+
+    def _record(self, place: Place, common: Any, local: Any) -> None:
+        """Record that the latest rank has its `local` value in place of the common one."""
+        change: Change = {"place": place}
+        if local is not ABSENT:
+            change["value"] = local
+        if place[0] != "state" and type(common) is Tensor:
+            change["instead_of"] = self._digest_of(common)
+        self._changes[-1].append(change)
+
+    def _refusal(self, what: str) -> RefusedError:
+        return RefusedError(
+            f"{what} differs on rank {len(self._changes) - 1}, though only a DTensor may be "
+            "split over the ranks. Nothing was saved."
+        )
+
+
 @dataclass(frozen=True)
 class RankView:
     """A checkpoint as one rank is to get it.
@@ -144,7 +183,8 @@ class RankView:
     Attributes:
         saved_size: how many ranks saved it.
         differing: the names of all that differed between those.
-        stale: the names whose own values were not used, since the common ones have changed.
+        stale: the names whose values for this rank were not used, since the common ones have
+            changed.
     """
 
     checkpoint: Checkpoint
@@ -153,59 +193,68 @@ class RankView:
     stale: list[str]
 
     def caveats(self, size: int) -> list[str]:
-        """Why a resume on this many ranks can't be exact."""
-        found = []
+        """Return the reasons why a resume on this many ranks can't be exact."""
+        caveats = []
         if size != self.saved_size and self.differing:
-            found.append(
+            caveats.append(
                 f"{self.saved_size} ranks saved this run and {size} resume it, so it can't be "
                 f"exact: each rank had its own {quote_names(self.differing)}"
             )
         if self.stale:
-            found.append(
-                f"{quote_names(self.stale)} changed after the save, so this rank's own values for them "
-                "were not used"
+            caveats.append(
+                f"{quote_names(self.stale)} changed after the save, so this rank's own values for "
+                "them were not used"
             )
-        return found
+        return caveats
 
 
 def for_rank(checkpoint: Checkpoint, rank: int) -> RankView:
-    """A rank beyond those that saved it gets the first one's view."""
+    """Return a rank's view. A rank beyond those that saved the checkpoint gets the first one's."""
     if KEY not in checkpoint.state:
         return RankView(checkpoint, 1, [], [])
     with parsing(f"the state {KEY!r}"):
-        state, stale = dict(checkpoint.state), []
-        changes, weights = state.pop(KEY), dict(checkpoint.weights)
-        slots = {
-            n: {p: dict(s) for p, s in o.slots.items()} for n, o in checkpoint.optimizers.items()
-        }
-        shared = {name: own.shared for name, own in checkpoint.optimizers.items()}
-        for change in changes[rank] if rank < len(changes) else ():
-            part, *path, key = change["place"]
-            holder = {"state": state, "weights": weights, "shared": shared}.get(part)
-            if holder is None and path[1] in weights and path[0] in slots:
-                holder = slots[path[0]].setdefault(path[1], {})
-            if holder is None or not _still_holds(holder, key, change):
-                stale.append(_name(change["place"]))
-            elif "value" in change:
-                holder[key] = change["value"]
-            else:
-                holder.pop(key, None)
-        optimizers = {
-            name: replace(own, slots=slots[name], shared=shared[name])
-            for name, own in checkpoint.optimizers.items()
-        }
-        differing = dict.fromkeys(_name(change["place"]) for own in changes for change in own)
-        view = replace(checkpoint, weights=weights, optimizers=optimizers, state=state)
-    return RankView(view, len(changes), list(differing), stale)
+        by_rank = checkpoint.state[KEY]
+        view, stale = _with_changes(checkpoint, by_rank[rank] if rank < len(by_rank) else [])
+        differing = dict.fromkeys(_name(change) for changes in by_rank for change in changes)
+    return RankView(view, len(by_rank), list(differing), stale)
 
 
-def _still_holds(holder: Mapping[Any, Any], key: Any, change: Mapping[str, Any]) -> bool:
-    """A reset or a rule changes the common value, and knows nothing of the ranks' own."""
+def _with_changes(checkpoint: Checkpoint, changes: list[Change]) -> tuple[Checkpoint, list[str]]:
+    """Apply one rank's changes. Also return the names of those that no longer apply."""
+    state = {key: value for key, value in checkpoint.state.items() if key != KEY}
+    weights = dict(checkpoint.weights)
+    shared, slots = {}, {}
+    for name, optimizer in checkpoint.optimizers.items():
+        shared[name] = optimizer.shared
+        slots[name] = {parameter: dict(values) for parameter, values in optimizer.slots.items()}
+    stale = []
+    for change in changes:
+        part, *path, key = change["place"]
+        holder = {"state": state, "weights": weights, "shared": shared}.get(part)
+        if holder is None:
+            optimizer_name, parameter = path
+            if optimizer_name in slots and parameter in weights:
+                holder = slots[optimizer_name].setdefault(parameter, {})
+        if holder is None or not _still_applies(change, holder.get(key)):
+            stale.append(_name(change))
+        elif "value" in change:
+            holder[key] = change["value"]
+        else:
+            holder.pop(key, None)
+    optimizers = {
+        name: replace(optimizer, slots=slots[name], shared=shared[name])
+        for name, optimizer in checkpoint.optimizers.items()
+    }
+    return replace(checkpoint, weights=weights, optimizers=optimizers, state=state), stale
+
+
+def _still_applies(change: Change, common: Any) -> bool:
+    """Tell whether the common value is as it was saved. A reset or a rule may have changed it."""
     if "instead_of" not in change:
         return True
-    common = holder.get(key)
     return type(common) is Tensor and tensor_digest(common) == change["instead_of"]
 
 
-def _name(place: Place) -> str:
-    return slot_name(*place[1:]) if place[0] == "slots" else path_text(place[1:])
+def _name(change: Change) -> str:
+    part, *path = change["place"]
+    return slot_name(*path) if part == "slots" else path_text(tuple(path))

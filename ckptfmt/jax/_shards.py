@@ -1,4 +1,4 @@
-"""Reading the parts of a tensor that this process's devices hold."""
+"""The parts of a tensor that this process's devices hold."""
 
 from collections.abc import Callable, Collection
 from math import prod
@@ -16,7 +16,10 @@ from ckptfmt._model.tensor import Tensor
 
 
 def sharding_of(template: Any) -> Any:
-    """None for an array that JAX is free to move. It stays so, to meet the sharded ones."""
+    """Return the sharding that a template's new array is to have.
+
+    That is None if JAX is free to move the template. It must stay so, to meet the sharded ones.
+    """
     if not getattr(template, "committed", True):
         return None
     sharding: Any = getattr(template, "sharding", None)
@@ -33,8 +36,12 @@ def sharding_of(template: Any) -> Any:
 
 
 def shard_reader(tensor: Tensor, shape: Shape, sharding: Any) -> Callable[[Any], Array]:
-    """From a local device's index to its values. A key's data has more axes than `shape`."""
-    boxes = {_box(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()}
+    """Read this process's shards, and return a function from a shard's index to its values.
+
+    `shape` is the array's. A key's data has more axes.
+    """
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    boxes = {_box(index, shape) for index in indices}
     blocks = {block: np.asarray(tensor[block.slices]) for block in _blocks(tensor, shape, boxes)}
 
     def read(index: Any) -> Array:
@@ -48,7 +55,7 @@ def shard_reader(tensor: Tensor, shape: Shape, sharding: Any) -> Callable[[Any],
 
 
 def _blocks(tensor: Tensor, shape: Shape, boxes: Collection[Box]) -> Collection[Box]:
-    """What to read: the boxes one by one, or the one block that they make up."""
+    """Return what to read: the boxes one by one, or the one block that they make up."""
     if boxes and isinstance(tensor._blob, Generated):
         return [Box.whole(shape)]  # A part costs the whole, which would then stay in memory.
     if len(boxes) < 2:
@@ -63,4 +70,4 @@ def _blocks(tensor: Tensor, shape: Shape, boxes: Collection[Box]) -> Collection[
 
 def _box(index: tuple[slice, ...], shape: Shape) -> Box:
     ranges = [range(length)[part] for part, length in zip(index, shape, strict=True)]
-    return Box(tuple(own.start for own in ranges), tuple(map(len, ranges)))
+    return Box(tuple(axis.start for axis in ranges), tuple(map(len, ranges)))

@@ -11,7 +11,7 @@ from ckptfmt._model.tree import Path, path_text
 
 
 class Trees:
-    """Takes pytrees apart, and builds new ones like them.
+    """The leaves of the pytrees that were added, and a way to build new trees like those.
 
     Attributes:
         leaves: path → value. Functions, which equinox has for leaves, are left out.
@@ -21,8 +21,9 @@ class Trees:
     def __init__(self) -> None:
         self.leaves: dict[Path, Any] = {}
         self.kinds: dict[Path, str] = {}
-        # If it isn't imported, no tree holds any of its objects.
+        # If nnx isn't imported, no tree holds any of its objects.
         self._nnx: Any = sys.modules.get("flax.nnx")
+        # The nnx objects by path, and their copies once those are made.
         self._graphs: dict[Path, Any] = {}
         self._copies: dict[Path, Any] = {}
 
@@ -30,11 +31,11 @@ class Trees:
         return self._nnx is not None and isinstance(node, getattr(self._nnx, cls))
 
     def is_graph(self, node: Any) -> bool:
-        """An nnx object, whose parts may be shared."""
+        """Tell whether a node is an nnx object, whose parts may be shared."""
         return self._is_nnx(node, "Pytree")
 
     def add(self, node: Any, path: Path) -> Any:
-        """Returns the nested dicts."""
+        """Add a pytree's leaves under a path, and return it as nested dicts."""
         if self.is_graph(node):
             self._graphs[path] = node
             node = self._nnx.state(node)
@@ -46,27 +47,37 @@ class Trees:
             self.leaves[path] = node
             return node
         children, _ = _one_level(node, path)
-        # JAX sorts a dict's keys, but their own order is often that of the layers.
-        order = [str(key) for key in node] if isinstance(node, Mapping) else []
-        keys = order if set(order) == children.keys() else children
+        # JAX sorts a dict's keys, but the order they were put in is often that of the layers.
+        keys = list(children)
+        if isinstance(node, Mapping) and set(map(str, node)) == children.keys():
+            keys = list(map(str, node))
         return {key: self.add(children[key], (*path, key)) for key in keys}
 
     def rebuilt(self, node: Any, path: Path, leaves: Mapping[Path, Any]) -> Any:
-        """A tree like one that was added, with these leaves in place of its own."""
+        """Return a copy of a tree that was added, with the leaves at these paths replaced."""
         if self.is_graph(node):
-            if not self._copies:  # Copied at once, they go on sharing what they share.
-                copies = self._nnx.clone(list(self._graphs.values()))
-                self._copies = dict(zip(self._graphs, copies, strict=True))
-            self._nnx.update(self._copies[path], self.rebuilt(self._nnx.state(node), path, leaves))
-            return self._copies[path]
+            copy = self._copy_of_graph(path)
+            self._nnx.update(copy, self.rebuilt(self._nnx.state(node), path, leaves))
+            return copy
         if node is None or jax.tree_util.all_leaves([node]):
             return leaves.get(path, node)
         children, structure = _one_level(node, path)
-        new = structure.unflatten(self.rebuilt(c, (*path, k), leaves) for k, c in children.items())
-        return {key: new[key] for key in node} if type(node) is dict else new
+        tree = structure.unflatten(
+            self.rebuilt(child, (*path, key), leaves) for key, child in children.items()
+        )
+        if type(node) is dict:  # JAX has sorted the keys.
+            return {key: tree[key] for key in node}
+        return tree
+
+    def _copy_of_graph(self, path: Path) -> Any:
+        if not self._copies:  # Copied at once, the graphs go on sharing what they share.
+            copies = self._nnx.clone(list(self._graphs.values()))
+            self._copies = dict(zip(self._graphs, copies, strict=True))
+        return self._copies[path]
 
 
 def _one_level(node: Any, path: Path) -> tuple[dict[str, Any], Any]:
+    """Return a node's children, by their keys as text, and the structure that joins them."""
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda part: part is not node)
     children = {jax.tree_util.keystr(keys, simple=True): child for keys, child in pairs}
     if len(children) < len(pairs):

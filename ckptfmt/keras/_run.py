@@ -1,4 +1,4 @@
-"""The live objects of a training run, sorted by what they are, and seen as a checkpoint."""
+"""The live objects of a Keras training run, sorted by what they are, and seen as a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ from ckptfmt.keras._variables import distinct, lazy
 
 
 class Run:
-    """The arguments of `save` or `restore`.
+    """The models, optimizers and other objects that were passed to Keras's `save` or `restore`.
 
     Attributes:
         models: the prefix of its weights' names → the model.
@@ -38,7 +38,9 @@ class Run:
                 self._add_model(f"{key}/", member)
         else:
             raise UsageError(f"the model must be a Keras one or a dict of them, not {type(model)}")
-        named = self._own_optimizers() if optimizer is None else _checked_optimizers(optimizer)
+        optimizers = (
+            self._held_optimizers() if optimizer is None else _checked_optimizers(optimizer)
+        )
         for key, value in objects.items():
             if isinstance(value, keras.Layer):
                 self._add_model(f"{key}/", value)
@@ -46,13 +48,12 @@ class Run:
                 self._add_weight(key, value)
             elif not isinstance(value, keras.Optimizer):
                 self.objects[key] = value
-            elif named.setdefault(key, value) is not value:
+            elif optimizers.setdefault(key, value) is not value:
                 raise UsageError(f"the keyword {key!r} is also the name of an optimizer")
-        names = {id(own): name for name, own in reversed(named.items())}
-        self.optimizers = {name: own for name, own in named.items() if names[id(own)] == name}
+        self.optimizers = {name: optimizers[name] for name in _first_names(optimizers).values()}
         if len(self.optimizers) == 1:
             self.optimizers = {"main": next(iter(self.optimizers.values()))}
-        self._add_unnamed()
+        self._add_unnamed_weights()
 
     def _add_model(self, prefix: str, model: Any) -> None:
         if prefix in self.models:
@@ -65,46 +66,70 @@ class Run:
         if self.weights.setdefault(name, variable) is not variable:
             raise UsageError(f"two weights would be named {name!r}; choose another keyword")
 
-    def _own_optimizers(self) -> dict[str, Any]:
-        return {
-            (prefix[:-1] or "main") if path == "optimizer" else prefix + path: optimizer
-            for prefix, model in self.models.items()
-            for path, optimizer in model.optimizers.items()
-        }
+    def _held_optimizers(self) -> dict[str, Any]:
+        """Return the models' optimizers. A compiled one goes by the name of its model."""
+        optimizers = {}
+        for prefix, model in self.models.items():
+            for path, optimizer in model.optimizers.items():
+                if path == "optimizer":
+                    optimizers[prefix.removesuffix("/") or "main"] = optimizer
+                else:
+                    optimizers[prefix + path] = optimizer
+        return optimizers
 
-    def _add_unnamed(self) -> None:
-        """An optimizer's variables that are in no model go by position."""
-        known, namer = set(map(id, self.weights.values())), Namer(set(self.weights))
-        trained = distinct(v for own in self.optimizers.values() for v in parameters_of(own))
-        for number, variable in enumerate([v for v in trained if id(v) not in known]):
+    def _add_unnamed_weights(self) -> None:
+        """Add the variables that an optimizer trains and that are in no model, by position."""
+        known = set(map(id, self.weights.values()))
+        trained = distinct(
+            variable
+            for optimizer in self.optimizers.values()
+            for variable in parameters_of(optimizer)
+        )
+        unnamed = [variable for variable in trained if id(variable) not in known]
+        namer = Namer(set(self.weights))
+        for number, variable in enumerate(unnamed):
             self._add_weight(namer.claim(f"unnamed/{number}"), variable)
 
     def open_optimizers(self) -> dict[str, LiveOptimizer]:
-        names = {id(variable): name for name, variable in reversed(self.weights.items())}
-        return {name: LiveOptimizer(name, own, names) for name, own in self.optimizers.items()}
+        """Return the optimizers with the variables that they have now."""
+        names = _first_names(self.weights)
+        return {name: LiveOptimizer(name, live, names) for name, live in self.optimizers.items()}
 
     def checkpoint(self, optimizers: Mapping[str, LiveOptimizer]) -> Checkpoint:
-        """The weights and these optimizers, as views of the live variables."""
+        """Return the weights and these optimizers, as views of the live variables."""
         tied: dict[int, Tensor] = {}
-        kinds = {p + n: kind for p, own in self.models.items() for n, kind in own.kinds.items()}
-        trained = [name for own in optimizers.values() for name in own.parameters]
-        # A GAN is compiled with an optimizer that it never uses.
-        in_use = [own for own in optimizers.values() if own.view.step]
+        weights = {
+            name: tied.setdefault(id(variable), lazy(variable))
+            for name, variable in self.weights.items()
+        }
+        kinds: dict[str, str] = {}
+        for prefix, model in self.models.items():
+            kinds |= {prefix + name: kind for name, kind in model.kinds.items()}
+        for optimizer in optimizers.values():
+            kinds |= dict.fromkeys(optimizer.parameters, "parameter")
+        steps = [optimizer.view.step for optimizer in optimizers.values()]
+        if any(steps):  # A GAN is compiled with an optimizer that it never uses.
+            steps = [step for step in steps if step]
         return Checkpoint(
-            weights={n: tied.setdefault(id(v), lazy(v)) for n, v in self.weights.items()},
-            kinds=kinds | dict.fromkeys(trained, "parameter"),
-            optimizers={name: own.view for name, own in optimizers.items()},
-            step=shared_counter(own.view.step for own in in_use or optimizers.values()),
+            weights=weights,
+            kinds=kinds,
+            optimizers={name: optimizer.view for name, optimizer in optimizers.items()},
+            step=shared_counter(steps),
             origin=Origin(layout.NAME, self._layout(optimizers)),
         )
 
     def _layout(self, optimizers: Mapping[str, LiveOptimizer]) -> dict[str, Any]:
-        places: dict[int, tuple[str, ...]] = {
-            id(variable): ("weight", name) for name, variable in reversed(self.weights.items())
+        """Return the origin's layout, as the reader of a Keras file would make it."""
+        places: dict[int, layout.Place] = {
+            key: ("weight", name) for key, name in _first_names(self.weights).items()
         }
         for optimizer in optimizers.values():
             places |= optimizer.places
-        layers = {p + path: cls for p, m in self.models.items() for path, cls in m.layers.items()}
+        layers = {
+            prefix + path: cls
+            for prefix, model in self.models.items()
+            for path, cls in model.layers.items()
+        }
         if list(self.models) == [""]:
             return {**self.models[""].layout(places), "layers": layers}
         # Several models fit no Keras file, but their places still tell which layer is which.
@@ -116,9 +141,17 @@ class Run:
         return {"config": None, "layers": layers, "places": joined}
 
 
+def _first_names(named: Mapping[str, Any]) -> dict[int, str]:
+    """Return the first name of each object, by its id()."""
+    names: dict[int, str] = {}
+    for name, value in named.items():
+        names.setdefault(id(value), name)
+    return names
+
+
 def _checked_optimizers(given: Any) -> dict[str, Any]:
-    named = named_optimizers(given)
-    for optimizer in named.values():
+    optimizers = named_optimizers(given)
+    for optimizer in optimizers.values():
         if not isinstance(optimizer, keras.Optimizer):
             raise UsageError(f"a {type(optimizer).__name__} is no Keras optimizer")
-    return named
+    return optimizers

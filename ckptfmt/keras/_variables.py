@@ -1,7 +1,10 @@
-"""Reading and writing Keras's variables."""
+"""Keras's variables, read and written on any backend."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -15,14 +18,25 @@ from ckptfmt._model.tensor import Tensor
 # Each value with the variable that is to take it.
 Writes = list[tuple[Tensor, Any]]
 
+# The backends that have devices to synchronize and global generators → the module that serves them.
+_BACKEND_SUPPORT = {"torch": "ckptfmt.torch.interop"}
+
+
+def backend_support() -> ModuleType | None:
+    """Return the module that handles this backend's devices and generators, if it needs one."""
+    name = _BACKEND_SUPPORT.get(keras.config.backend())
+    return None if name is None else import_module(name)
+
 
 def read(variable: Any) -> Array:
+    with _using_device_of(variable):
+        values = keras.ops.convert_to_numpy(variable)
     # Without 64-bit mode, JAX holds a float64 variable as float32.
-    return np.asarray(keras.ops.convert_to_numpy(variable), variable.dtype, order="C")
+    return np.asarray(values, variable.dtype, order="C")
 
 
 def lazy(variable: Any) -> Tensor:
-    """The variable's values as they are when they are read."""
+    """Return a view of a variable, which has the values that it holds when the view is read."""
     dtype = None if variable.dtype == "string" else from_numpy(np.dtype(variable.dtype))
     if dtype is None:
         raise UsageError(f"{variable.path!r} is of {variable.dtype}, which no tensor can be")
@@ -30,14 +44,26 @@ def lazy(variable: Any) -> Tensor:
     return Tensor._lazy(dtype, shape, computed(dtype.nbytes(shape), partial(read, variable)))
 
 
+def write(writes: Writes) -> None:
+    """Assign values to variables.
+
+    All are read first: the source may be damaged, or be made of these very variables.
+    """
+    pending = {id(variable): (variable, tensor.numpy()) for tensor, variable in writes}
+    while pending:  # Each array is freed as soon as it has been assigned.
+        _, (variable, array) = pending.popitem()
+        with _using_device_of(variable):
+            variable.assign(array.reshape(variable.shape).astype(variable.dtype, copy=False))
+
+
 def distinct(objects: Iterable[Any]) -> list[Any]:
-    """By identity, since variables compare element by element."""
+    """Return each object once, going by identity, since variables compare element by element."""
     return list({id(item): item for item in objects}.values())
 
 
-def write(writes: Writes) -> None:
-    """All is read first: the source may be damaged, or be made of these very variables."""
-    values = {id(variable): (variable, value.numpy()) for value, variable in writes}
-    while values:
-        _, (variable, array) = values.popitem()
-        variable.assign(array.reshape(variable.shape).astype(variable.dtype, copy=False))
+def _using_device_of(variable: Any) -> AbstractContextManager[None]:
+    support = backend_support()
+    if support is None:
+        return nullcontext()
+    context: AbstractContextManager[None] = support.using_device_of(variable.value)
+    return context

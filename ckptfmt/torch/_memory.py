@@ -31,8 +31,8 @@ def synchronize(device: torch.device) -> None:
 
 
 @contextmanager
-def copying_from(device: torch.device) -> Iterator[None]:
-    """Let this thread alone copy from a device, once the device's work is done."""
+def using_device(device: torch.device) -> Iterator[None]:
+    """Let this thread alone copy to or from a device, with no other work under way there."""
     if device.type == "cpu":
         yield
         return
@@ -40,6 +40,7 @@ def copying_from(device: torch.device) -> Iterator[None]:
     with signals_deferred(), _DEVICE_LOCK:
         synchronize(device)
         yield
+        synchronize(device)
 
 
 def is_plain(live: torch.Tensor) -> bool:
@@ -67,7 +68,7 @@ def blob_of(live: torch.Tensor) -> Blob:
 
 
 def _plain_copy(live: torch.Tensor, index: tuple[slice, ...]) -> torch.Tensor:
-    with copying_from(live.device):
+    with using_device(live.device):
         block = live.detach()[index].resolve_conj().resolve_neg().contiguous().cpu()
     # A lazy device reports C order, but may deliver the order that the values came in.
     return block.contiguous()

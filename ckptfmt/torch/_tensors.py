@@ -21,7 +21,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import ATOMS, Path, is_leaf, path_text, rebuild
 from ckptfmt._storage.parallel_reads import read_all, read_through
 from ckptfmt.torch import _sharding
-from ckptfmt.torch._memory import blob_of, is_plain, memory_of, synchronize
+from ckptfmt.torch._memory import blob_of, is_plain, memory_of, using_device
 
 # The tag of a tensor that was on a device.
 ON_ACCELERATOR = "accelerator"
@@ -64,6 +64,20 @@ def place_in_memory(live: torch.Tensor) -> object:
     if not live.numel() or _sharding.is_sharded(live) or not _has_address(live):
         return id(live)
     return live.device, live.data_ptr(), live.dtype, live.shape, live.stride()
+
+
+def alias_key(live: torch.Tensor) -> object:
+    """Return a key that is equal for two live tensors if a write to one would overwrite the other.
+
+    Without addresses, that shows only in their sharing a whole storage. It doesn't make them ties,
+    since a lazy transpose has the storage and the strides of its original.
+    """
+    if _sharding.is_sharded(live) or _has_address(live) or not torch._C._has_storage(live):
+        return place_in_memory(live)
+    storage = live.untyped_storage()
+    if storage.nbytes() != live.nbytes:
+        return id(live)
+    return storage._cdata, live.dtype, live.shape
 
 
 def _has_address(live: torch.Tensor) -> bool:
@@ -167,8 +181,8 @@ def _read_onto(tensor: Tensor, device: torch.device, order: AxisOrder | None) ->
     if order is not None and order != memory_order.c_order(live.ndim):
         live = torch.empty_permuted(live.shape, order, dtype=live.dtype, device=CPU).copy_(live)
     if device.type != "cpu":
-        live = live.to(device)
-        synchronize(device)
+        with using_device(device):
+            live = live.to(device)
     return live
 
 
@@ -325,10 +339,8 @@ def assign(live: torch.Tensor, value: torch.Tensor) -> None:
         _check_repeats(live, value)
         stored = _stored_part(live)
         live, value = live.detach()[stored], value[stored]
-    # Work on another stream must neither follow the copy if it was queued first, nor overtake it.
-    synchronize(live.device)
-    live.detach().copy_(value)
-    synchronize(live.device)
+    with using_device(live.device):
+        live.detach().copy_(value)
 
 
 def _local_writes(writes: Writes) -> Writes:

@@ -39,14 +39,24 @@ def as_loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
     return _tensors.from_tree(assemble(checkpoint), (), device)
 
 
-def reading(tensor: torch.Tensor) -> AbstractContextManager[None]:
-    """Return the context in which a tensor may be copied from its device."""
-    return _memory.copying_from(tensor.device)
+def using_device_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Return the context in which a tensor may be copied to or from its device."""
+    return _memory.using_device(tensor.device)
 
 
 def global_generators() -> dict[str, Any]:
     """Return the states of Python's, NumPy's and torch's global generators."""
     return _rng.global_state()
+
+
+def global_generators_as_arrays() -> dict[str, Any]:
+    """Return the same, with NumPy's arrays in place of tensors."""
+
+    def as_array(value: Any) -> Any:
+        return value.numpy() if torch.is_tensor(value) else value
+
+    state: dict[str, Any] = rebuild(_rng.global_state(), ("state",), as_array, atoms=False)
+    return state
 
 
 def set_global_generators(state: Mapping[str, Any]) -> None:

@@ -51,8 +51,8 @@ def saved(*arguments, **objects):
     return stream
 
 
-def equal(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
+def equal(a, b, **options):
+    torch.testing.assert_close(a, b, rtol=0, atol=0, **options)
 
 
 def same_slots(a, b):

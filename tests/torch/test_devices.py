@@ -134,7 +134,7 @@ def test_a_save_waits_for_the_devices_work(queued):
         assert checkpoint.state["offloaded"].numpy().tolist() == [8, 8]
 
 
-def test_a_restore_follows_the_devices_work_and_waits_for_its_own(queued, monkeypatch):
+def test_a_restore_follows_the_devices_work_and_waits_for_the_copies(queued, monkeypatch):
     source, target = mlp(0), mlp(1).to(lazy_device())
     stream, copy = saved(source), torch.Tensor.copy_
     queued.append(lambda: target[0].bias.detach().fill_(7))

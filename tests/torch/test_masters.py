@@ -6,7 +6,10 @@ from ckptfmt import RefusedError
 from ckptfmt.torch import restore
 from tests.torch.runs import equal, mlp, saved
 
-pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 def test_a_master_copy_keeps_what_the_weight_rounds_away():
@@ -60,13 +63,13 @@ def test_masters_that_nothing_tells_apart_must_be_named():
     equal(masters, expected)
 
 
-def test_gradients_are_kept_beside_a_flat_master():
+def test_gradients_are_kept_beside_a_flat_master(device):
     def build():
         model = mlp(0).bfloat16()
         flat = nn.utils.parameters_to_vector(model.parameters()).detach().float().requires_grad_()
         return model, torch.optim.Adam([flat])
 
     original, resumed = build(), build()
-    original[0](torch.ones(2).bfloat16()).sum().backward()
+    original[0](torch.ones(2).bfloat16().to(device)).sum().backward()
     restore(saved(*original), *resumed)
     equal(*([p.grad for p in model.parameters()] for model, _ in (resumed, original)))

@@ -13,7 +13,10 @@ from ckptfmt import CheckpointWarning, RefusedError
 from ckptfmt.torch import restore
 from tests.torch.runs import OwnAdamW, equal, mlp, run, saved
 
-pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 class WithExtras(nn.Linear):
@@ -124,9 +127,9 @@ def test_a_value_that_doesnt_fit_is_refused_and_the_others_are_as_they_were(wron
     assert (list(log), log["a"] is tensor, tensor.tolist()) == (["a"], True, [0, 0])
 
 
-def test_gradients_of_weights_in_no_optimizer():
+def test_gradients_of_weights_in_no_optimizer(device):
     original, resumed = mlp(0), mlp(1)
-    original[0](torch.ones(2)).sum().backward()
-    resumed(torch.ones(2)).sum().backward()
+    original[0](torch.ones(2).to(device)).sum().backward()
+    resumed(torch.ones(2).to(device)).sum().backward()
     assert restore(saved(original), resumed).state == {}
     equal(*([p.grad for p in model.parameters()] for model in (resumed, original)))

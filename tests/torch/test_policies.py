@@ -6,7 +6,10 @@ from ckptfmt import CheckpointWarning, RefusedError
 from ckptfmt.torch import restore
 from tests.torch.runs import OwnAdamW, equal, mlp, run, same_slots, saved, train
 
-pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 def test_a_layer_added_is_refused_and_then_reported():

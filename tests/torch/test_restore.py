@@ -12,7 +12,10 @@ from ckptfmt.testing import assert_same
 from ckptfmt.torch import capture, restore, save
 from tests.torch.runs import OwnAdamW, equal, mlp, run, same_slots, saved, train
 
-pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 @pytest.mark.parametrize("name", ["run.pt", "run.ckptfmt", "run.h5", "run.onnx", None])
@@ -38,8 +41,8 @@ def test_stock_torch_reads_what_save_writes_to_a_torch_file(tmp_path):
     model, optimizer = run(0, steps=2)
     save(tmp_path / "run.pt", model, optimizer, rng=np.random.default_rng(0))
     loaded = torch.load(tmp_path / "run.pt", weights_only=True)
-    equal(loaded["model"], model.state_dict())
-    equal(loaded["optimizer"]["state"], optimizer.state_dict()["state"])
+    equal(loaded["model"], model.state_dict(), check_device=False)
+    equal(loaded["optimizer"]["state"], optimizer.state_dict()["state"], check_device=False)
 
 
 @pytest.mark.parametrize(
@@ -67,11 +70,11 @@ def test_torchs_optimizers_go_on_exactly(name):
     equal(train(*resumed)[0].state_dict(), train(*original)[0].state_dict())
 
 
-def test_lbfgs_goes_on_exactly():
+def test_lbfgs_goes_on_exactly(device):
     def step(model, optimizer):
         def closure():
             optimizer.zero_grad()
-            (loss := model(torch.eye(2)).sin().sum()).backward()
+            (loss := model(torch.eye(2).to(device)).sin().sum()).backward()
             return loss
 
         optimizer.step(closure)
@@ -127,7 +130,7 @@ def test_a_refusal_leaves_everything_untouched(fault):
     data = bytearray(saved(*original, **{} if fault == "absent object" else objects).getvalue())
     last = original[0][1].bias
     if target := {"weight": [last], "slot": [original[1].state[last]["exp_avg_sq"]]}.get(fault):
-        data[data.index(target[0].detach().numpy().tobytes())] ^= 1
+        data[data.index(target[0].detach().cpu().numpy().tobytes())] ^= 1
     objects = {"log": [2], "picky": Picky()}
     before = capture(*live, **objects)
     with pytest.raises(ckptfmt.CheckpointError):
@@ -153,6 +156,7 @@ def test_values_go_into_the_live_tensors_whatever_their_strides():
     assert_same(capture(*original), capture(model, optimizer))
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # Gloo has no other.
 def test_wrappers_dont_change_names_but_a_layer_called_module_keeps_its_own(tmp_path):
     def build(seed):
         return nn.ModuleDict({"module": mlp(seed, 1), "inner": mlp(seed, 1)})

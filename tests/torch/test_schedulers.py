@@ -6,7 +6,10 @@ from ckptfmt import CheckpointWarning
 from ckptfmt.torch import restore
 from tests.torch.runs import equal, mlp, same_slots, saved, train
 
-pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 def test_reordering_parameters_and_groups_is_harmless():

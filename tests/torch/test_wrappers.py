@@ -6,7 +6,10 @@ from ckptfmt.testing import assert_same
 from ckptfmt.torch import capture, restore
 from tests.torch.runs import OwnAdamW, equal, mlp, run, saved, train
 
-pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 class Sam(torch.optim.Optimizer):

@@ -1,1 +1,1 @@
-"""Saving and restoring from several processes, with torch.distributed."""
+"""What saves and restores of several processes need of torch.distributed."""

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from ckptfmt._files import io as checkpoints
@@ -31,7 +31,7 @@ from ckptfmt.torch._distributed.group import place_of
 
 
 class StorageReader(storage.StorageReader):
-    """Has `torch.distributed.checkpoint.load` read a checkpoint of any format.
+    """A reader with which `torch.distributed.checkpoint.load` takes a checkpoint of any format.
 
     Its keys are those that it has once it is converted to a torch file.
 
@@ -53,15 +53,15 @@ class StorageReader(storage.StorageReader):
         return bool(path_of(checkpoint_id))
 
     def read_metadata(self) -> Metadata:
+        """Open the checkpoint, and describe this rank's view of it."""
         rank, size = place_of(ALONE)
         view = per_rank.for_rank(checkpoints.load(self._path, verify=self._verify), rank)
         for message in view.caveats(size):
             warn(message)
-        found = {
-            ".".join(map(str, path)): (path, v) for path, v in _leaves(assemble(view.checkpoint))
-        }
-        self._paths = {name: path for name, (path, _) in found.items()}
-        self._values = {name: value for name, (_, value) in found.items()}
+        self._paths, self._values = {}, {}
+        for path, value in _leaves(assemble(view.checkpoint)):
+            name = ".".join(map(str, path))
+            self._paths[name], self._values[name] = path, value
         self._values |= _settings_by_parameter(self._paths, self._values)
         described = {name: _described(value) for name, value in self._values.items()}
         return Metadata(described, planner_data=self._paths)
@@ -75,43 +75,37 @@ class StorageReader(storage.StorageReader):
         return plan
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        """A new optimizer's state dict has no slots, and so would ask for none."""
+        """Refuse plans that load an optimizer without its slots, as a new one's state dict does."""
         wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
         optimizers = {
             name.partition("param_groups.")[0] for name in wanted if "param_groups." in name
         }
-        slots = tuple(f"{prefix}state." for prefix in optimizers)
+        slot_prefixes = tuple(f"{prefix}state." for prefix in optimizers)
+        # The planner asks for no empty tensor.
         held = (name for name, value in self._values.items() if getattr(value, "size", 1))
-        if lost := [name for name in held if name.startswith(slots) and name not in wanted]:
+        if lost := [name for name in held if name.startswith(slot_prefixes) and name not in wanted]:
             raise RefusedError(
-                f"the optimizer would be loaded without {quote_names(lost)}. Take its state dict from "
-                "get_state_dict, or use ckptfmt.torch.restore. Nothing was changed."
+                f"the optimizer would be loaded without {quote_names(lost)}. Take its state dict "
+                "from get_state_dict, or use ckptfmt.torch.restore. Nothing was changed."
             )
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        loads, writes = [], []
+        """Read and verify all of this rank's items, and only then put them into the state dict."""
+        tensor_items, writes, pickled = [], [], []
         for item in plan.items:
             name = item.storage_index.fqn
             value = self._values[name]
             if type(value) is Tensor:
-                target = planner.resolve_tensor(item).detach()
-                if target.dtype != _tensors.torch_dtype(value.dtype):
-                    raise RefusedError(f"{name!r} was saved as {value.dtype}, not {target.dtype}")
-                box = Box(tuple(item.storage_offsets), tuple(item.lengths))
-                writes.append(
-                    (item, value if box.shape == value.shape else value._box(box), target)
-                )
+                tensor_items.append(item)
+                writes.append(_write_for(item, value, planner.resolve_tensor(item).detach()))
             else:
-                torch.save(
-                    _tensors.from_tree(value, (name,), torch.device("cpu")), data := io.BytesIO()
-                )
-                loads.append((item, io.BytesIO(data.getvalue())))
-        _tensors.check_writes([(value, target) for _, value, target in writes])
-        _tensors.write([(value, target) for _, value, target in writes])
-        for item, _, target in writes:
+                pickled.append((item, _pickled(value, name)))
+        _tensors.check_writes(writes)
+        _tensors.write(writes)
+        for item, (_, target) in zip(tensor_items, writes, strict=True):
             planner.commit_tensor(item, target)
-        for item, data in loads:
+        for item, data in pickled:
             planner.load_bytes(item, data)
         self._values = {}
         done: Future[None] = Future()
@@ -119,8 +113,25 @@ class StorageReader(storage.StorageReader):
         return done
 
 
+def _write_for(item: ReadItem, tensor: Tensor, target: torch.Tensor) -> tuple[Tensor, torch.Tensor]:
+    """Pair the live tensor of an item with the box of the saved one that it asks for."""
+    if target.dtype != _tensors.torch_dtype(tensor.dtype):
+        name = item.storage_index.fqn
+        raise RefusedError(f"{name!r} was saved as {tensor.dtype}, not {target.dtype}")
+    box = Box(tuple(item.storage_offsets), tuple(item.lengths))
+    return (tensor if box.shape == tensor.shape else tensor._box(box)), target
+
+
+def _pickled(value: Any, name: str) -> io.BytesIO:
+    """Return a value that is no tensor in the form that the planner takes."""
+    data = io.BytesIO()
+    torch.save(_tensors.from_tree(value, (name,), _tensors.CPU), data)
+    data.seek(0)
+    return data
+
+
 def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """As the default planner flattens a state dict."""
+    """Yield each value with its path, as the default planner flattens a state dict."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _leaves(item, (*path, str(key)))
@@ -132,25 +143,26 @@ def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def _has_parts(value: Any) -> bool:
+    """Tell whether it is a list that the planner takes apart."""
     return isinstance(value, list) and any(
         isinstance(item, Mapping | Tensor) or _has_parts(item) for item in value
     )
 
 
 def _settings_by_parameter(paths: Mapping[str, Path], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a flattened optimizer, which has its settings once for each parameter."""
-    found = {}
+    """Return the entries of a flattened optimizer, which has its settings for each parameter."""
+    settings = {}
     for name, path in paths.items():
         if path[-3:-2] == ("param_groups",):
             *prefix, index, setting = map(str, path)
             for parameter in values.get(".".join([*prefix, index, "params"]), ()):
                 if type(parameter) is str:
-                    found[".".join([*prefix, parameter, setting])] = values[name]
-    return found
+                    settings[".".join([*prefix, parameter, setting])] = values[name]
+    return settings
 
 
 def _described(value: Any) -> Any:
-    """One chunk, since any box of it can be read."""
+    """Return a value's metadata. A tensor is one chunk, since any box of it can be read."""
     if type(value) is not Tensor:
         return BytesStorageMetadata()
     size = torch.Size(value.shape)

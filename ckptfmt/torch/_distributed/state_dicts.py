@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.planner import WriteItem
 
+from ckptfmt._frameworks.torch.flat_keys import checkpoint_of
 from ckptfmt._live import per_rank
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UnsupportedError, quote_names, warn
@@ -14,18 +15,17 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt._native.folder_writer import as_cut
 from ckptfmt._storage.checksums import tensor_digest
-from ckptfmt.converters.dcp.reader import checkpoint_of
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline
 from ckptfmt.torch._distributed.writer import PieceWriter
 
-# The planner has dropped all copies but one before we see them. Up to this size each rank sends
-# its own along, in case they differ, as random states and running statistics do.
+# The planner has dropped all copies but one before the writer sees them. Up to this size each rank
+# sends its copy along, in case they differ, as random states and running statistics do.
 _SENT_BYTES = 2**16
 
 
 class StorageWriter(PieceWriter):
-    """Has `torch.distributed.checkpoint.save` write a native folder.
+    """A writer with which `torch.distributed.checkpoint.save` makes a native folder.
 
     Args:
         path: a path or a URL that every rank can reach.
@@ -50,10 +50,11 @@ class StorageWriter(PieceWriter):
 
         def refer(tensor: Tensor) -> Reference:
             # The planner knows nothing of a tensor inside another value, such as a tuple.
-            inner = Reference(f"#{len(references)}", tensor.dtype, tensor.shape, None)
             if tensor._identity not in references:
-                inner = inner._replace(digest=tensor_digest(tensor), content=tensor.tobytes())
-            return references.setdefault(tensor._identity, inner)
+                name, digest = f"#{len(references)}", tensor_digest(tensor)
+                reference = Reference(name, tensor.dtype, tensor.shape, digest, tensor.tobytes())
+                references[tensor._identity] = reference
+            return references[tensor._identity]
 
         return outline(items, refer)
 
@@ -65,21 +66,27 @@ class StorageWriter(PieceWriter):
         # Ranks may have different keys, so each one's view has those of the others too.
         common: dict[Path, Any] = {}
         differences = []
-        for own in map(assembly.read, outlines):
-            differences.append(
-                {p: v for p, v in own if not per_rank.is_same(common.setdefault(p, v), v)}
-            )
+        for items in map(assembly.read, outlines):
+            differing = {}
+            for path, value in items:
+                if not per_rank.is_same(common.setdefault(path, value), value):
+                    differing[path] = value
+            differences.append(differing)
         first = checkpoint_of(common.items())
         if numbered := list(_numbered_keys(first.state)):
             warn(
-                f"the planner has made text of the keys in {quote_names(numbered)}, which may have been "
-                "numbers; ckptfmt.torch.save keeps them"
+                f"the planner has made text of the keys in {quote_names(numbered)}, which may "
+                "have been numbers; ckptfmt.torch.save keeps them"
             )
-        views = (checkpoint_of((common | own).items()) if own else first for own in differences)
+        views = (
+            checkpoint_of((common | differing).items()) if differing else first
+            for differing in differences
+        )
         return per_rank.merged(views, assembly.digest_of)
 
 
 def _reference(name: str, tensor: Tensor) -> Reference:
+    """Return the reference to a tensor that the planner knows by this name."""
     if type(tensor._blob) is Part:
         return Reference(name, tensor.dtype, tensor.shape, None)
     content = tensor.tobytes() if tensor.nbytes <= _SENT_BYTES else None
@@ -87,6 +94,7 @@ def _reference(name: str, tensor: Tensor) -> Reference:
 
 
 def _numbered_keys(tree: Any, name: str = "") -> Iterator[str]:
+    """Yield the name of each dict whose keys are all digits."""
     if isinstance(tree, Mapping):
         if tree and all(type(key) is str and key.isdigit() for key in tree):
             yield name

@@ -1,4 +1,4 @@
-"""What our storage writers share: each rank writes shards, and one commits the manifest."""
+"""What the storage writers share: each rank writes shards, and one commits the manifest."""
 
 import os
 from abc import abstractmethod
@@ -39,6 +39,8 @@ class _Report:
 
 
 class PieceWriter(storage.StorageWriter):
+    """A storage writer of native folders. Subclasses tell how their planner holds a run."""
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -53,14 +55,15 @@ class PieceWriter(storage.StorageWriter):
 
     @abstractmethod
     def _outline(self, planner: Any) -> bytes:
-        """All that this rank holds, but for the values of its tensors."""
+        """Return all that this rank holds, but for the values of its tensors."""
 
     @abstractmethod
     def _piece(self, item: WriteItem, planner: Any) -> tuple[str, Tensor, str | None]:
-        """An item's key in a shard, its values, and their digest if they are a whole tensor's."""
+        """Return an item's key in a shard, its values, and their digest if it is a whole tensor."""
 
     @abstractmethod
-    def _checkpoint(self, outlines: list[bytes], assembly: Assembly) -> Checkpoint: ...
+    def _checkpoint(self, outlines: list[bytes], assembly: Assembly) -> Checkpoint:
+        """Return the one checkpoint that the ranks' outlines make up."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._abandon()
@@ -77,13 +80,14 @@ class PieceWriter(storage.StorageWriter):
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Add this rank's destination to its plan, for the coordinator to compare."""
         if not plan.usable:
             raise UsageError("plan caching is not supported")
-        return replace(
-            plan, storage_data=self._path if is_url(self._path) else os.path.normpath(self._path)
-        )
+        path = self._path if is_url(self._path) else os.path.normpath(self._path)
+        return replace(plan, storage_data=path)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """On the coordinator, open the output, and tell each rank its folder and its number."""
         if len(paths := dict.fromkeys(plan.storage_data for plan in plans)) > 1:
             raise UsageError(
                 f"the ranks must all save to one path, not {quote_names(map(name_of, paths), 2)}"
@@ -99,19 +103,21 @@ class PieceWriter(storage.StorageWriter):
         return [replace(plan, storage_data=(folder, rank)) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Write this rank's shards. The one result carries its report."""
         try:
             report = self._write_shards(plan, planner)
         except Exception as error:  # Raising would keep the coordinator from cleaning up.
             report = _Report(failure=account_of(error))
-        index = MetadataIndex("")
+        size = sum(shard.size for shard in report.shards)
         done: Future[list[WriteResult]] = Future()
-        done.set_result([WriteResult(index, sum(own.size for own in report.shards), report)])
+        done.set_result([WriteResult(MetadataIndex(""), size, report)])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """On the coordinator, commit the manifest, or clean up if any rank has failed."""
         assert self._open is not None
         (stack, output), self._open = self._open, None
-        reports: list[_Report] = [own.storage_data for (own,) in results]
+        reports: list[_Report] = [result.storage_data for (result,) in results]
         with stack:
             for rank, report in enumerate(reports):
                 if report.failure is not None:
@@ -123,7 +129,9 @@ class PieceWriter(storage.StorageWriter):
             folder_writer.write(checkpoint, output, written)
 
     def _write_shards(self, plan: SavePlan, planner: SavePlanner) -> _Report:
-        report, (folder, rank) = _Report(self._outline(planner)), plan.storage_data
+        """Write the pieces that the plan gives to this rank."""
+        folder, rank = plan.storage_data
+        report = _Report(self._outline(planner))
         pieces, placed = [], []
         for item in plan.items:
             if item.tensor_data is not None and 0 not in item.tensor_data.chunk.sizes:
@@ -131,11 +139,13 @@ class PieceWriter(storage.StorageWriter):
                 box = Box(tuple(item.tensor_data.chunk.offsets), piece.shape)
                 pieces.append((key, piece))
                 placed.append(Placed(item.index.fqn, key, box, digest, ""))
-        limit, waiting = self._options.max_shard_size or shards.DEFAULT_SHARD_BYTES, iter(placed)
+        limit = self._options.max_shard_size or shards.DEFAULT_SHARD_BYTES
+        waiting = iter(placed)
         manifest = os.path.join(folder, folder_writer.MANIFEST)
         with writing(manifest, self._options, name_of(self._path)) as output:
             for number, shard in enumerate(shards.grouped(pieces, limit)):
-                report.shards.append(entry := shards.write(output, f"{rank:05}-{number:03}", shard))
+                entry = shards.write(output, f"{rank:05}-{number:03}", shard)
+                report.shards.append(entry)
                 report.placed += [next(waiting)._replace(shard=entry.name) for _ in shard]
         return report
 
@@ -148,18 +158,18 @@ class PieceWriter(storage.StorageWriter):
 
 
 class _Abandoned(Exception):
-    pass
+    """What is raised into an open output, so that it cleans up and commits nothing."""
 
 
 @contextmanager
 def _leaving_no_new_shards(folder: str) -> Iterator[None]:
     """After an error, delete what the ranks have added to a folder."""
     store = store_for(folder)
-    before: Iterable[str] = store.listing(folder)
+    before: Iterable[str] = store.list(folder)
     try:
         yield
     except BaseException:
         with suppress(OSError):
-            for name in filter(shards.NAME.fullmatch, store.listing(folder).keys() - before):
+            for name in filter(shards.NAME.fullmatch, store.list(folder).keys() - before):
                 store.remove(os.path.join(folder, name))
         raise
