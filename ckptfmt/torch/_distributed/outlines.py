@@ -148,7 +148,7 @@ class Assembly:
         pieces = self._placed.get(reference.name, [])
         if pieces and pieces[0].digest == reference.digest:
             return _written(reference, pieces)
-        if reference.content is None and prod(reference.shape):
+        if reference.content is None and 0 not in reference.shape:
             raise RefusedError(
                 f"{reference.name!r} differs between the ranks, though it is no DTensor. Give it a "
                 "key of its own on each, or use ckptfmt.torch.save. Nothing was saved."
