@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from ckptfmt._live.undo import Undo, refusing
+from ckptfmt._reset.undo import Undo, refusing
 from ckptfmt.keras._optimizers import parameters_of, unwrapped
 from ckptfmt.keras._variables import Writes, lazy
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ckptfmt._live.undo import Undo
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._reset.undo import Undo
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._tensors import Writes
 

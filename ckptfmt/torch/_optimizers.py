@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ckptfmt._frameworks.torch import algorithms, memory_order
-from ckptfmt._live.undo import Undo
 from ckptfmt._model.counters import as_counter, shared_counter
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import walk
+from ckptfmt._reset.undo import Undo
 from ckptfmt.torch import _gradients, _tensors, _wrappers
 from ckptfmt.torch._sharding import is_sharded
 from ckptfmt.torch._tensors import Writes

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ckptfmt._live.undo import Undo
 from ckptfmt._model.errors import quote_names, warn
+from ckptfmt._reset.undo import Undo
 
 
 def is_optimizer(value: Any) -> bool:
