@@ -1,4 +1,4 @@
-"""Converting between formats."""
+"""The conversion of a checkpoint from one format to another."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from ckptfmt._files import io, registry
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import dtype_named
 from ckptfmt._model.errors import RefusedError, UsageError, quote_names
+from ckptfmt._model.options import option
 from ckptfmt._model.report import Change, Progress, Report, counted, counting
 from ckptfmt._model.tree import path_text
 from ckptfmt._rules.outcome import Outcome
 from ckptfmt._storage.files import Location, is_remote, name_of, path_of
+from ckptfmt._storage.format import Format
 from ckptfmt._storage.loss import tensor_count
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.sizes import Size, in_bytes
@@ -82,26 +84,22 @@ def convert(
 
     The other arguments are those of `load` and `save`.
     """
-    apply_rules = Outcome if rules is None and dtype is None else _applier(rules, dtype)
-    target = registry.for_output(destination, format)
+    apply_rules = _rule_applier(rules, dtype)
+    output_format = registry.for_output(destination, format)
     file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
-    with file.checkpoint as checkpoint, errors_at(file.name):
-        if file.result.left_out and _is_same_file(source, destination):
+    with file.checkpoint, errors_at(file.name):
+        if file.result.left_out and _is_same_file(file.source.path, path_of(destination)):
             raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
-        if weights_only and file.format.publish and _may_be_folder(destination):
-            target = registry.for_output(destination, format, default=file.format)
-        outcome = apply_rules(checkpoint)
-        checkpoint, dropped = outcome.checkpoint, [*outcome.dropped, *outcome.stranded]
+        outcome = apply_rules(file.checkpoint)
         if outcome.stranded and not (weights_only or allow_loss):
-            raise RefusedError(
-                f"{quote_names(outcome.stranded)} cannot follow their weights: "
-                f'{next(iter(outcome.stranded.values()))}. Say slots = "drop" in the rule, or pass '
-                "--weights-only or --allow-loss."
-            )
+            raise _stranded_slots_error(outcome)
+        checkpoint, dropped = outcome.checkpoint, [*outcome.dropped, *outcome.stranded]
         if weights_only:
-            public = (target.publish or _weights_of)(checkpoint)
-            dropped += _besides(public, checkpoint)
-            checkpoint = public
+            if file.format.publish is not None and _may_be_folder(destination):
+                output_format = registry.for_output(destination, format, default=file.format)
+            checkpoint = _published(outcome.checkpoint, output_format)
+            dropped += _unpublished_parts(outcome.checkpoint, checkpoint)
+        source_path = path_of(source)
         options = WriteOptions(
             fsync=fsync,
             dry_run=dry_run,
@@ -109,73 +107,103 @@ def convert(
             allow_loss=allow_loss,
             trust_records=trust_records,
             max_shard_size=in_bytes(max_shard_size),
+            sources=() if source_path is None else (source_path,),
             progress=counting(progress, checkpoint),
         )
-        losses = io.write(checkpoint, destination, target, options)
+        losses = io.write(checkpoint, destination, output_format, options)
     slots = sum(map(tensor_count, checkpoint.optimizers.values()))
     slots -= sum(loss.slots for loss in losses)
-    notes = [*file.result.notes, *(file.result.binding_notes if slots else ())]
-    left_out = [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
     return ConvertReport(
         source=name_of(source),
         source_format=file.format.name,
         destination=name_of(destination),
-        destination_format=target.name,
+        destination_format=output_format.name,
         weights=len(checkpoint.weights) - sum(loss.weights for loss in losses),
         slots=slots,
         step=None if any(loss.step for loss in losses) else checkpoint.step,
         changes=outcome.changes,
         dropped=[*dropped, *(loss.text for loss in losses)],
-        notes=[*notes, *left_out],
+        notes=_notes(file, has_slots=slots > 0),
     )
 
 
-def _applier(given: RulesLike, dtype: Any) -> Callable[[Checkpoint], Outcome]:
+def _rule_applier(rules: RulesLike, dtype: Any) -> Callable[[Checkpoint], Outcome]:
+    """Return a function that applies the rules and then the cast. Bad ones are refused now."""
+    if rules is None and dtype is None:
+        return Outcome
     # Importing these takes as long as converting a small file.
     from ckptfmt._rules import engine
     from ckptfmt._rules.files import as_rules
     from ckptfmt._rules.rules import Move
     from ckptfmt._rules.steps import Cast
 
-    rules = as_rules(given)
+    parsed = as_rules(rules)
     if dtype is not None:
         if dtype_named(dtype).kind != "float":
-            raise UsageError(f"--dtype rounds to a floating-point type, and {dtype} is not one")
-        rules = replace(rules, rules=[*rules.rules, Move("*", steps=[Cast(dtype)])])
-    return lambda checkpoint: engine.apply(checkpoint, rules)
+            raise UsageError(
+                f"{option('dtype')} rounds to a floating-point type, and {dtype} is not one"
+            )
+        parsed = replace(parsed, rules=[*parsed.rules, Move("*", steps=[Cast(dtype)])])
+    return lambda checkpoint: engine.apply(checkpoint, parsed)
 
 
-def _is_same_file(a: Location, b: Location) -> bool:
-    first, second = path_of(a), path_of(b)
-    if first and second and os.path.exists(first) and os.path.exists(second):
-        return os.path.samefile(first, second)
-    return first is not None and first == second
+def _stranded_slots_error(outcome: Outcome) -> RefusedError:
+    reason = next(iter(outcome.stranded.values()))
+    return RefusedError(
+        f"{quote_names(outcome.stranded)} cannot follow their weights: {reason}. "
+        f'Say slots = "drop" in the rule, or pass {option("weights_only", True)} or '
+        f"{option('allow_loss', True)}."
+    )
+
+
+def _is_same_file(source: str | None, destination: str | None) -> bool:
+    if source is None or destination is None:
+        return False
+    if os.path.exists(source) and os.path.exists(destination):
+        return os.path.samefile(source, destination)
+    return source == destination
 
 
 def _may_be_folder(destination: Location) -> bool:
+    """Tell whether a folder can be written to a destination, as it is no file or stream."""
     path = path_of(destination)
     if path is None:
         return False
     with accessing(name_of(path)):
-        found = store_for(path).facts(path)
-    return found is None or found.is_folder
+        info = store_for(path).stat(path)
+    return info is None or info.is_folder
 
 
-def _weights_of(checkpoint: Checkpoint) -> Checkpoint:
+def _published(checkpoint: Checkpoint, format: Format) -> Checkpoint:
+    """Return the weights, with whatever the format needs beside them."""
+    if format.publish is not None:
+        return format.publish(checkpoint)
     return Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
 
 
-def _besides(public: Checkpoint, checkpoint: Checkpoint) -> list[str]:
-    counters = {"step": checkpoint.step, "epoch": checkpoint.epoch}
-    return [
-        *(
-            f"optimizer {name!r}, with the slots of {counted(len(optimizer.slots), 'parameter')}"
-            for name, optimizer in checkpoint.optimizers.items()
-        ),
-        *(f"{name} {count}" for name, count in counters.items() if count is not None),
-        *(
-            f"{'the private paths in ' * (key in public.state)}state {path_text((key,))!r}"
-            for key, value in checkpoint.state.items()
-            if key not in public.state or public.state[key] is not value
-        ),
+def _unpublished_parts(checkpoint: Checkpoint, published: Checkpoint) -> list[str]:
+    """List what publishing has left out of a checkpoint."""
+    parts = [
+        f"optimizer {name!r}, with the slots of {counted(len(optimizer.slots), 'parameter')}"
+        for name, optimizer in checkpoint.optimizers.items()
     ]
+    if checkpoint.step is not None:
+        parts.append(f"step {checkpoint.step}")
+    if checkpoint.epoch is not None:
+        parts.append(f"epoch {checkpoint.epoch}")
+    for key, value in checkpoint.state.items():
+        entry = f"state {path_text((key,))!r}"
+        if key not in published.state:
+            parts.append(entry)
+        elif published.state[key] is not value:
+            parts.append(f"the private paths in {entry}")
+    return parts
+
+
+def _notes(file: io.Opened, *, has_slots: bool) -> list[str]:
+    """List what the reader assumed, and what the source holds that was not copied."""
+    notes = list(file.result.notes)
+    if has_slots:
+        notes += file.result.binding_notes
+    notes += [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
+    return notes

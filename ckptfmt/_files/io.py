@@ -9,6 +9,7 @@ from typing import Any
 from ckptfmt._files import registry
 from ckptfmt._files.opened import Opened as Opened
 from ckptfmt._files.opened import closed_on_error, open_checkpoint, read_source
+from ckptfmt._files.replacement import check_replacement
 from ckptfmt._files.runs import sightings
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
@@ -96,6 +97,7 @@ def write(
         raise UsageError(f"the format {format.name} is not written in shards")
     with writing(destination, options) as output:
         registry.check_no_mixture(destination, format)
+        check_replacement(checkpoint, destination, format)
         format.write(checkpoint, output)
     return output.lost
 

@@ -1,4 +1,4 @@
-"""Holding a plug-in's writer to what its format declares."""
+"""The adapter between a plug-in's public interface and that of the built-in formats."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -7,58 +7,76 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.tree import path_text
-from ckptfmt._storage.format import Format
+from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt._storage.output import Output
+from ckptfmt._storage.source import Source
 
 
 def confined(format: Format) -> Format:
-    """The format, with a writer that is given only what it `holds`; the rest counts as lost."""
-    own_write = format.write
-    if own_write is None:
-        return format
+    """Return a plug-in's format as the rest of ckptfmt needs it.
+
+    Its reader returns the notes that it made, and its writer is given only what it `holds`.
+    """
+
+    def read(source: Source) -> ReadResult:
+        result = format.read_result(source)
+        return replace(result, notes=(*result.notes, *source.notes))
 
     def write(checkpoint: Checkpoint, output: Output) -> None:
-        # Refusing is left to the output, so that one list has the writer's own losses too.
-        own_write(_within(checkpoint, format.holds, output.lost), output)
+        assert format.write is not None
+        held, losses = _held_parts(checkpoint, format.holds)
+        # Refusing is left to the output, so that one list has the writer's losses too.
+        output.lost += losses
+        format.write(held, output)
         if output.is_empty:
-            output.lose([])
+            output.lose([])  # A loss is the likelier cause, so it is refused first.
             raise UsageError(f"the writer of the format {format.name} wrote nothing")
 
-    return replace(format, write=write)
+    return replace(format, read=read, write=None if format.write is None else write)
 
 
-def _within(checkpoint: Checkpoint, holds: Container[str], lost: list[Loss]) -> Checkpoint:
+def _held_parts(checkpoint: Checkpoint, holds: Container[str]) -> tuple[Checkpoint, list[Loss]]:
+    """Return the parts of a checkpoint that a format holds, and the others as lost."""
+    losses = []
     if "weights" not in holds:
-        lost += [Loss(f"weight {name!r}", weights=1) for name in checkpoint.weights]
+        losses += [Loss(f"weight {name!r}", weights=1) for name in checkpoint.weights]
         checkpoint = replace(checkpoint, weights={})
-    optimizers = checkpoint.optimizers
-    if "slots" not in holds and "hyperparameters" not in holds:
-        lost += [of_optimizer(f"optimizer {name!r}", own) for name, own in optimizers.items()]
-        checkpoint = replace(checkpoint, optimizers={})
-    elif "slots" not in holds or "hyperparameters" not in holds:
-        strip = _without_hyperparameters if "slots" in holds else _without_slots
-        stripped = {name: strip(name, own, lost) for name, own in optimizers.items()}
-        checkpoint = replace(checkpoint, optimizers=stripped)
+    optimizers = {}
+    for name, optimizer in checkpoint.optimizers.items():
+        held, optimizer_losses = _held_of_optimizer(name, optimizer, holds)
+        losses += optimizer_losses
+        if held is not None:
+            optimizers[name] = held
+    checkpoint = replace(checkpoint, optimizers=optimizers)
     if "step" not in holds:
         if checkpoint.step is not None:
-            lost.append(Loss(f"step {checkpoint.step}", step=True))
+            losses.append(Loss(f"step {checkpoint.step}", step=True))
         if checkpoint.epoch is not None:
-            lost.append(Loss(f"epoch {checkpoint.epoch}"))
+            losses.append(Loss(f"epoch {checkpoint.epoch}"))
         checkpoint = replace(checkpoint, step=None, epoch=None)
     if "state" not in holds:
-        lost += [Loss(f"state {path_text((key,))!r}") for key in checkpoint.state]
+        losses += [Loss(f"state {path_text((key,))!r}") for key in checkpoint.state]
         checkpoint = replace(checkpoint, state={})
-    return checkpoint
+    return checkpoint, losses
 
 
-def _without_slots(name: str, optimizer: Optimizer, lost: list[Loss]) -> Optimizer:
-    if values := [own for own in (*optimizer.slots.values(), optimizer.shared) if own]:
-        lost.append(of_optimizer(f"the slots of optimizer {name!r}", list(map(dict, values))))
-    return replace(optimizer, slots={}, roles={}, shared={})
-
-
-def _without_hyperparameters(name: str, optimizer: Optimizer, lost: list[Loss]) -> Optimizer:
-    if values := [group.hyperparameters for group in optimizer.groups if group.hyperparameters]:
-        lost.append(of_optimizer(f"the hyperparameters of optimizer {name!r}", values))
-    return replace(optimizer, groups=[Group(group.parameters) for group in optimizer.groups])
+def _held_of_optimizer(
+    name: str, optimizer: Optimizer, holds: Container[str]
+) -> tuple[Optimizer | None, list[Loss]]:
+    """Return what a format holds of an optimizer, if anything, and the rest as lost."""
+    if "slots" not in holds and "hyperparameters" not in holds:
+        return None, [of_optimizer(f"optimizer {name!r}", optimizer)]
+    losses = []
+    if "slots" not in holds:
+        slots = [dict(values) for values in (*optimizer.slots.values(), optimizer.shared)]
+        if any(slots):
+            losses.append(of_optimizer(f"the slots of optimizer {name!r}", slots))
+        optimizer = replace(optimizer, slots={}, roles={}, shared={})
+    if "hyperparameters" not in holds:
+        settings = [dict(group.hyperparameters) for group in optimizer.groups]
+        if any(settings):
+            losses.append(of_optimizer(f"the hyperparameters of optimizer {name!r}", settings))
+        groups = [Group(group.parameters) for group in optimizer.groups]
+        optimizer = replace(optimizer, groups=groups)
+    return optimizer, losses

@@ -1,4 +1,4 @@
-"""What a format declares."""
+"""What a format declares, and what its reader returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,7 +55,8 @@ class Format:
         suffixes: the endings of output names that choose it.
         summary: one line, which `ckptfmt formats --json` shows.
         detect: whether a source is of this format, judged by content. It must be quick.
-        read: gives a source's checkpoint, whose tensors `Source.tensor` makes lazy.
+        read: gives a source's checkpoint, whose tensors `Source.tensor` makes lazy. A built-in
+            format's gives a `ReadResult`.
         write: None if the format is only read.
         holds: the parts of a checkpoint that its files can have, of "weights", "slots",
             "hyperparameters", "step" and "state". A plug-in's `write` is given no others, and
@@ -88,5 +89,5 @@ class Format:
 
 
 def deferred(module: str, function: str) -> Callable[..., Any]:
-    """A function that is imported when it is first called, to keep detection light."""
+    """Return a function that is imported when it is first called, to keep detection light."""
     return lambda *args: getattr(import_module(module), function)(*args)

@@ -15,6 +15,7 @@ class Loss:
     """Something that an output lacks. A report's totals leave out what it stands for.
 
     Attributes:
+        text: what it is, for the user.
         weights, slots: how many weights, and how many of the optimizers' tensors, it stands for.
         step: whether it is the checkpoint's step.
     """
@@ -26,13 +27,13 @@ class Loss:
 
 
 def of_optimizer(text: str, lost: Any) -> Loss:
-    """The loss of a whole optimizer, or of a value in one."""
+    """Return the loss of a whole optimizer, or of a value in one, with its tensors counted."""
     if isinstance(lost, Optimizer):
         return Loss(text, slots=tensor_count(lost))
-    found = {value._identity for _, value in walk(lost, ()) if isinstance(value, Tensor)}
-    return Loss(text, slots=len(found))
+    identities = {value._identity for _, value in walk(lost, ()) if isinstance(value, Tensor)}
+    return Loss(text, slots=len(identities))
 
 
 def tensor_count(optimizer: Optimizer) -> int:
-    """One that two optimizers share counts for each, since either may be lost alone."""
+    """Count an optimizer's tensors, also those that it shares with another optimizer."""
     return len(entries(Checkpoint(optimizers={"main": optimizer})))

@@ -5,22 +5,32 @@ import re
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _names
-from ckptfmt.converters.safetensors import shards
+from ckptfmt.converters.safetensors import model_folder, shards
 
 
 def _detect(source: Source) -> bool:
-    if not source.is_folder:
-        return shards.detect(source) and re.search(rb':\s*"[^"]+\.bin"', source.head) is not None
-    files = _names.files_in(source)
-    models = list(_names.models_among(files).values())
-    indexes = [name for name in models if name.endswith(_names.INDEX)]
+    return _is_model_folder(source) if source.is_folder else _is_index_of_pickles(source)
+
+
+def _is_index_of_pickles(file: Source) -> bool:
+    return shards.detect(file) and re.search(rb':\s*"[^"]+\.bin"', file.head) is not None
+
+
+def _is_model_folder(folder: Source) -> bool:
+    """Tell whether a folder is more than a place where one model file happens to lie."""
+    files = _names.files_in(folder)
+    models = list(model_folder.models_among(files).values())
+    indexes = [name for name in models if name.endswith(model_folder.INDEX_SUFFIX)]
     # An index with a manifest describes a whole checkpoint, and is the safetensors format's.
-    if any(b"ckptfmt" in source.member(name).head for name in indexes):
+    if any(b"ckptfmt" in folder.member(name).head for name in indexes):
         return False
-    if any(_names.is_adapter(name) for name in models):
+    if any(map(model_folder.is_adapter, models)):
         return True
-    has_own = any("/" not in name for name in models) or (models and "model_index.json" in files)
-    return bool(has_own and (indexes or len(models) > 1 or any(map(_names.is_companion, files))))
+    is_pipeline = bool(models) and _names.PIPELINE_INDEX in files
+    if not is_pipeline and all("/" in name for name in models):
+        return False
+    has_companions = model_folder.CONFIG in files or any(map(model_folder.is_training_state, files))
+    return bool(indexes) or len(models) > 1 or has_companions
 
 
 FORMAT = Format(

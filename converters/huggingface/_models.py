@@ -1,33 +1,42 @@
 """A model's weights, in one file or in shards.
 
-A folder's layout lists its models, each as a dict of:
+A folder's layout, which is stored with its checkpoint, lists its models. Each is a dict of:
 
 - "stem": its safetensors name without the suffix, such as "model" or "critic/adapter_model".
-- "prefix": what the names of its weights start with.
-- "index": the name and the metadata of its index, or None.
-- "files": name → the "keys" in that file, and the file's own "origin".
+- "prefix": what the names of its weights start with in the checkpoint.
+- "index": the "name" and the "metadata" of its index, or None.
+- "files": name → the "keys" in that file, and the file's "origin".
 """
 
+import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.errors import UnsupportedError, UsageError
+from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.shards import grouped
-from ckptfmt._storage.source import Source, errors_at
-from ckptfmt.converters.huggingface import _documents, _members, _names
-from ckptfmt.converters.safetensors import shards as _shards
-from ckptfmt.converters.safetensors import single_file
+from ckptfmt._storage.source import errors_at
+from ckptfmt.converters.huggingface import _documents, _names
+from ckptfmt.converters.huggingface._members import MemberReader
+from ckptfmt.converters.safetensors import model_folder, shards, single_file
 
 Layout = dict[str, Any]
 
+# What a layout is called in the error for one that is malformed.
+RECORDED_LAYOUT = "the folder's layout that the checkpoint records"
 
-@dataclass
+
+@dataclass(frozen=True)
 class Model:
-    """`state` has, by file, the entries of a state dict that are no tensors."""
+    """One of a folder's models. Its weights go by their names in its files.
+
+    Attributes:
+        state: the name of a file → the entries of its state dict that are no tensors.
+    """
 
     layout: Layout
     weights: dict[str, Tensor] = field(default_factory=dict)
@@ -39,130 +48,190 @@ def new_layout(stem: str, prefix: str = "") -> Layout:
     return {"stem": stem, "prefix": prefix, "index": None, "files": {}}
 
 
-def read(source: Source, stem: str, name: str, *, is_index: bool) -> Model:
-    model = Model(new_layout(stem))
+def is_pickled(layout: Layout) -> bool:
+    """Tell whether a model's weights came in torch files, and not in safetensors."""
+    return any(name.endswith(".bin") for name in layout["files"])
 
-    def read_file(file: str) -> dict[str, Tensor]:
-        own, _ = _members.read(source, file)
-        if own.optimizers or own.step is not None or own.epoch is not None:
-            raise _holds_more(file)
-        origin = own.origin and (own.origin.format, own.origin.layout)
-        model.layout["files"][file] = {"keys": list(own.weights), "origin": origin}
-        model.kinds |= own.kinds
-        if own.state:
-            source.note(f"what is no plain tensor in {file!r} is kept as state, and not as weights")
-            model.state[file] = dict(own.state)
-        return dict(own.weights)
 
-    if not is_index:
-        model.weights = read_file(name)
-        return model
-    member = source.member(name)
-    with errors_at(member.name):
-        index = _shards.parse_index(member)
-        if source.use_manifest and single_file.find_manifest(index.metadata or {}):
-            raise _holds_more(name)
-        folder = os.path.dirname(name)
-        found = _shards.gather(index, lambda file: read_file(os.path.join(folder, file)))
+def read_file(members: MemberReader, stem: str, name: str) -> Model:
+    """Read a model that is one file."""
+    file = _read_weights(members, name)
+    return _model_of(new_layout(stem), {name: file}, dict(file.weights))
+
+
+def read_shards(members: MemberReader, stem: str, index_name: str) -> Model:
+    """Read a model by its index."""
+    files: dict[str, Checkpoint] = {}
+
+    def read_shard(shard: str) -> dict[str, Tensor]:
+        name = os.path.join(os.path.dirname(index_name), shard)
+        files[name] = _read_weights(members, name)
+        return dict(files[name].weights)
+
+    index_file = members.folder.member(index_name)
+    with errors_at(index_file.name):
+        index = shards.parse_index(index_file)
+        metadata = index.metadata or {}
+        if members.folder.use_manifest and single_file.find_manifest(metadata):
+            raise _whole_checkpoint_error(index_name)
+        weights = shards.gather(index, read_shard)
     # The index is sorted, so it is the shard that knows which name of a tie comes first.
-    stored = {key: found[key] for file in model.layout["files"].values() for key in file["keys"]}
-    aliases = Checkpoint(weights=stored).aliases
-    model.weights = {key: found[key] for key in sorted(found, key=aliases.__contains__)}
-    model.layout["index"] = {"name": name, "metadata": index.metadata or {}}
-    return model
+    in_shard_order = {key: weights[key] for file in files.values() for key in file.weights}
+    aliases = Checkpoint(weights=in_shard_order).aliases
+    weights = {key: weights[key] for key in sorted(weights, key=lambda key: key in aliases)}
+    layout = new_layout(stem) | {"index": {"name": index_name, "metadata": metadata}}
+    return _model_of(layout, files, weights)
 
 
-def _holds_more(name: str) -> UnsupportedError:
+def _read_weights(members: MemberReader, name: str) -> Checkpoint:
+    file = members.read(name).checkpoint
+    if file.optimizers or file.step is not None or file.epoch is not None:
+        raise _whole_checkpoint_error(name)
+    return file
+
+
+def _whole_checkpoint_error(name: str) -> UnsupportedError:
     return UnsupportedError(f"{name!r} is a whole checkpoint; name that file, and not its folder")
 
 
-def give_prefixes(models: list[Model]) -> None:
-    """The first model has none, unless its names could then be taken for another's."""
-    for model in models:
-        folder, _, stem = model.layout["stem"].rpartition("/")
-        is_alone = sum(other.layout["stem"].startswith(f"{folder}/") for other in models) == 1
-        model.layout["prefix"] = (folder if is_alone else f"{folder}.{stem}".lstrip(".")) + "."
-    first, others = models[0], tuple(model.layout["prefix"] for model in models[1:])
-    is_main = "/" not in first.layout["stem"] or not others
-    if is_main and not any(name.startswith(others) for name in first.weights):
-        first.layout["prefix"] = ""
-    layouts = [model.layout for model in models]
-    for model in models:
-        prefix = model.layout["prefix"]
-        if any(owner(prefix + name, layouts) is not model.layout for name in model.weights):
+def _model_of(layout: Layout, files: dict[str, Checkpoint], weights: dict[str, Tensor]) -> Model:
+    file_layouts = {}
+    for name, file in files.items():
+        origin = None if file.origin is None else (file.origin.format, file.origin.layout)
+        file_layouts[name] = {"keys": list(file.weights), "origin": origin}
+    return Model(
+        layout | {"files": file_layouts},
+        weights,
+        kinds={key: kind for file in files.values() for key, kind in file.kinds.items()},
+        state={name: dict(file.state) for name, file in files.items() if file.state},
+    )
+
+
+def with_prefixes(models: list[Model]) -> list[Model]:
+    """Give each model the prefix that tells its weights from those of the others.
+
+    The first has none, unless its names could then be taken for another's.
+    """
+    stems = [model.layout["stem"] for model in models]
+    prefixes = [_prefix_for(stem, stems) for stem in stems]
+    other_prefixes = tuple(prefixes[1:])
+    is_main = "/" not in stems[0] or len(models) == 1
+    if is_main and not any(name.startswith(other_prefixes) for name in models[0].weights):
+        prefixes[0] = ""
+    models = [
+        replace(model, layout=model.layout | {"prefix": prefix})
+        for model, prefix in zip(models, prefixes, strict=True)
+    ]
+    for model, prefix in zip(models, prefixes, strict=True):
+        if any(model_for(prefix + name, models) is not model for name in model.weights):
             raise UnsupportedError(f"two of its models would have weights named {prefix}*")
+    return models
 
 
-def owner(name: str, layouts: Iterable[Layout]) -> Layout | None:
-    fitting = [layout for layout in layouts if name.startswith(layout["prefix"])]
-    return max(fitting, key=lambda layout: len(layout["prefix"]), default=None)
+def _prefix_for(stem: str, stems: list[str]) -> str:
+    """Return "critic." for the only model in critic/, and else one that has the file's name."""
+    folder, _, name = stem.rpartition("/")
+    if sum(other.startswith(f"{folder}/") for other in stems) == 1:
+        return f"{folder}."
+    return f"{folder}.{name}." if folder else f"{name}."
+
+
+def model_for(weight_name: str, models: Iterable[Model]) -> Model | None:
+    """Return the model with the longest prefix that a weight's name starts with."""
+    fitting = [model for model in models if weight_name.startswith(model.layout["prefix"])]
+    return max(fitting, key=lambda model: len(model.layout["prefix"]), default=None)
 
 
 def lay_out(
-    model: Model, limit: int | None, config: Tensor | None
+    model: Model, max_shard_size: int | None, config: Tensor | None
 ) -> dict[str, Checkpoint | Tensor]:
-    """Name → the contents of each of a model's files. It takes from `model.state` what it uses."""
-    layout, weights = model.layout, model.weights
-    files, index = layout["files"], layout["index"]
-    recorded = {key for file in files.values() for key in file["keys"]}
-    if not files or limit is not None or recorded != weights.keys():
-        files, index = _new_files(layout, weights, limit, config)
-    contents: dict[str, Checkpoint | Tensor] = {
-        name: Checkpoint(
-            weights={key: weights[key] for key in file["keys"]},
+    """Return the name and the contents of each of a model's files.
+
+    They are those that it came in, unless its weights' names have changed or a size is asked for.
+    """
+    files, index = model.layout["files"], model.layout["index"]
+    recorded_keys = {key for file in files.values() for key in file["keys"]}
+    if not files or max_shard_size is not None or recorded_keys != model.weights.keys():
+        files, index = _new_files(model, max_shard_size, config)
+    contents: dict[str, Checkpoint | Tensor] = {}
+    for name, file in files.items():
+        contents[name] = Checkpoint(
+            weights={key: model.weights[key] for key in file["keys"]},
             kinds=model.kinds,
-            state=model.state.pop(name, {}),
-            origin=file["origin"] and Origin(*file["origin"]),
+            state=model.state.get(name, {}),
+            origin=Origin(*file["origin"]) if file["origin"] else None,
         )
-        for name, file in files.items()
-    }
     if index is not None:
-        folder = index["name"].removesuffix(os.path.basename(index["name"]))
-        places = {k: name.removeprefix(folder) for name, own in files.items() for k in own["keys"]}
-        size = sum({weights[key]._identity: weights[key].nbytes for key in places}.values())
-        about = {**index["metadata"], "total_size": size}
-        contents[index["name"]] = _documents.encode({"metadata": about, "weight_map": places})
+        contents[index["name"]] = _index_document(index, files, model.weights)
     return contents
 
 
-def _new_files(
-    layout: Layout, weights: dict[str, Tensor], limit: int | None, config: Tensor | None
-) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    stem, suffix, old = layout["stem"], ".safetensors", layout["files"]
-    if any(name.endswith(".bin") for name in old):
-        folder, slash, base = stem.rpartition("/")
-        stem, suffix = folder + slash + "pytorch_" * base.startswith("model") + base, ".bin"
-    else:
-        weights = _without_tied_head(weights, config)
-    if limit is None and layout["index"] is not None:
-        limit = -(-sum(tensor.nbytes for tensor in weights.values()) // max(1, len(old)))
-    shards = [weights] if limit is None else _split(weights, limit)
-    origin = next((file["origin"] for file in old.values()), None)
-    if len(shards) <= 1:
-        return {stem + suffix: {"keys": list(weights), "origin": origin}}, None
-    if _names.is_adapter(stem):
-        raise UsageError("PEFT cannot load an adapter from shards; leave out --max-shard-size")
-    files = {
-        f"{stem}-{number:05}-of-{len(shards):05}{suffix}": {"keys": list(own), "origin": origin}
-        for number, own in enumerate(shards, 1)
+def _index_document(
+    index: dict[str, Any], files: dict[str, Any], weights: dict[str, Tensor]
+) -> Tensor:
+    folder = _names.folder_prefix(index["name"])
+    weight_map = {
+        key: name.removeprefix(folder) for name, file in files.items() for key in file["keys"]
     }
-    return files, {"name": stem + suffix + _names.INDEX, "metadata": {}}
+    # Tied weights count once.
+    sizes = {weights[key]._identity: weights[key].nbytes for key in weight_map}
+    metadata = {**index["metadata"], "total_size": sum(sizes.values())}
+    return _documents.encode({"metadata": metadata, "weight_map": weight_map})
 
 
-def _split(weights: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
-    """A tie can be recorded only within one file, so its further names follow the first."""
+def _new_files(
+    model: Model, max_shard_size: int | None, config: Tensor | None
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Return a layout's "files" and "index", under the names that save_pretrained would choose."""
+    old_files, weights = model.layout["files"], model.weights
+    if is_pickled(model.layout):
+        stem, suffix = _pickled_stem(model.layout["stem"]), ".bin"
+    else:
+        stem, suffix = model.layout["stem"], single_file.SUFFIX
+        weights = _without_tied_head(weights, config)
+    if max_shard_size is None and model.layout["index"] is not None:
+        # About as many shards as it came in.
+        total_size = sum(tensor.nbytes for tensor in weights.values())
+        max_shard_size = math.ceil(total_size / max(1, len(old_files)))
+    parts = [weights] if max_shard_size is None else _split(weights, max_shard_size)
+    origin = next((file["origin"] for file in old_files.values()), None)
+    if len(parts) <= 1:
+        return {stem + suffix: {"keys": list(weights), "origin": origin}}, None
+    if model_folder.is_adapter(stem):
+        raise UsageError(
+            f"PEFT cannot load an adapter from shards; leave out {option('max_shard_size')}"
+        )
+    files = {
+        f"{stem}-{number:05}-of-{len(parts):05}{suffix}": {"keys": list(part), "origin": origin}
+        for number, part in enumerate(parts, 1)
+    }
+    return files, {"name": stem + suffix + model_folder.INDEX_SUFFIX, "metadata": {}}
+
+
+def _pickled_stem(stem: str) -> str:
+    """Return "pytorch_model" for "model". Adapters and diffusers' models keep their names."""
+    base = _names.base_name(stem)
+    if base.startswith(model_folder.MAIN_STEM):
+        return f"{_names.folder_prefix(stem)}pytorch_{base}"
+    return stem
+
+
+def _split(weights: dict[str, Tensor], max_shard_size: int) -> list[dict[str, Tensor]]:
+    """Share weights out among shards. A tie's names stay together, as only then is it recorded."""
     aliases = Checkpoint(weights=weights).aliases
-    shards = list(grouped(((n, t) for n, t in weights.items() if n not in aliases), limit))
-    for alias, first in aliases.items():
-        next(shard for shard in shards if first in shard)[alias] = weights[alias]
-    return shards
+    distinct = ((name, tensor) for name, tensor in weights.items() if name not in aliases)
+    parts = list(grouped(distinct, max_shard_size))
+    for alias, first_name in aliases.items():
+        part = next(part for part in parts if first_name in part)
+        part[alias] = weights[alias]
+    return parts
 
 
 def _without_tied_head(weights: dict[str, Tensor], config: Tensor | None) -> dict[str, Tensor]:
-    """Only where the config has from_pretrained tie it again. Any other tie is written twice."""
+    """Leave out lm_head.weight if from_pretrained ties it again. Other ties are written twice."""
     heads = [name for name in weights if f".{name}".endswith(".lm_head.weight")]
-    if len(heads) != 1 or heads[0] not in Checkpoint(weights=weights).aliases or config is None:
+    if config is None or len(heads) != 1 or heads[0] not in Checkpoint(weights=weights).aliases:
         return weights
-    if _documents.parse(config, _names.CONFIG).get("tie_word_embeddings") is not True:
+    if _documents.parse(config, model_folder.CONFIG).get("tie_word_embeddings") is not True:
         return weights
     return {name: tensor for name, tensor in weights.items() if name != heads[0]}

@@ -1,73 +1,123 @@
-"""Reading a folder. What is neither model nor optimizer is state, under its file's name."""
+"""The checkpoint in a folder. What is neither model nor optimizer is state, by its file's name."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from ckptfmt._frameworks.torch.assembly import assemble
+from ckptfmt._frameworks.torch.optimizers import ParsedOptimizer
+from ckptfmt._frameworks.torch.owners import Models
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.flat import Namer
+from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.huggingface import (
-    _counters,
-    _documents,
-    _members,
-    _models,
-    _names,
-    _optimizers,
-)
+from ckptfmt.converters.huggingface import _documents, _models, _names, _optimizers
+from ckptfmt.converters.huggingface._members import MemberReader
+from ckptfmt.converters.huggingface._models import Model
+from ckptfmt.converters.safetensors import model_folder
+
+T = TypeVar("T")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: Source) -> ReadResult:
     files = _names.files_in(source)
     source.expect_to_read_all(files)
-    models = _read_models(source, files)
-    _models.give_prefixes(models)
-    weights = {
-        model.layout["prefix"]: {model.layout["prefix"] + k: t for k, t in model.weights.items()}
-        for model in models
-    }
-    state: dict[str, Any] = {name: own for model in models for name, own in model.state.items()}
-    optimizers, layouts, namer = {}, {}, Namer()
-    is_lone = sum(map(_names.is_optimizer, files)) == 1
-    for name in files:
-        if any(name in model.layout["files"] for model in models):
-            continue
-        if _names.is_document(name):
-            state[name] = _documents.holding(source.sibling(name))
-        elif _names.is_pickle(name):
-            file, has_manifest = _members.read(source, name)
-            found = _names.is_optimizer(name) and _optimizers.read(
-                source, file, has_manifest, weights
-            )
-            if found:
-                own = namer.claim("main" if is_lone else name.partition(".")[0])
-                optimizers[own], layouts[own] = found[0], {"file": name, "layout": found[1]}
-            else:
-                state[name] = _members.saved_object(file)
-                if name.startswith("optimizer"):
-                    source.note(f"{name!r} is kept as state, and not as an optimizer")
-    step, epoch = _counters.read(state.get(_names.TRAINER_STATE), optimizers.values())
-    layout = {"models": [model.layout for model in models], "optimizers": layouts}
-    return Checkpoint(
-        weights={name: tensor for own in weights.values() for name, tensor in own.items()},
-        kinds={m.layout["prefix"] + name: kind for m in models for name, kind in m.kinds.items()},
+    members = MemberReader(source)
+    models = _models.with_prefixes(_read_models(members, files))
+    weights_by_model = {model.layout["prefix"]: _prefixed(model, model.weights) for model in models}
+    model_files = {name for model in models for name in model.layout["files"]}
+    other_files = [name for name in files if name not in model_files]
+    parsed_optimizers, other_state = _read_other_files(members, other_files, weights_by_model)
+
+    optimizers, optimizer_layouts, namer = {}, {}, Namer()
+    has_one_optimizer = sum(map(_names.is_optimizer, files)) == 1
+    for file_name, parsed in parsed_optimizers.items():
+        name = namer.claim("main" if has_one_optimizer else file_name.partition(".")[0])
+        optimizers[name] = parsed.optimizer
+        optimizer_layouts[name] = {"file": file_name, "layout": parsed.layout}
+
+    model_state = {name: value for model in models for name, value in model.state.items()}
+    trainer_state = other_state.get(model_folder.TRAINER_STATE)
+    step, epoch = _documents.read_counters(trainer_state, optimizers.values())
+    layout = {"models": [model.layout for model in models], "optimizers": optimizer_layouts}
+    checkpoint = Checkpoint(
+        weights={
+            name: tensor
+            for weights in weights_by_model.values()
+            for name, tensor in weights.items()
+        },
+        kinds={
+            name: kind for model in models for name, kind in _prefixed(model, model.kinds).items()
+        },
         optimizers=optimizers,
         step=step,
         epoch=epoch,
-        state=state,
+        state=model_state | other_state,
         origin=Origin(_names.FORMAT_NAME, layout),
+    )
+    binding_notes = [note for parsed in parsed_optimizers.values() for note in parsed.binding_notes]
+    return ReadResult(
+        checkpoint,
+        notes=_notes(model_state, other_state),
+        binding_notes=tuple(dict.fromkeys(binding_notes)),
+        left_out=members.left_out,
+        checksums=members.checksums,
     )
 
 
-def _read_models(source: Source, files: list[str]) -> list[_models.Model]:
+def _read_models(members: MemberReader, files: list[str]) -> list[Model]:
+    source = members.folder
     if not source.is_folder:  # The index of shards was named, and so stands for them alone.
-        return [_models.read(source, "model", os.path.basename(source.name), is_index=True)]
-    found = _names.models_among(files)
-    if not found:
+        return [_models.read_shards(members, model_folder.MAIN_STEM, os.path.basename(source.name))]
+    models = []
+    for stem, name in model_folder.models_among(files).items():
+        if name.endswith(model_folder.INDEX_SUFFIX):
+            models.append(_models.read_shards(members, stem, name))
+        else:
+            models.append(_models.read_file(members, stem, name))
+    if not models:
         raise UnsupportedError(
             "this folder has no model.safetensors, pytorch_model.bin, adapter or index of shards"
         )
-    return [
-        _models.read(source, stem, name, is_index=name.endswith(_names.INDEX))
-        for stem, name in found.items()
+    return models
+
+
+def _prefixed(model: Model, values: Mapping[str, T]) -> dict[str, T]:
+    return {model.layout["prefix"] + name: value for name, value in values.items()}
+
+
+def _read_other_files(
+    members: MemberReader, names: list[str], weights_by_model: Models
+) -> tuple[dict[str, ParsedOptimizer], dict[str, Any]]:
+    """Return the optimizers and the state, each by its file's name. Other files stay unread."""
+    optimizers: dict[str, ParsedOptimizer] = {}
+    state: dict[str, Any] = {}
+    for name in names:
+        if _names.is_document(name):
+            state[name] = _documents.from_blob(members.folder.sibling(name))
+        elif model_folder.is_pickle(name):
+            file = members.read(name)
+            saved = assemble(file.checkpoint, objects=True)  # What torch.load would return.
+            parsed = None
+            if _names.is_optimizer(name):
+                parsed = _optimizers.read(file, saved, weights_by_model)
+            if parsed is None:
+                state[name] = saved
+            else:
+                optimizers[name] = parsed
+    return optimizers, state
+
+
+def _notes(model_state: Mapping[str, Any], other_state: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return a note on each file whose contents are state, although its name says otherwise."""
+    notes = [
+        f"what is no plain tensor in {name!r} is kept as state, and not as weights"
+        for name in model_state
     ]
+    notes += [
+        f"{name!r} is kept as state, and not as an optimizer"
+        for name in other_state
+        if name.startswith("optimizer") and model_folder.is_pickle(name)
+    ]
+    return tuple(notes)

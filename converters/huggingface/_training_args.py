@@ -1,4 +1,4 @@
-"""Telling the stock training_args.bin, which is data, from a pickle that could run anything.
+"""The stock training_args.bin, which is data, unlike a pickle that could run anything.
 
 Loading the stock one imports transformers and accelerate, looks up members of their enums, and
 fills the attributes of objects whose constructors are not called and that have no `__setstate__`.
@@ -10,13 +10,13 @@ from ckptfmt._frameworks.torch.harmless_records import is_harmless
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tree import walk
 
-HOLDERS = {
+_STOCK_CLASSES = {
     Global("transformers.training_args", "TrainingArguments"),
     Global("transformers.training_args_seq2seq", "Seq2SeqTrainingArguments"),
     Global("transformers.trainer_pt_utils", "AcceleratorConfig"),
     Global("accelerate.state", "PartialState"),
 }
-ENUMS = {
+_STOCK_ENUMS = {
     Global("transformers.trainer_utils", "HubStrategy"),
     Global("transformers.trainer_utils", "IntervalStrategy"),
     Global("transformers.trainer_utils", "SaveStrategy"),
@@ -28,12 +28,12 @@ ENUMS = {
 
 
 def foreign_classes(saved: Any) -> list[str]:
-    """The names in a saved object that only trust can let through."""
-    values = [value for _, value in walk(saved, ()) if type(value) in (Global, Record)]
+    """Return the names in a saved object that only trust can let through."""
+    pickled = [value for _, value in walk(saved, ()) if type(value) in (Global, Record)]
     # A name that is called is judged with its call.
-    called = {value.cls for value in values if type(value) is Record}
+    called = {value.cls for value in pickled if type(value) is Record}
     names = set()
-    for value in values:
+    for value in pickled:
         if is_harmless(value):
             continue
         if type(value) is Record and not _is_stock(value):
@@ -44,9 +44,10 @@ def foreign_classes(saved: Any) -> list[str]:
 
 
 def _is_stock(record: Record) -> bool:
+    """Tell whether a record only fills a stock object's attributes, or looks up an enum."""
     if record.kwargs or record.items or record.entries:
         return False
-    if record.cls in HOLDERS:
+    if record.cls in _STOCK_CLASSES:
         return record.new and not record.args and type(record.state) is dict
-    is_lookup = [type(arg) for arg in record.args] == [str] and not record.new
-    return record.cls in ENUMS and is_lookup and record.state is None
+    is_lookup = len(record.args) == 1 and type(record.args[0]) is str and not record.new
+    return record.cls in _STOCK_ENUMS and is_lookup and record.state is None

@@ -1,25 +1,35 @@
 """safetensors: one file, or shards and their index."""
 
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._storage.format import Format
+from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.safetensors import shards, single_file
+from ckptfmt.converters.safetensors.model_folder import INDEX_SUFFIX
 
 
-def _read(source: Source) -> Checkpoint:
+def _detect(source: Source) -> bool:
+    return single_file.detect(source) or shards.detect(source)
+
+
+def _read(source: Source) -> ReadResult:
+    if source.is_folder:
+        source.enter(shards.file_to_load(source))
     return shards.read(source) if shards.detect(source) else single_file.read(source)
 
 
 def _write(checkpoint: Checkpoint, output: Output) -> None:
-    (shards if shards.is_wanted(output) else single_file).write(checkpoint, output)
+    if shards.are_wanted(output):
+        shards.write(checkpoint, output)
+    else:
+        single_file.write(checkpoint, output)
 
 
 FORMAT = Format(
     name="safetensors",
-    suffixes=(".safetensors", shards.INDEX_SUFFIX),
+    suffixes=(single_file.SUFFIX, INDEX_SUFFIX),
     summary="one file, or a folder of shards with an index",
-    detect=lambda source: single_file.detect(source) or shards.detect(source),
+    detect=_detect,
     read=_read,
     write=_write,
     shards=True,

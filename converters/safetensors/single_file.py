@@ -5,11 +5,15 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
 from ckptfmt._model.optimizer import is_name
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container
 from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._native.unpacking import unpack
+from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
+
+SUFFIX = ".safetensors"
 
 CARRIER = Carrier(
     name="safetensors", holds=container.holds, reserved=lambda _: {container.METADATA}
@@ -21,16 +25,35 @@ def detect(source: Source) -> bool:
     return source.head[4:8] == bytes(4) and source.head[8:].lstrip().startswith(b"{")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: Source) -> ReadResult:
     metadata, tensors = container.parse(source.blob, container.read_header(source.blob))
-    manifest = find_manifest(metadata)
+    return interpret(source, tensors, metadata, find_manifest(metadata))
+
+
+def interpret(
+    source: Source,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    manifest: bytes | None,
+) -> ReadResult:
+    """Return the checkpoint that a manifest describes, or else take all tensors for weights."""
     if manifest is not None and source.use_manifest:
-        return unpack(source, CARRIER.name, manifest, tensors)
-    return Checkpoint(weights=tensors, origin=origin(metadata))
+        return ReadResult.from_manifest(unpack(source, CARRIER.name, manifest, tensors))
+    foreign_metadata = {
+        key: value
+        for key, value in sorted(metadata.items())
+        if not key.startswith("ckptfmt.") and not _is_manifest(key, value)
+    }
+    origin = Origin(CARRIER.name, foreign_metadata) if foreign_metadata else None
+    return ReadResult(Checkpoint(weights=tensors, origin=origin))
 
 
 def find_manifest(metadata: Mapping[str, Any]) -> bytes | None:
-    return next((str(v).encode() for k, v in metadata.items() if _is_manifest(k, str(v))), None)
+    """Return the text of ckptfmt's manifest, if the metadata has one."""
+    for key, value in metadata.items():
+        if _is_manifest(key, str(value)):
+            return str(value).encode()
+    return None
 
 
 def _is_manifest(key: str, value: str) -> bool:
@@ -38,26 +61,17 @@ def _is_manifest(key: str, value: str) -> bool:
     return key == container.MANIFEST_KEY or value.startswith('{"ckptfmt":')
 
 
-def origin(metadata: Mapping[str, str]) -> Origin | None:
-    theirs = {
-        key: value
-        for key, value in metadata.items()
-        if not key.startswith("ckptfmt.") and not _is_manifest(key, value)
-    }
-    return Origin(CARRIER.name, dict(sorted(theirs.items()))) if theirs else None
-
-
 def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
-    """The metadata that a checkpoint came with, and "format", which Accelerate insists on."""
-    theirs = layout_of(checkpoint, CARRIER.name).items()
-    return {"format": "pt"} | {k: v for k, v in theirs if is_name(k) and is_name(v)}
+    """Return the metadata that a checkpoint came with, and "format", which Accelerate needs."""
+    recorded = layout_of(checkpoint, CARRIER.name)
+    valid = {key: value for key, value in recorded.items() if is_name(key) and is_name(value)}
+    return {"format": "pt"} | valid
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
-    packing = Packing(checkpoint, CARRIER)
-    theirs = metadata_of(checkpoint)
+    packing, metadata = Packing(checkpoint, CARRIER), metadata_of(checkpoint)
     container.write(
         output.main_file(),
         packing.tensors,
-        lambda digests: {**theirs, container.MANIFEST_KEY: packing.manifest(digests).decode()},
+        lambda digests: {**metadata, container.MANIFEST_KEY: packing.manifest(digests).decode()},
     )

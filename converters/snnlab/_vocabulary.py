@@ -21,32 +21,38 @@ SELECTED = "selected"
 
 # Each of these, if the manifest has it, comes with "<name>_digest".
 SELECTION = "selection_metadata"
-DIGESTED = (SELECTION, "observation_state", "reporting_state")
+DIGESTED_SECTIONS = (SELECTION, "observation_state", "reporting_state")
 # In the selection metadata: the digest of the nested folder's manifest.
-PIN = "best_manifest_digest"
+SELECTED_DIGEST = "best_manifest_digest"
 
 # The manifest's keys that follow from the rest of a checkpoint, and so are not state.
-DERIVED = frozenset(
+DERIVED_KEYS = frozenset(
     {"completed_updates", "optimizer_scalars", "tensors", "tensors_file", "tensors_digest"}
-    | {f"{name}_digest" for name in DIGESTED}
+    | {f"{name}_digest" for name in DIGESTED_SECTIONS}
 )
 
 
 def digest(chunks: Iterable[Bytes]) -> str:
+    """Return the digest of some bytes, as snnlab spells it."""
     hasher = hashlib.sha256()
     for chunk in chunks:
         hasher.update(chunk)
     return f"sha256:{hasher.hexdigest()}"
 
 
-def encode(value: Any, *, ascii: bool = True) -> bytes:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=ascii)
+def encode(value: Any, *, ensure_ascii: bool = True) -> bytes:
+    """Return a value as snnlab's canonical JSON."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=ensure_ascii)
     return f"{text}\n".encode()
 
 
-def json_digest(value: Any) -> str:
-    return digest([encode(value, ascii=False)])
+def section_digest(section: Any) -> str:
+    """Return the digest of one section of the manifest."""
+    return digest([encode(section, ensure_ascii=False)])
 
 
 def step_of(slots: Mapping[str, Mapping[str, Any]]) -> int | None:
-    return shared_counter(as_counter(own["step"]) for own in slots.values() if "step" in own)
+    """Return the count of updates that all parameters' slots agree on, if they do."""
+    return shared_counter(
+        as_counter(values["step"]) for values in slots.values() if "step" in values
+    )

@@ -237,7 +237,7 @@ def test_damaged_data_is_refused_by_name(tmp_path, format):
 def test_a_damaged_manifest_is_refused(tmp_path, format):
     path = save(training_checkpoint(), tmp_path / "out", format)
     flip_bit_in(path, b"first_moment")
-    with pytest.raises(InvalidFileError, match="--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="ignore_manifest=True"):
         ckptfmt.load(path)
 
 
@@ -285,7 +285,7 @@ def test_an_edit_by_the_library_is_refused_until_the_manifest_is_ignored(tmp_pat
     weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "v": np.ones((2, 3), np.float32)}
     path = save(Checkpoint(weights=weights), tmp_path / "out", format)
     libraries.edit(path, format, EDITS[edit])
-    with pytest.raises(InvalidFileError, match="--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="ignore_manifest=True"):
         read_all(path)
     plain, expected = ckptfmt.load(path, ignore_manifest=True), EDITS[edit](weights)
     assert plain.weights.keys() == expected.keys()
@@ -299,7 +299,7 @@ def test_an_edit_to_either_copy_of_a_tied_weight_is_refused(tmp_path, format, na
     weights = dict.fromkeys(["first", "second"], np.ones(3))
     path = save(Checkpoint(weights=weights), tmp_path / "out", format)
     libraries.edit(path, format, lambda arrays: arrays | {name: np.zeros(3)})
-    with pytest.raises(InvalidFileError, match="--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="ignore_manifest=True"):
         read_all(path)
 
 

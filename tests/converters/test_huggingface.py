@@ -311,7 +311,7 @@ def test_only_the_stock_training_arguments_need_no_trust(midway, tmp_path, argum
     checkpoint = ckptfmt.load(midway)
     state = {**checkpoint.state, "training_args.bin": arguments}
     native = save(replace(checkpoint, state=state), tmp_path / "native")
-    with pytest.raises(RefusedError, match="(?s)training_args.bin.*--trust-records"):
+    with pytest.raises(RefusedError, match="(?s)training_args.bin.*trust_records=True"):
         convert(native, tmp_path / "out", HF)
     report = ckptfmt.convert(native, tmp_path / "out", format=HF, allow_loss=True)
     assert "training_args.bin" in report.dropped[0]
@@ -321,7 +321,7 @@ def test_only_the_stock_training_arguments_need_no_trust(midway, tmp_path, argum
 
 def test_a_pickled_object_in_another_file_needs_trust_and_stays_an_object(midway, tmp_path):
     torch.save({"average": (layer := torch.nn.Linear(2, 2))}, midway / "custom_checkpoint_0.pkl")
-    with pytest.raises(RefusedError, match="(?s)custom_checkpoint_0.pkl.*--trust-records"):
+    with pytest.raises(RefusedError, match="(?s)custom_checkpoint_0.pkl.*trust_records=True"):
         round_trip(midway, tmp_path)
     back = round_trip(midway, tmp_path, trust_records=True)
     ours = torch.load(back / "custom_checkpoint_0.pkl", weights_only=False)["average"]

@@ -81,7 +81,7 @@ def test_text_added_to_our_file_is_an_edit(path, name):
     with np.load(save(Checkpoint(weights={"w": ARRAY}), path)) as archive:
         arrays = dict(archive)
     np.savez(path, **arrays, **{name: ["a"]})
-    with pytest.raises(InvalidFileError, match="--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="ignore_manifest=True"):
         ckptfmt.load(path)
 
 
@@ -97,7 +97,7 @@ def test_numbered_arrays_take_their_listed_names_and_go_back_numbered(path, tmp_
     assert arrays["names"].tolist() == ["b", "a"]
     assert_same_array(arrays["1"], -ARRAY)
     np.savez(back, **arrays | {"names": ["a", "b"]})
-    with pytest.raises(InvalidFileError, match="--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="ignore_manifest=True"):
         ckptfmt.load(back)
 
 

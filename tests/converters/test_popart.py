@@ -218,13 +218,13 @@ def test_the_advanced_accumulator_never_passes_for_momentum():
     model, optimizer = torch_run(steps=1, lr=0.1, momentum=0.9)
     with ckptfmt.load("training.onnx", assume={"momentum": 0.9}) as checkpoint:
         assert checkpoint.optimizers["main"].roles == {"Accl": "advanced_momentum"}
-        way_out = "--assume dampening=... --assume weight_decay=... --assume velocity_scaling=..."
+        way_out = 'assume={"dampening": ..., "weight_decay": ..., "velocity_scaling": ...}'
         with pytest.raises(RefusedError, match=way_out):
             ckptfmt.torch.restore(checkpoint, model, optimizer, extra="ignore", missing="keep")
     names = {"Accl___bias": "optimizers/main/bias/momentum_buffer"}
-    with pytest.raises(RefusedError, match="--assume momentum="):
+    with pytest.raises(RefusedError, match='assume={"momentum"'):
         ckptfmt.reset("run.pt", "training.onnx", "out.pt", optimizer="ignore", map=names)
-    with pytest.raises(RefusedError, match="The target's accumulators.*--assume momentum="):
+    with pytest.raises(RefusedError, match="The target's accumulators.*assume={.momentum"):
         ckptfmt.reset("training.onnx", "run.pt", "out.onnx")
 
 
@@ -444,7 +444,7 @@ def test_ignore_leaves_the_accumulators_bits(assume):
 def test_fresh_is_the_decay_of_the_new_weights():
     trained(start={name: values + 1 for name, values in NESTEROV.items()})
     source = Checkpoint(weights=arrays(7))
-    with pytest.raises(RefusedError, match="not known without --assume momentum="):
+    with pytest.raises(RefusedError, match='not known without assume={"momentum"'):
         ckptfmt.reset("training.onnx", source, "out.onnx", optimizer="fresh")
     ckptfmt.reset("training.onnx", source, "out.onnx", optimizer="fresh", assume=SGD)
     tensors = initializers("out.onnx")

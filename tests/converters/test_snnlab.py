@@ -180,7 +180,7 @@ def test_what_it_cannot_hold_is_listed(half, tmp_path):
 
 
 def test_a_foreign_checkpoint_is_sent_to_reset(tmp_path):
-    with pytest.raises(RefusedError, match="ckptfmt reset"):
+    with pytest.raises(RefusedError, match=r"ckptfmt\.reset\(\)"):
         save(training_checkpoint(), tmp_path / "out", "snnlab")
 
 

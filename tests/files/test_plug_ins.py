@@ -144,7 +144,7 @@ def test_its_own_losses_are_listed_with_the_others_and_not_counted(install):
         write(replace(checkpoint, weights={"a": checkpoint.weights["a"]}), output)
 
     install(write=write_some)
-    with pytest.raises(RefusedError, match="(?s)optimizer 'main'.*weight 'c'.*Cast them. Pass"):
+    with pytest.raises(RefusedError, match="(?s)optimizer 'main'.*weight 'c'.*Cast them. Convert"):
         ckptfmt.convert("run.ckptfmt", "run.toy")
     assert ckptfmt.convert("run.ckptfmt", "run.toy", allow_loss=True).weights == 1
 

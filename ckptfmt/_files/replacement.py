@@ -1,0 +1,89 @@
+"""The refusal of a save after which its folder would load as something else."""
+
+import os
+
+from ckptfmt._files import registry
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import RefusedError, quote_names
+from ckptfmt._model.tensor import same_bits
+from ckptfmt._storage.files import Location, path_of
+from ckptfmt._storage.format import Format
+from ckptfmt._storage.source import Source
+from ckptfmt._storage.stores import store_for
+
+# These two write into a folder among other files, and each can replace the other's model.
+_HUGGING_FACE, _SAFETENSORS = "huggingface", "safetensors"
+# The files that from_pretrained passes over where the same model has a safetensors file.
+_SECOND_CHOICES = (".bin", ".index.json")
+
+
+def check_replacement(checkpoint: Checkpoint, destination: Location, format: Format) -> None:
+    """Refuse a save that an old checkpoint's files would hide, or be mixed with, on loading."""
+    path = path_of(destination)
+    if path is None:
+        return
+    if path.endswith(_SECOND_CHOICES):
+        _check_not_hidden(checkpoint, path)
+    if format.name in (_HUGGING_FACE, _SAFETENSORS):
+        info = store_for(path).stat(path)
+        if info is not None and info.is_folder:
+            _check_folder(path, format)
+
+
+def _check_folder(path: str, format: Format) -> None:
+    """Refuse a folder whose checkpoint the format would replace only in part, or not at all."""
+    from ckptfmt.converters.safetensors import model_folder
+
+    with Source(path) as folder:
+        old_format, names = registry.detect(folder), folder.listing()
+    if old_format is not None and old_format.name not in (_HUGGING_FACE, _SAFETENSORS):
+        raise RefusedError(
+            f"this folder holds a {old_format.name} checkpoint, which a {format.name} one can't "
+            "replace; choose another name, or delete it first"
+        )
+    if format.name != _SAFETENSORS or not model_folder.models_among(names):
+        return
+    left_behind = [
+        name
+        for name in names
+        if model_folder.is_adapter(name)
+        or (model_folder.is_training_state(name) and name != model_folder.TRAINING_ARGS)
+    ]
+    if left_behind:
+        raise RefusedError(
+            f"{quote_names(left_behind)} of the old checkpoint would be loaded with the new "
+            f"weights; choose another name, or the format {_HUGGING_FACE}"
+        )
+
+
+def _check_not_hidden(checkpoint: Checkpoint, path: str) -> None:
+    """Refuse a file in a model's folder if another one, with other weights, goes before it."""
+    from ckptfmt.converters import safetensors
+    from ckptfmt.converters.safetensors.model_folder import CONFIG, INDEX_SUFFIX, stem_of
+
+    folder, name = os.path.split(path)
+    stem = stem_of(name)
+    if stem is None:
+        return
+
+    def exists(neighbour: str) -> bool:
+        return store_for(path).stat(os.path.join(folder, neighbour)) is not None
+
+    first_choices = (f"{stem}.safetensors", f"{stem}.safetensors{INDEX_SUFFIX}")
+    preferred = next((other for other in first_choices if other == name or exists(other)), name)
+    if preferred == name:
+        return
+    has_index = name.endswith(INDEX_SUFFIX) or preferred.endswith(INDEX_SUFFIX)
+    if not has_index and not exists(CONFIG):  # No tool loads such a folder as a whole.
+        return
+    with Source(os.path.join(folder, preferred)) as source:
+        old_weights = safetensors.FORMAT.read_result(source).checkpoint.weights
+        is_second_copy = all(
+            key in checkpoint.weights and same_bits(checkpoint.weights[key], tensor)
+            for key, tensor in old_weights.items()
+        )
+    if not is_second_copy:
+        raise RefusedError(
+            f"its folder would go on loading as {preferred!r}, which has other weights; replace "
+            "or delete that first, or choose another folder"
+        )
