@@ -178,22 +178,21 @@ def _dtype(rest: Record, code: Any, *_flags: Any) -> np.dtype[Any]:
         return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
     if code[0] in "Mm":
         unit, count = state[8][1][:2]
-        unit = _raw(unit).decode()
+        unit = _checked_bytes(unit).decode()
         code += "" if unit == "generic" else f"[{int(count)}{unit}]"
     dtype: np.dtype[Any] = np.dtype("O" if code[0] == "O" else code)
     ordered = dtype.newbyteorder(order)
     return dtype if ordered.isnative else ordered
 
 
-def _raw(data: Any) -> bytes:
-    """Python 2 pickled bytes as str, which we read as text if it was valid UTF-8."""
-    _require(type(data) in (bytes, bytearray, str))
-    return data.encode() if isinstance(data, str) else bytes(data)
+def _checked_bytes(data: Any) -> bytes:
+    _require(type(data) in (bytes, bytearray))
+    return bytes(data)
 
 
 def array_from_bytes(data: Any, dtype: np.dtype[Any], shape: Any, order: Any = "C") -> Array:
     """Copy bytes into a new array. Raise ValueError unless they are just what it holds."""
-    raw = _raw(data)
+    raw = _checked_bytes(data)
     _require(isinstance(dtype, np.dtype) and not dtype.hasobject)
     _require(all(type(n) is int and n >= 0 for n in shape))
     _require(len(raw) == prod(shape) * dtype.itemsize and dtype.itemsize)

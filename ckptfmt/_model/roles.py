@@ -36,17 +36,6 @@ PENDING = (Role.GRADIENT, Role.MASTER_GRADIENT)
 AVERAGING = "average"
 
 
-_MOMENTS = (Role.FIRST_MOMENT, Role.SECOND_MOMENT)
-# The slots that an algorithm has under any hyperparameters.
-_NEEDED = {
-    **dict.fromkeys(("adam", "adamw", "nadam", "radam"), _MOMENTS),
-    "adamax": (Role.FIRST_MOMENT, Role.INFINITY_NORM),
-    "rmsprop": (Role.SECOND_MOMENT,),
-    "adagrad": (Role.SQUARED_SUM,),
-    "adadelta": (Role.SECOND_MOMENT, Role.SQUARED_UPDATE),
-}
-
-
 def is_average_name(name: str) -> bool:
     """Tell whether a copy of a model that goes by this name is taken to be its average."""
     return bool(re.search(r"(?i)(^|[_/.])(ema|swa|avg|averaged?)([_/.]|$)", name))
@@ -55,20 +44,3 @@ def is_average_name(name: str) -> bool:
 def role_of(optimizer: Optimizer, slot: str) -> str | None:
     """Return what a slot means, if that is known."""
     return optimizer.roles.get(slot, Role.STEP if slot == "step" else None)
-
-
-def half_present(optimizer: Optimizer) -> list[tuple[str, str]]:
-    """Each parameter that has some of its algorithm's slots, with one that it lacks.
-
-    A parameter with none has merely not been updated yet.
-    """
-    needed = _NEEDED.get(optimizer.algorithm or "", ())
-    names = {role: slot for slot, role in optimizer.roles.items()}
-    lacking = []
-    for parameter, slots in optimizer.slots.items():
-        present = {role_of(optimizer, slot) for slot in slots}
-        if present & {Role.STEP, *needed}:
-            lacking += [
-                (parameter, names.get(role, role)) for role in needed if role not in present
-            ]
-    return lacking

@@ -228,7 +228,7 @@ def arrange_slots(
     """Read slots of these shapes as an optimizer's, if they fit. `trained` are the weights'."""
     blocks = blocks_of(algorithm, settings)
     if FORMS[algorithm].varies_by_parameter and shapes:
-        return arrange_muon(blocks, shapes, trained)
+        return _arrange_unevenly(blocks, shapes, trained)
     return arrange(blocks, shapes)
 
 
@@ -256,7 +256,7 @@ def _slot_shape(slot: str, weight_shape: Shape) -> Shape:
     return (*weight_shape[:-2], weight_shape[-1])
 
 
-def arrange_muon(
+def _arrange_unevenly(
     blocks: Sequence[Block], shapes: Sequence[Shape], trained: list[Shape]
 ) -> Arrangement | None:
     """Split slots into blocks, where parameters have more or fewer of the last block's.
