@@ -44,16 +44,9 @@ def lazy(variable: Any) -> Tensor:
     return Tensor._lazy(dtype, shape, computed(dtype.nbytes(shape), partial(read, variable)))
 
 
-def write(writes: Writes) -> None:
-    """Assign values to variables.
-
-    All are read first: the source may be damaged, or be made of these very variables.
-    """
-    pending = {id(variable): (variable, tensor.numpy()) for tensor, variable in writes}
-    while pending:  # Each array is freed as soon as it has been assigned.
-        _, (variable, array) = pending.popitem()
-        with _using_device_of(variable):
-            variable.assign(array.reshape(variable.shape).astype(variable.dtype, copy=False))
+def assign(variable: Any, array: Array) -> None:
+    with _using_device_of(variable):
+        variable.assign(array)
 
 
 def distinct(objects: Iterable[Any]) -> list[Any]:

@@ -200,7 +200,7 @@ def test_reset_weights():
     ckptfmt.reset_weights(target, capture(source))
     assert run_bits(target) == run_bits(source)
     bare = mlp(named=False)
-    with pytest.raises(RefusedError, match="--optimizer ignore"):
+    with pytest.raises(RefusedError, match='optimizer="ignore"'):
         ckptfmt.reset_weights(bare, capture(source))
     ckptfmt.reset_weights(bare, capture(source), optimizer="ignore")
     assert weights(bare) == weights(source)

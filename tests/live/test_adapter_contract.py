@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import warnings
 from collections import deque
 from dataclasses import replace
 
@@ -24,7 +25,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning"),
     pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),
 ]
-STALE_SLOTS = pytest.mark.filterwarnings("ignore:.*gathered for the old weights")
 
 
 def matrix(rng):
@@ -56,6 +56,11 @@ class Run:
 
     def restore(self, source, **options):
         return self.adopt(self.adapter.restore(source, self.model, self.optimizer, **options))
+
+    def take_weights(self, source, **options):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*gathered for the old weights")
+            return self.restore(source, optimizer="ignore", **options)
 
     def resume(self, manager, **options):
         restored = self.adapter.resume(manager, self.model, self.optimizer, **options)
@@ -420,13 +425,12 @@ def test_an_object_with_a_state_dict_is_restored_in_place(new):
     assert (counter.count, listed[0].count) == (1, 2)
 
 
-@STALE_SLOTS
 @pytest.mark.parametrize("value", [np.random.default_rng(0), Counter(1)], ids=["rng", "object"])
 def test_a_saved_object_that_is_not_passed_is_warned_of(new, value):
     saved = new(0).save(sampler=value)
     with pytest.warns(CheckpointWarning, match="'sampler'.*not passed"):
         new(1).restore(saved)
-    new(1).restore(saved, optimizer="ignore")  # That is no resume.
+    new(1).take_weights(saved)  # That is no resume.
 
 
 def test_an_object_that_was_not_saved_is_missing(new):
@@ -457,18 +461,17 @@ def draws():
     return random.random(), np.random.random()
 
 
-@STALE_SLOTS
 def test_the_global_generators_are_restored_only_for_a_resume(new):
     saved, target = new(0).save(), new(1)
     expected = draws()
-    for options in ({"optimizer": "ignore"}, {"global_rng": False}):
-        target.restore(saved, **options)
-        assert draws() != expected
-    saved = target.save()
-    expected = draws()
-    for options in ({}, {"optimizer": "ignore", "global_rng": True}):
-        target.restore(saved, **options)
-        assert draws() == expected
+    target.take_weights(saved)
+    assert draws() != expected
+    target.restore(saved, global_rng=False)
+    assert draws() != expected
+    target.restore(saved)
+    assert draws() == expected
+    target.take_weights(saved, global_rng=True)
+    assert draws() == expected
 
 
 def test_a_file_without_random_state_is_noted(new):
