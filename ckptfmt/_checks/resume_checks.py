@@ -8,7 +8,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role
 from ckptfmt._model.tree import walk
-from ckptfmt._optimizers.order import HOW_TO_BIND
+from ckptfmt._optimizers.order import how_to_bind
 
 _RNG = r"(^|[^a-z])p?rngs?($|[^a-z])|random_?states?|bit_generator|seed_generator"
 _SCHEDULER = r"sched|last_epoch"
@@ -40,7 +40,7 @@ def check_resumable(checkpoint: Checkpoint) -> Iterator[Finding]:
             message = f"optimizer {name!r} has a scheduler, whose state is absent"
             yield finding("resume-scheduler", message)
         if optimizer.binding == "unbound":
-            yield finding("resume-unbound", f"optimizer {name!r} is unbound; {HOW_TO_BIND}")
+            yield finding("resume-unbound", f"optimizer {name!r} is unbound; {how_to_bind()}")
         if Role.MASTER not in optimizer.roles.values() and _has_wider_slots(optimizer, checkpoint):
             message = f"optimizer {name!r} has wider slots than weights, but no master copies"
             yield finding("resume-masters", message)

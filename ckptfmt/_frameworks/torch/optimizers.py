@@ -13,7 +13,7 @@ files hold, has what an `Optimizer` leaves out:
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptfmt._frameworks.torch import algorithms, owners
@@ -38,12 +38,6 @@ class ParsedOptimizer(NamedTuple):
     optimizer: Optimizer
     layout: dict[str, Any]
     binding_notes: tuple[str, ...]
-
-
-def from_state_dict(
-    saved: dict[Any, Any], models: Models, strays: Sequence[Shape], note: Callable[[str], None]
-) -> tuple[Optimizer, dict[str, Any]]:
-    return to_optimizer(saved, models, strays=strays)[:2]
 
 
 def is_optimizer(value: Any) -> bool:
