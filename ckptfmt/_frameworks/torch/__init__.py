@@ -23,6 +23,8 @@ Back again:
 Besides:
 
 - `flat_keys`: the flattened state dicts of `torch.distributed.checkpoint`.
+- `lone_values`: files that hold one value alone, as in a trainer's folder.
+- `parameter_order`: what a live model tells of an optimizer's positions.
 - `algorithms`, `layers`: the tables of torch's optimizers, and of its layers.
 - `memory_order`: the tag that says how a tensor's axes lay in memory.
 - `vocabulary`: the names that torch's pickles use.
