@@ -11,6 +11,7 @@ from ckptfmt._match.layers.match import match_layers
 from ckptfmt._match.report import MatchReport
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.graph import Graph, Place
+from ckptfmt._model.options import option
 from ckptfmt._rules.files import dumps
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location, name_of
@@ -18,11 +19,11 @@ from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.source import errors_at
 
-_HEADING = """\
-# Rules for `ckptfmt reset --rules`, from `ckptfmt match`. A weight that has no rule here
-# goes to the tensor of its own name.
-
-"""
+# A stored file reads the same whichever interface wrote it.
+_HEADING = (
+    f"# Rules for `ckptfmt reset {option('rules').command_line}`, from `ckptfmt match`. "
+    "A weight that has no rule here\n# goes to the tensor of its own name.\n\n"
+)
 
 
 def match(

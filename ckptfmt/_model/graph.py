@@ -5,15 +5,11 @@ torch's exporters leave. The ONNX converter writes the description, and `reset` 
 it, so that neither needs the onnx package. What it means for a weight is decided there.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.tensor import Tensor
-
-# Buffers that no graph's result owes anything to, or that are the same in every checkpoint.
-BOOKKEEPING = ("num_batches_tracked", "position_ids")
 
 
 @dataclass(frozen=True)
@@ -97,12 +93,3 @@ class Graph:
             name: place for name, place in self.places.items() if name in weights or place.is_merged
         }
         return replace(self, places=places)
-
-
-@dataclass(frozen=True)
-class Live:
-    """An object in memory as a checkpoint. `put_back` makes it a changed one, or leaves it be."""
-
-    checkpoint: Checkpoint
-    put_back: Callable[[Checkpoint], None]
-    graph: Graph | None = None
