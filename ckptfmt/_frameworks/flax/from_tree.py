@@ -21,8 +21,7 @@ from ckptfmt._frameworks.flax.paths import (
     unboxed,
     unboxed_value,
 )
-from ckptfmt._frameworks.flax.skeleton import SKELETON as SKELETON
-from ckptfmt._frameworks.flax.skeleton import implied_step
+from ckptfmt._frameworks.flax.skeleton import SKELETON, implied_step
 from ckptfmt._frameworks.flax.weights import EPOCH_KEYS, STEP_KEYS, find_weights
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
@@ -55,8 +54,6 @@ def to_checkpoint(
         format, layout: the checkpoint's origin, to which the skeleton is added.
         none_is_empty: whether the container stores optax's empty states as None.
     """
-    if not isinstance(assumed, Assumptions):  # Until the JAX adapter passes its assumptions.
-        return to_checkpoint(tree, assumed.assumed, format, layout).checkpoint
     if not is_branch(tree) and not isinstance(tree, Tensor):
         raise UnsupportedError("it holds a single value, and no tree of arrays")
     reader = _TreeReader(rebuild(tree, ()))

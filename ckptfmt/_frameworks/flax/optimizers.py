@@ -34,14 +34,12 @@ from ckptfmt._model.tree import Path, path_text
 from ckptfmt._model.variant import (
     ASSUMED_SETTINGS,
     FIXED_SLOTS,
+    FRAMEWORK,
     INITIAL,
     SESSION_SETTINGS,
     UNEXPLAINED,
 )
-from ckptfmt._model.variant import FRAMEWORK as FRAMEWORK_KEY
 from ckptfmt._storage.assumptions import Assumptions
-
-FRAMEWORK = OPTAX.name
 
 # A state may hold a hyperparameter rounded, even to bfloat16.
 _ROUNDING = 0.01
@@ -99,7 +97,7 @@ class _OptimizerReader:
         groups = self._groups()
         step = self._step()
 
-        variant: dict[str, Any] = {FRAMEWORK_KEY: OPTAX.name, FIXED_SLOTS: True}
+        variant: dict[str, Any] = {FRAMEWORK: OPTAX.name, FIXED_SLOTS: True}
         if not any(group.hyperparameters for group in groups):
             variant[SESSION_SETTINGS] = True
         settings = assumed_settings(assumed)

@@ -96,9 +96,6 @@ def fill(checkpoint: Checkpoint, skeleton: Any) -> FilledTree:
     return FilledTree(tree, filler.gaps, filler.placed)
 
 
-Refilling = fill  # Until the JAX adapter calls `fill`.
-
-
 class _Filler:
     """Looks up references in one checkpoint, and keeps the accounts of a `FilledTree`."""
 

@@ -70,14 +70,10 @@ class ModelVariables:
 
 def read_model(tree: FileTree, config: Any) -> ModelVariables:
     """Sort and name a tree's variables. `config` is the model's, parsed; None if there is none."""
-    return _Walker().walk(tree_of(tree), part_of(config))
+    return _Walker().walk(_nodes_of(tree), part_of(config))
 
 
-def Model(root: Node, config: Any) -> ModelVariables:
-    return _Walker().walk(root, part_of(config))
-
-
-def tree_of(tree: FileTree) -> Node:
+def _nodes_of(tree: FileTree) -> Node:
     """Arrange a file's datasets and groups by the layers that own them."""
     root = Node()
     # By length first, since HDF5 lists "10" before "2".
