@@ -129,10 +129,10 @@ def test_it_deletes_its_own_files_and_leftovers_and_nothing_else(tmp_path):
     ):
         ckptfmt.save(at(1), tmp_path / name)
     (tmp_path / "step-00000003.ckptfmt").write_text("notes")
-    os.close(TemporaryFile(str(tmp_path), "other", 0o600, None).descriptor)
-    in_progress = TemporaryFile(str(tmp_path), "step-00000099.ckptfmt", 0o600, None)
+    os.close(TemporaryFile(str(tmp_path), "other", 0o600).descriptor)
+    in_progress = TemporaryFile(str(tmp_path), "step-00000099.ckptfmt", 0o600)
     others = set(os.listdir(tmp_path))
-    os.close(TemporaryFile(str(tmp_path), "step-00000004.ckptfmt", 0o600, None).descriptor)
+    os.close(TemporaryFile(str(tmp_path), "step-00000004.ckptfmt", 0o600).descriptor)
     filled(tmp_path, [5, 6], keep_last=1)
     assert set(os.listdir(tmp_path)) == others | {"step-00000006.ckptfmt"}
     in_progress.discard()

@@ -25,6 +25,7 @@ from ckptfmt._storage.parallel_reads import read_through
 from ckptfmt._storage.processes import Processes
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import FileInfo, store_for
+from ckptfmt._storage.threads import for_each
 
 Opener = Callable[[str], Opened]
 
@@ -102,7 +103,7 @@ class RunFolder(ABC):
         listing = self.listing()
         while True:
             listed = self._listed(listing)
-            saves = [self._with_header(save) for save in listed]
+            saves = self._with_headers(listed)
             if all(save.problem is None for save in saves):
                 break
             # What seems damaged may have been pruned just now, in favour of a save not yet seen.
@@ -116,12 +117,26 @@ class RunFolder(ABC):
         }
         return History(map(self._with_verdict, saves), self._read_rollbacks(listing))
 
-    def _with_header(self, save: Save) -> Save:
-        if save.problem is not None:
-            return save
-        known = self._headers.get(save.name)
-        if known is not None and known.stamp == save.stamp:
-            return known
+    def _with_headers(self, listed: list[Save]) -> list[Save]:
+        """Add what the headers say. New ones are read in parallel, for an object store's sake."""
+        saves, unread = {}, []
+        for save in listed:
+            known = self._headers.get(save.name)
+            if save.problem is not None:
+                saves[save.name] = save
+            elif known is not None and known.stamp == save.stamp:
+                saves[save.name] = known
+            else:
+                unread.append(save)
+
+        def read(save: Save) -> None:
+            saves[save.name] = self._header_or_problem(save)
+
+        if unread:
+            for_each(read, unread)
+        return [saves[save.name] for save in listed]
+
+    def _header_or_problem(self, save: Save) -> Save:
         try:
             return self._read_header(save)
         except (InvalidFileError, MissingFileError) as error:
