@@ -65,7 +65,7 @@ class TorchFiller(Filler):
         """Take each live weight with the value that it is about to get."""
         super().__init__(KINDS, undo)
         self._values: dict[object, Tensor | torch.Tensor] = {
-            _tensors.place_in_memory(live): value for live, value in weights
+            _tensors.alias_key(live): value for live, value in weights
         }
 
     def merged(self, live: Any, state: Any) -> Any:
@@ -85,7 +85,7 @@ class TorchFiller(Filler):
 
     def _tensor(self, live: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
         check_fit(live, state)
-        earlier = self._values.setdefault(_tensors.place_in_memory(live), state)
+        earlier = self._values.setdefault(_tensors.alias_key(live), state)
         if earlier is not state:
             earlier = _tensors.read(earlier) if isinstance(earlier, Tensor) else earlier
             return live if _tensors.same_values(earlier, state) else state
