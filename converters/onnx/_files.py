@@ -14,7 +14,7 @@ from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import end_to_end, pump
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import store_for
-from ckptfmt._storage.temporary import TemporaryFile, is_draft
+from ckptfmt._storage.temporary import ANY_TARGET, TemporaryFile, is_draft
 from ckptfmt.converters.onnx._document import Draft, open_document
 from ckptfmt.converters.onnx._payloads import PROTOBUF_LIMIT, RAW_DATA, Payload
 from ckptfmt.converters.onnx._protobuf import looks_like_model
@@ -31,7 +31,6 @@ _ALIGNMENT = 64
 
 # A data file is named after its model and its content, so it never replaces a different one.
 _DATA_ENDING = r"\.[0-9a-f]{16}\.data"
-_ANY_NAME = re.compile(".*", re.DOTALL)
 
 Digests = Mapping[Blob, str]
 ProtoWithData = tuple[TensorProto, Blob]
@@ -160,7 +159,7 @@ def _unused_by_other_models(data_files: set[str], model_path: str) -> set[str]:
     folder, model_name = os.path.split(model_path)
     unused = set(data_files)
     for name, info in store_for(model_path).list(folder).items():
-        if name == model_name or name in data_files or is_draft(name, _ANY_NAME):
+        if name == model_name or name in data_files or is_draft(name, ANY_TARGET):
             continue
         if info.is_folder or info.size == 0:  # A pipe has no size, and must not be opened.
             continue

@@ -67,10 +67,3 @@ def _read_plain(document: Document, source: Source) -> ReadResult:
     checkpoint, notes = popart_reader.decode_optimizers(checkpoint, source.assumed)
     checkpoint = TrainingInfo(document).separate_optimizers(checkpoint, source.assumed)
     return ReadResult(checkpoint, notes=notes)
-
-
-def checkpoint_of(document: Document, source: Source) -> Checkpoint:
-    """Read a model in memory for `update`."""
-    vars(document)["read"] = result = read_document(document, source)
-    source.graph = result.graph
-    return result.checkpoint

@@ -127,9 +127,3 @@ def _manifest_message(packing: Packing, digests: Mapping[str, str]) -> ModelProt
     message = ModelProto()
     message.metadata_props.add(key=MANIFEST_KEY, value=packing.manifest(digests).decode())
     return message
-
-
-def update(document: Document, checkpoint: Checkpoint, *, in_place: bool) -> Packing | None:
-    """Change a model in memory that `checkpoint_of` has read."""
-    document.model.CopyFrom(updated_model(document, vars(document)["read"], checkpoint))
-    return None

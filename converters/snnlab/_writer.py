@@ -6,16 +6,18 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
+from ckptfmt._model import limits
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.errors import RefusedError, quote_names
+from ckptfmt._model.errors import CheckpointError, RefusedError, quote_names
 from ckptfmt._model.flat import slot_name, tree_name
 from ckptfmt._model.options import assumption, command
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._storage.files import FileBlob
 from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt._storage.output import Output
+from ckptfmt._storage.source import Source, parsing
 from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt.converters.npz import npy_header
 from ckptfmt.converters.snnlab import _vocabulary as vocabulary
@@ -30,7 +32,7 @@ _NEEDED_SECTIONS = (
     "execution_protocol",
     "initialization",
 )
-_FILES = {MANIFEST, TENSORS, f"{SELECTED}/{MANIFEST}", f"{SELECTED}/{TENSORS}"}
+_SELECTED_FILES = (f"{SELECTED}/{MANIFEST}", f"{SELECTED}/{TENSORS}")
 
 Slots = Mapping[str, Mapping[str, Any]]
 
@@ -51,8 +53,19 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
         {"weights": checkpoint.weights, "slots": slots, "step": checkpoint.step, "state": state}
     )
     output.lose([*losses, *optimizer_losses, *folder.losses])
-    output.as_folder(owns=lambda name: name in _FILES)
+    output.as_folder(owns=lambda name: name in _SELECTED_FILES and _has_selected(output.path))
     folder.write(output)
+
+
+def _has_selected(old_folder: str | None) -> bool:
+    """Tell whether the checkpoint in an old folder claims the one in its sub-folder."""
+    assert old_folder is not None
+    try:
+        with Source(os.path.join(old_folder, MANIFEST)) as file, parsing(MANIFEST):
+            manifest = json.loads(file.read(0, min(file.size, limits.HEADER_BYTES)))
+            return manifest.get(SELECTION, {}).get(vocabulary.SELECTED_DIGEST) is not None
+    except CheckpointError:
+        return False
 
 
 def _slots_of(checkpoint: Checkpoint) -> tuple[Slots, list[Loss]]:

@@ -101,8 +101,15 @@ def summary(checkpoint):
         "aliases": checkpoint.aliases,
         "kinds": checkpoint.kinds,
         "optimizers": [
-            (name, {**vars(own), "groups": list(map(vars, own.groups)), "order": list(own.slots)})
-            for name, own in checkpoint.optimizers.items()
+            (
+                name,
+                {
+                    **vars(optimizer),
+                    "groups": list(map(vars, optimizer.groups)),
+                    "order": list(optimizer.slots),
+                },
+            )
+            for name, optimizer in checkpoint.optimizers.items()
         ],
         "counters": (checkpoint.step, checkpoint.epoch),
         "state": list(checkpoint.state.items()),
@@ -187,14 +194,14 @@ def stepped(optimizer, steps=2):
     return optimizer
 
 
-def assert_bound_truly(ours, optimizer, parameters):
+def assert_bound_truly(saved, optimizer, parameters):
     """Each slot is under the name that `parameters` gives its parameter in the live optimizer."""
     live = {name: optimizer.state[p] for name, p in parameters if optimizer.state.get(p)}
-    assert {name for name, slots in ours.slots.items() if slots} == live.keys()
+    assert {name for name, slots in saved.slots.items() if slots} == live.keys()
     for name, slots in live.items():
-        assert ours.slots[name].keys() == slots.keys()
+        assert saved.slots[name].keys() == slots.keys()
         for slot, value in slots.items():
-            assert_is_torch_tensor(ours.slots[name][slot], value)
+            assert_is_torch_tensor(saved.slots[name][slot], value)
 
 
 def rezip(path, change=lambda name, data: data, compression=zipfile.ZIP_STORED):

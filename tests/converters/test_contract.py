@@ -97,9 +97,9 @@ def test_arrays_are_stored_in_logical_order(tmp_path, format):
     array = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     weights = {"transposed": array.T, "big": array.astype(">f4"), "reversed": array[:, ::-1]}
     path = save(Checkpoint(weights=weights), tmp_path / "out", format)
-    theirs = libraries.arrays_in(path, format)
+    arrays = libraries.arrays_in(path, format)
     for name, expected in weights.items():
-        assert_same_array(theirs[name], expected.astype("<f4"))
+        assert_same_array(arrays[name], expected.astype("<f4"))
 
 
 @every_format
@@ -152,11 +152,11 @@ def test_any_name(tmp_path, format, names):
         state={"rng": random_tensor("uint8", (3,))},
     )
     round_trip(checkpoint, tmp_path, format)
-    theirs = libraries.arrays_in(tmp_path / "out", format)
-    values = {array[0] for array in theirs.values() if array.dtype == np.float32}
+    arrays = libraries.arrays_in(tmp_path / "out", format)
+    values = {array[0] for array in arrays.values() if array.dtype == np.float32}
     assert values >= set(range(len(names)))
     for name in ("a/b/c", "c/w", "Weight", "weight", "重み", "step", "optimizers/main/c/m"):
-        assert_same_array(theirs[name], weights[name])
+        assert_same_array(arrays[name], weights[name])
 
 
 @every_format
@@ -173,13 +173,13 @@ def test_the_library_finds_each_weight_under_its_names(tmp_path, format):
     del weights["complex128"]  # safetensors lacks it.
     optimizer = Optimizer(slots={"embed.weight": {"m": tied + 1}})
     checkpoint = Checkpoint(weights=weights, optimizers={"main": optimizer}, step=3)
-    theirs = libraries.arrays_in(save(checkpoint, tmp_path / "out", format), format)
+    arrays = libraries.arrays_in(save(checkpoint, tmp_path / "out", format), format)
     if format == "ckptfmt":
         del weights["head.weight"]
     if format != "torch":
         weights["optimizers/main/embed.weight/m"] = tied + 1
     for name, expected in weights.items():
-        assert_same_array(theirs[name], expected)
+        assert_same_array(arrays[name], expected)
 
 
 def test_same_content_gives_the_same_bytes_at_another_time(tmp_path):
@@ -226,7 +226,7 @@ def test_damaged_data_is_refused_by_name(tmp_path, format):
     checkpoint = training_checkpoint()
     path = save(checkpoint, tmp_path / "out", format)
     flip_bit_in(path, checkpoint.weights["fc.weight"].tobytes())
-    with pytest.raises(InvalidFileError, match="'fc.weight' is damaged.*--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="'fc.weight' is damaged.*ignore_manifest=True"):
         convert(path, tmp_path / "copy")
     assert not (tmp_path / "copy").exists()
     unchecked = ckptfmt.load(path, verify=False).weights["fc.weight"]
@@ -246,8 +246,8 @@ def test_damage_to_the_name_of_the_manifest_does_not_make_a_plain_file(tmp_path,
     path = save(training_checkpoint(), tmp_path / "out", format)
     file = path / libraries.INDEX if format == SHARDS else path
     name = {"torch": b"ckptfmt.json", "hdf5": b"__ckptfmt__", "npz": b"__ckptfmt__"}
-    before, found, after = file.read_bytes().rpartition(name.get(format, b"ckptfmt.manifest"))
-    file.write_bytes(before + found.replace(b"k", b"j") + after)
+    before, key, after = file.read_bytes().rpartition(name.get(format, b"ckptfmt.manifest"))
+    file.write_bytes(before + key.replace(b"k", b"j") + after)
     assert_refused_or_intact(path)
 
 

@@ -61,8 +61,8 @@ def test_what_torch_opened_safely_it_still_does(corpus, tmp_path):
             original = torch.load(path, map_location="cpu", weights_only=True)
         except UnpicklingError:
             continue
-        ours = torch.load(convert(path, tmp_path / "out.pt"), mmap=True, weights_only=True)
-        assert anatomy(ours) == anatomy(original), path
+        converted = torch.load(convert(path, tmp_path / "out.pt"), mmap=True, weights_only=True)
+        assert anatomy(converted) == anatomy(original), path
         opened += 1
     assert opened
 

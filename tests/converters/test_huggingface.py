@@ -71,16 +71,18 @@ def round_trip(folder, tmp_path, **options):
     return convert(convert(folder, tmp_path / "middle.ckptfmt"), tmp_path / "back", HF, **options)
 
 
-def assert_same_folder(ours, theirs):
-    assert names_in(ours) == names_in(theirs)
-    for name in names_in(theirs):
+def assert_same_folder(actual, expected):
+    assert names_in(actual) == names_in(expected)
+    for name in names_in(expected):
         if name.endswith(".safetensors"):
-            a, b = (sorted(safetensors.torch.load_file(f / name).items()) for f in (ours, theirs))
+            a, b = (
+                sorted(safetensors.torch.load_file(f / name).items()) for f in (actual, expected)
+            )
         elif name.endswith((".pt", ".pth", ".bin", ".pkl")):
-            a, b = (torch.load(f / name, weights_only=False) for f in (ours, theirs))
+            a, b = (torch.load(f / name, weights_only=False) for f in (actual, expected))
             a, b = (a.to_dict(), b.to_dict()) if name == "training_args.bin" else (a, b)
         else:
-            a, b = ((f / name).read_bytes() for f in (ours, theirs))
+            a, b = ((f / name).read_bytes() for f in (actual, expected))
         assert anatomy(a) == anatomy(b), name
 
 
@@ -119,9 +121,9 @@ def order_of(trainer):
 
 def test_what_a_trainer_folder_holds(midway):
     checkpoint = ckptfmt.load(midway)
-    theirs = safetensors.torch.load_file(midway / "model.safetensors")
+    expected = safetensors.torch.load_file(midway / "model.safetensors")
     assert {n: t.tobytes() for n, t in checkpoint.weights.items()} == {
-        name: tensor.numpy().tobytes() for name, tensor in theirs.items()
+        name: tensor.numpy().tobytes() for name, tensor in expected.items()
     }
     optimizer = checkpoint.optimizers["main"]
     assert (checkpoint.step, checkpoint.epoch) == (4, 1)
@@ -139,8 +141,8 @@ def test_trainer_resumes_bit_for_bit(trainer, midway, tmp_path, bound):
     native = convert(midway, tmp_path / "native", assume=assume)
     back = convert(native, tmp_path / "back", HF)
     assert_same_folder(back, midway)
-    ours = outcome(train(llama(1), tmp_path / "ours", back))
-    assert ours == outcome(train(llama(2), tmp_path / "theirs", midway)) == outcome(trainer)
+    actual = outcome(train(llama(1), tmp_path / "ours", back))
+    assert actual == outcome(train(llama(2), tmp_path / "theirs", midway)) == outcome(trainer)
     optimizer = ckptfmt.load(back).optimizers["main"]
     assert optimizer.parameters == (order_of(trainer) if bound else [f"#{n}" for n in range(11)])
 
@@ -188,12 +190,15 @@ def test_accelerate_resumes_two_models_bit_for_bit(tmp_path, safe):
             first.zero_grad(), second.zero_grad()
         if store:
             accelerator.save_state(store, safe_serialization=safe)
-        return anatomy([own.state_dict() for own in (*models, *optimizers, extra)])
+        return anatomy([part.state_dict() for part in (*models, *optimizers, extra)])
 
     loop(0, store=(folder := tmp_path / "state"))
     checkpoint = ckptfmt.load(folder)
     assert sorted(checkpoint.weights) == ["bias", "model_1.bias", "model_1.weight", "weight"]
-    assert {name: (own.binding, own.parameters) for name, own in checkpoint.optimizers.items()} == {
+    assert {
+        name: (optimizer.binding, optimizer.parameters)
+        for name, optimizer in checkpoint.optimizers.items()
+    } == {
         "optimizer": ("inferred", ["bias", "weight"]),
         "optimizer_1": ("recorded", ["model_1.weight", "model_1.bias"]),
     }
@@ -324,8 +329,8 @@ def test_a_pickled_object_in_another_file_needs_trust_and_stays_an_object(midway
     with pytest.raises(RefusedError, match="(?s)custom_checkpoint_0.pkl.*trust_records=True"):
         round_trip(midway, tmp_path)
     back = round_trip(midway, tmp_path, trust_records=True)
-    ours = torch.load(back / "custom_checkpoint_0.pkl", weights_only=False)["average"]
-    assert anatomy(ours.state_dict()) == anatomy(layer.state_dict())
+    actual = torch.load(back / "custom_checkpoint_0.pkl", weights_only=False)["average"]
+    assert anatomy(actual.state_dict()) == anatomy(layer.state_dict())
 
 
 def test_what_is_passed_over_is_reported(midway, tmp_path):
@@ -345,8 +350,8 @@ def test_the_scaler_and_each_ranks_generators_come_back(midway, tmp_path):
     generators = torch.load(midway / "rng_state.pth", weights_only=False)
     (midway / "rng_state.pth").unlink()
     for rank in range(2):
-        own = torch.Generator().manual_seed(rank).get_state()
-        torch.save(generators | {"cuda": [own]}, midway / f"rng_state_{rank}.pth")
+        cuda = torch.Generator().manual_seed(rank).get_state()
+        torch.save(generators | {"cuda": [cuda]}, midway / f"rng_state_{rank}.pth")
     torch.save(torch.amp.GradScaler("cpu", 512.0).state_dict(), midway / "scaler.pt")
     assert ckptfmt.load(midway).state["scaler.pt"]["scale"] == 512
     assert_same_folder(round_trip(midway, tmp_path), midway)

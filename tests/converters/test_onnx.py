@@ -13,7 +13,9 @@ import ckptfmt
 import ckptfmt.onnx
 from ckptfmt import Checkpoint, CheckpointError, DType, InvalidFileError, UsageError
 from ckptfmt._model.blob import CHUNK
-from ckptfmt.converters.onnx import _files
+from ckptfmt._storage.output import WriteOptions, writing
+from ckptfmt.converters import Source
+from ckptfmt.converters.onnx import FORMAT, _files
 from tests.converters.helpers import (
     assert_same_array,
     assert_same_checkpoint,
@@ -277,7 +279,7 @@ def test_our_model_cut_off_just_before_its_manifest(tmp_path):
     model, data = onnx.load(path), path.read_bytes()
     del model.metadata_props[:]
     path.write_bytes(data[: model.ByteSize()])
-    with pytest.raises(InvalidFileError, match="manifest is gone.*--ignore-manifest"):
+    with pytest.raises(InvalidFileError, match="manifest is gone.*ignore_manifest=True"):
         ckptfmt.load(path)
     source = Checkpoint(weights={"w": np.zeros(2)})
     ckptfmt.reset(path, source, tmp_path / "reset.onnx", ignore_manifest=True)
@@ -291,11 +293,13 @@ def test_initializers_for_an_exporters_graph(tmp_path):
     for proto in protos:
         assert_same_array(checkpoint.weights[proto.name], numpy_helper.to_array(proto))
     output = helper.make_tensor_value_info("y", TensorProto.FLOAT, [4, 4])
-    own = helper.make_graph(
+    exported = helper.make_graph(
         [helper.make_node("Neg", ["fc.weight"], ["y"])], "g", [], [output], protos
     )
     opsets = [helper.make_opsetid("", 21)]
-    onnx.save(helper.make_model(own, ir_version=10, opset_imports=opsets), tmp_path / "own.onnx")
+    onnx.save(
+        helper.make_model(exported, ir_version=10, opset_imports=opsets), tmp_path / "own.onnx"
+    )
     assert_same_array(run_model(tmp_path / "own.onnx")[0], -checkpoint.weights["fc.weight"].numpy())
 
 
@@ -307,3 +311,28 @@ def test_initializers_with_accumulators():
     moment = checkpoint.optimizers["main"].slots["fc.weight"]["exp_avg"]
     assert_same_array(moment, arrays["optimizers/main/fc.weight/exp_avg"])
     assert_same_array(arrays["step"], np.int64(7))
+
+
+def test_a_merged_weight_keeps_its_value_when_a_reset_in_memory_changes_its_twin():
+    nodes = [
+        helper.make_node("Identity", ["a.bias"], ["b.bias"]),
+        helper.make_node("Sub", ["a.bias", "b.bias"], ["y"]),
+    ]
+    ones = numpy_helper.from_array(np.ones(2, "f4"), "a.bias")
+    model = helper.make_model(graph([ones], nodes), producer_name="pytorch")
+    source = Checkpoint(weights={"a.bias": np.full(2, 5, "f4")})
+    ckptfmt.reset_weights(model, source, missing="keep")
+    values = {proto.name: numpy_helper.to_array(proto)[0] for proto in model.graph.initializer}
+    assert values == {"a.bias": 5, "b.bias": 1}
+
+
+def test_rewriting_a_graph_leaves_what_was_read_of_it_alone(tmp_path):
+    zeros = [numpy_helper.from_array(np.zeros(2, "f4"), name) for name in "ab"]
+    with Source(model_file(tmp_path, zeros)) as source:
+        read = FORMAT.read_result(source)
+        for name in "ab":
+            weights = {**read.checkpoint.weights, name: np.ones(2, "f4")}
+            with writing(tmp_path / "out.onnx", WriteOptions()) as output:
+                read.rewrite(Checkpoint(weights=weights), output)
+            arrays = initializers_in(tmp_path / "out.onnx")
+            assert [key for key, array in arrays.items() if array.any()] == [name]

@@ -77,7 +77,7 @@ def update(model, gradients):
     given = values(model) | {f"d {name}": gradient for name, gradient in gradients.items()}
     bound = {binding.key: binding.value for binding in info.update_binding}
     ends = (
-        [helper.make_empty_tensor_value_info(n) for n in own] for own in (given, bound.values())
+        [helper.make_empty_tensor_value_info(n) for n in names] for names in (given, bound.values())
     )
     step = helper.make_graph(info.algorithm.node, "step", *ends)
     runtime = ReferenceEvaluator(helper.make_model(step, opset_imports=model.opset_import))
@@ -190,7 +190,7 @@ def test_a_count_that_the_caller_feeds_in_must_be_assumed():
     del model.training_info[0].algorithm.initializer[1]
     onnx.save(model, "training.onnx")
     module, optimizer = torch_run(torch.optim.Adam)
-    with pytest.raises(RefusedError, match="assume=.\"step\""):
+    with pytest.raises(RefusedError, match='assume=."step"'):
         ckptfmt.torch.restore("training.onnx", module, optimizer)
     ckptfmt.torch.restore(ckptfmt.load("training.onnx", assume={"step": 4}), module, optimizer)
     assert error_after_a_step(training_model("adam"), module, optimizer) < 5e-7

@@ -316,7 +316,7 @@ TORCH_ADAM = {"betas": (0.8, 0.95), **without(ADAM, "beta1", "beta2")}
 
 
 @pytest.mark.parametrize(
-    ("kind", "own", "rule", "settings"),
+    ("kind", "arguments", "rule", "settings"),
     [
         (torch.optim.SGD, TORCH_SGD, sgd1, SGD | {"velocity_scaling": 1}),
         (
@@ -329,8 +329,8 @@ TORCH_ADAM = {"betas": (0.8, 0.95), **without(ADAM, "beta1", "beta2")}
         (torch.optim.RMSprop, RMSPROP | {"centered": True}, rmsprop, RMSPROP),
     ],
 )
-def test_popart_takes_the_next_step_that_torch_would(run, kind, own, rule, settings):
-    model, optimizer = torch_run(kind, steps=3, **own)
+def test_popart_takes_the_next_step_that_torch_would(run, kind, arguments, rule, settings):
+    model, optimizer = torch_run(kind, steps=3, **arguments)
     run("convert", "run.pt", "out.onnx", "--to", "popart")
     onnx.checker.check_model("out.onnx")
     assert all(proto.HasField("raw_data") for proto in onnx.load("out.onnx").graph.initializer)
@@ -366,7 +366,7 @@ def test_each_slot_has_its_number(algorithm, slots):
     ckptfmt.convert("out.onnx", "back.pt")
     back = torch.load("back.pt")["optimizer"]
     assert back["param_groups"] == optimizer.state_dict()["param_groups"]
-    assert [float(own["step"]) for own in back["state"].values()] == [2, 2]
+    assert [float(slots["step"]) for slots in back["state"].values()] == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -388,7 +388,7 @@ def test_what_popart_cannot_hold_is_refused(kind, settings, lost, left):
 
 
 @pytest.mark.parametrize(
-    ("kind", "own", "case"),
+    ("kind", "arguments", "case"),
     [
         (torch.optim.SGD, TORCH_SGD, "sgd1"),
         (torch.optim.SGD, TORCH_SGD | {"dampening": 0, "nesterov": True}, "nesterov"),
@@ -397,10 +397,10 @@ def test_what_popart_cannot_hold_is_refused(kind, settings, lost, left):
         (torch.optim.RMSprop, RMSPROP | {"centered": True}, "rmsprop"),
     ],
 )
-def test_a_training_model_takes_torchs_state_and_keeps_its_graph(kind, own, case):
+def test_a_training_model_takes_torchs_state_and_keeps_its_graph(kind, arguments, case):
     rule, settings, start, assume, _ = RUNS[case]
     before = trained(rule, settings, start)
-    model, optimizer = torch_run(kind, steps=3, **own)
+    model, optimizer = torch_run(kind, steps=3, **arguments)
     assume = without(settings, "scale") | assume
     report = ckptfmt.reset("training.onnx", "run.pt", "out.onnx", assume=assume)
     assert report.warnings == []
@@ -444,7 +444,7 @@ def test_ignore_leaves_the_accumulators_bits(assume):
 def test_fresh_is_the_decay_of_the_new_weights():
     trained(start={name: values + 1 for name, values in NESTEROV.items()})
     source = Checkpoint(weights=arrays(7))
-    with pytest.raises(RefusedError, match='not known without assume={"momentum"'):
+    with pytest.raises(RefusedError, match='not known; assume={"momentum"'):
         ckptfmt.reset("training.onnx", source, "out.onnx", optimizer="fresh")
     ckptfmt.reset("training.onnx", source, "out.onnx", optimizer="fresh", assume=SGD)
     tensors = initializers("out.onnx")

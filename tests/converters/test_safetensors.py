@@ -56,18 +56,18 @@ def test_the_dtypes_that_numpy_lacks(tmp_path):
     weights = ckptfmt.load(source).weights
     for name in names:
         assert_is_torch_tensor(weights[name], saved[name])
-    ours = safetensors.torch.load_file(convert(source, tmp_path / "out.safetensors"))
-    for back in (ours, torch.load(there_and_back(source))):
+    written = safetensors.torch.load_file(convert(source, tmp_path / "out.safetensors"))
+    for back in (written, torch.load(there_and_back(source))):
         assert anatomy({name: back[name] for name in saved}) == anatomy(saved)
 
 
-@pytest.mark.parametrize("theirs", [None, {"format": "flax", "note": "é"}])
-def test_metadata_comes_back_by_way_of_another_format(tmp_path, theirs):
-    safetensors.numpy.save_file({"w": np.ones(2)}, tmp_path / "source", theirs)
+@pytest.mark.parametrize("original", [None, {"format": "flax", "note": "é"}])
+def test_metadata_comes_back_by_way_of_another_format(tmp_path, original):
+    safetensors.numpy.save_file({"w": np.ones(2)}, tmp_path / "source", original)
     middle = convert(tmp_path / "source", tmp_path / "middle.npz")
-    ours = metadata_in(convert(middle, tmp_path / "out.safetensors"))
-    del ours["ckptfmt.manifest"]
-    assert ours == (theirs or {"format": "pt"})
+    written = metadata_in(convert(middle, tmp_path / "out.safetensors"))
+    del written["ckptfmt.manifest"]
+    assert written == (original or {"format": "pt"})
 
 
 def test_an_ignored_manifest_is_not_passed_on(tmp_path):
@@ -121,11 +121,11 @@ def test_shards_keep_to_their_size_unless_one_tensor_is_larger(tmp_path):
 
 
 def test_saving_again_removes_our_old_shards_and_no_others(published):
-    theirs = set(published.iterdir())
+    original = set(published.iterdir())
     for checkpoint in (training_checkpoint(), Checkpoint(), Checkpoint(weights={"w": np.ones(2)})):
         save(checkpoint, published, SHARDS)
         listed = json.loads((published / INDEX).read_text())["weight_map"].values()
-        assert set(published.iterdir()) == theirs | {published / name for name in listed}
+        assert set(published.iterdir()) == original | {published / name for name in listed}
 
 
 def test_a_failed_save_leaves_the_old_shards(tmp_path):

@@ -179,6 +179,15 @@ def test_what_it_cannot_hold_is_listed(half, tmp_path):
     assert_same_checkpoint(ckptfmt.load(tmp_path / "out"), checkpoint)
 
 
+def test_a_sub_folder_that_the_old_manifest_does_not_claim_is_not_deleted(half, tmp_path):
+    selected = shutil.copytree(half / "selected", tmp_path / "selected")
+    ckptfmt.convert(selected, half, format="snnlab")
+    assert not (half / "selected").exists()
+    shutil.copytree(selected, half / "selected")
+    with pytest.raises(RefusedError, match="would delete 'selected/manifest.json'"):
+        ckptfmt.convert(selected, half, format="snnlab")
+
+
 def test_a_foreign_checkpoint_is_sent_to_reset(tmp_path):
     with pytest.raises(RefusedError, match=r"ckptfmt\.reset\(\)"):
         save(training_checkpoint(), tmp_path / "out", "snnlab")

@@ -29,9 +29,9 @@ def counts(checkpoint, destination, format):
     assert {type(item) for item in report.dropped} == {str}
     with ckptfmt.load(destination) as written:
         slots = sum(entry.part in ("slot", "optimizer") for entry in entries(written))
-        found = (len(written.weights), slots, written.step)
-    assert (report.weights, report.slots, report.step) == found
-    return found
+        actual = (len(written.weights), slots, written.step)
+    assert (report.weights, report.slots, report.step) == actual
+    return actual
 
 
 def test_huggingface(tmp_path):
