@@ -87,9 +87,9 @@ def test_a_run_resumes_from_its_checkpoint_after_a_trip_through_the_native_forma
     assert "after 2 batches of epoch 1" in run("inspect", original).output
     back = there_and_back(original)
     assert anatomy(torch.load(back)) == anatomy(torch.load(original))
-    ours, theirs = (fit(tmp_path / "later", path, seed=1) for path in (back, original))
-    assert ours.global_step == 12
-    assert outcome(ours) == outcome(theirs)
+    actual, expected = (fit(tmp_path / "later", path, seed=1) for path in (back, original))
+    assert actual.global_step == 12
+    assert outcome(actual) == outcome(expected)
 
 
 @pytest.mark.parametrize(
@@ -136,9 +136,12 @@ def test_the_plug_in_saves_natively_with_names_and_ties(tmp_path, run):
     path, model = tmp_path / "step=12.ckpt", trainer.lightning_module
     assert "ckptfmt (from lightning)" in run("inspect", path).output
     with ckptfmt.load(path) as checkpoint:
-        ours = checkpoint.optimizers["main"]
-        assert (ours.binding, checkpoint.aliases) == ("recorded", {"net.2.weight": "net.0.weight"})
-        assert_bound_truly(ours, trainer.optimizers[0], model.named_parameters())
+        optimizer = checkpoint.optimizers["main"]
+        assert (optimizer.binding, checkpoint.aliases) == (
+            "recorded",
+            {"net.2.weight": "net.0.weight"},
+        )
+        assert_bound_truly(optimizer, trainer.optimizers[0], model.named_parameters())
     loaded = Model.load_from_checkpoint(convert(path, tmp_path / "plain.ckpt"))
     assert anatomy(loaded.state_dict()) == anatomy(model.state_dict())
     CheckpointIO().remove_checkpoint(path)

@@ -27,13 +27,15 @@ def data(array):
 
 
 def assert_restored(new, expected, template):
-    for ours, theirs, like in zip(*map(jax.tree.leaves, (new, expected, template)), strict=True):
-        assert (ours.dtype, ours.aval.weak_type) == (theirs.dtype, theirs.aval.weak_type)
-        assert ours.sharding.is_equivalent_to(like.sharding, ours.ndim)
-        assert ours.sharding == like.sharding or is_key(ours)  # JAX pads a key's spec with None.
-        assert ours.committed == getattr(like, "committed", True)
-        for shard in ours.addressable_shards:
-            np.testing.assert_array_equal(data(shard.data), data(theirs)[shard.index])
+    for actual, wanted, like in zip(*map(jax.tree.leaves, (new, expected, template)), strict=True):
+        assert (actual.dtype, actual.aval.weak_type) == (wanted.dtype, wanted.aval.weak_type)
+        assert actual.sharding.is_equivalent_to(like.sharding, actual.ndim)
+        assert actual.sharding == like.sharding or is_key(
+            actual
+        )  # JAX pads a key's spec with None.
+        assert actual.committed == getattr(like, "committed", True)
+        for shard in actual.addressable_shards:
+            np.testing.assert_array_equal(data(shard.data), data(wanted)[shard.index])
 
 
 def restored(source, template):

@@ -34,9 +34,9 @@ def test_a_live_tree_is_read_and_written_as_its_flax_file(tmp_path, state):
     with ckptfmt.load(path, assume={key: str(value) for key, value in ASSUME.items()}) as file:
         assert_same(file, live)
         assert file.kinds == live.kinds
-        ours, theirs = live.optimizers["main"], file.optimizers["main"]
-        assert (ours.roles, ours.variant) == (theirs.roles, theirs.variant)
-    assert ours.groups[0].hyperparameters == {"learning_rate": 0.1, "nesterov": True}
+        actual, expected = live.optimizers["main"], file.optimizers["main"]
+        assert (actual.roles, actual.variant) == (expected.roles, expected.variant)
+    assert actual.groups[0].hyperparameters == {"learning_rate": 0.1, "nesterov": True}
     save(tmp_path / "ours.msgpack", state, assume=ASSUME, global_rng=False)
     assert (tmp_path / "ours.msgpack").read_bytes() == path.read_bytes()
 

@@ -113,7 +113,7 @@ def scrambled(model, optimizer=None, iterations=7):
 
 def bits(*holders):
     """What Keras itself lists, without going through ckptfmt."""
-    return [keras.ops.convert_to_numpy(v).tobytes() for own in holders for v in own.variables]
+    return [keras.ops.convert_to_numpy(v).tobytes() for holder in holders for v in holder.variables]
 
 
 def run_bits(model):

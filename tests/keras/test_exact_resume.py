@@ -155,5 +155,5 @@ def test_optimizers_that_are_attributes():
     runs.scrambled(source.d, source.d_optimizer)
     runs.scrambled(source.g, source.g_optimizer)
     assert ckptfmt.keras.restore(ckptfmt.keras.capture(source), target).step == 7
-    ours, theirs = (runs.bits(m, m.d_optimizer, m.g_optimizer) for m in (target, source))
-    assert ours == theirs
+    actual, expected = (runs.bits(m, m.d_optimizer, m.g_optimizer) for m in (target, source))
+    assert actual == expected

@@ -37,8 +37,12 @@ def assert_read_alike(model, path):
     assert live.origin.format == file.origin.format
     for key in ("layers", "places", "attributes"):
         assert live.origin.layout[key] == file.origin.layout[key]
-    ours, theirs = live.optimizers["main"], file.optimizers["main"]
-    assert (ours.binding, ours.roles, ours.variant) == ("recorded", theirs.roles, theirs.variant)
+    actual, expected = live.optimizers["main"], file.optimizers["main"]
+    assert (actual.binding, actual.roles, actual.variant) == (
+        "recorded",
+        expected.roles,
+        expected.variant,
+    )
     return live, file
 
 

@@ -209,13 +209,13 @@ def test_reset_weights():
 def test_a_torch_run_is_handed_over():
     torch = pytest.importorskip("torch")
     adapter = importlib.import_module("ckptfmt.torch")
-    theirs, ours = torch.nn.LayerNorm(4), keras.layers.LayerNormalization()
-    trained = torch.optim.SGD(theirs.parameters(), 0.25, momentum=0.5)
+    torch_layer, keras_layer = torch.nn.LayerNorm(4), keras.layers.LayerNormalization()
+    trained = torch.optim.SGD(torch_layer.parameters(), 0.25, momentum=0.5)
     optimizer = optimizers.SGD(0.01, momentum=0.9)
-    ours.build((4,))
+    keras_layer.build((4,))
 
     def step():
-        for parameter in theirs.parameters():
+        for parameter in torch_layer.parameters():
             parameter.grad = torch.tensor(runs.X[0])
         trained.step()
         trained.zero_grad()
@@ -223,8 +223,12 @@ def test_a_torch_run_is_handed_over():
     step()
     names = {"weight": "gamma", "bias": "beta"}
     with pytest.warns(CheckpointWarning, match="was built with"):
-        restored = restore(adapter.capture(theirs, trained, step=1), ours, optimizer, map=names)
+        restored = restore(
+            adapter.capture(torch_layer, trained, step=1), keras_layer, optimizer, map=names
+        )
     step()
-    optimizer.apply([keras.ops.array(runs.X[0])] * 2, ours.trainable_variables)
+    optimizer.apply([keras.ops.array(runs.X[0])] * 2, keras_layer.trainable_variables)
     assert [handover.source for handover in restored.report.handovers] == ["torch"]
-    np.testing.assert_allclose(ours.gamma.numpy(), theirs.weight.detach().numpy(), rtol=1e-6)
+    np.testing.assert_allclose(
+        keras_layer.gamma.numpy(), torch_layer.weight.detach().numpy(), rtol=1e-6
+    )

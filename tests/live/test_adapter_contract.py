@@ -116,7 +116,7 @@ class KerasRun(Run):
     name = "{}/kernel"
 
     def build(self, order, rate):
-        keras = pytest.importorskip("keras")
+        self.keras = keras = pytest.importorskip("keras")
         self.adapter = importlib.import_module("ckptfmt.keras")
         dense = [
             keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros", name=layer)
@@ -129,7 +129,8 @@ class KerasRun(Run):
         self.optimizer.build([self.weight(layer) for layer in order])
 
     def update(self, gradients):
-        self.optimizer.apply([gradients[layer] for layer in self.order])
+        as_tensor = self.keras.ops.convert_to_tensor
+        self.optimizer.apply([as_tensor(gradients[layer]) for layer in self.order])
 
     def weight(self, layer):
         return self.model.get_layer(layer).kernel

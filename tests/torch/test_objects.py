@@ -49,8 +49,13 @@ def test_generators_and_plain_values():
             "own": torch.Generator().manual_seed(random.getrandbits(32)),
         }
 
-    def draw(python, legacy, philox, own):
-        return python.gauss(), legacy.randn(), philox.random(), torch.rand((), generator=own).item()
+    def draw(python, legacy, philox, generator):
+        return (
+            python.gauss(),
+            legacy.randn(),
+            philox.random(),
+            torch.rand((), generator=generator).item(),
+        )
 
     values = {"best": 0.5, "args": argparse.Namespace(out=Path("/x")), "loss": torch.tensor(2.0)}
     original, resumed = build(), build()
@@ -94,8 +99,8 @@ def test_plain_data_in_an_objects_state_and_in_a_slot(value):
     (model, optimizer), resumed, holder = run(0, OwnAdamW), run(1, OwnAdamW), Holder()
     optimizer.state[model[0].bias]["history"] = value
     restore(saved(model, optimizer, holder=Holder(value)), *resumed, holder=holder)
-    for found in (holder.state, resumed[1].state[resumed[0][0].bias]["history"]):
-        assert (type(found), found) == (type(value), value)
+    for actual in (holder.state, resumed[1].state[resumed[0][0].bias]["history"]):
+        assert (type(actual), actual) == (type(value), value)
 
 
 def test_tensors_and_objects_in_containers_are_refilled_in_place():

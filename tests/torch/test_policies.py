@@ -80,8 +80,8 @@ def test_one_of_two_optimizers_is_found_by_its_name():
         model = mlp(seed)
         return model, {name: torch.optim.Adam(model[n].parameters()) for n, name in enumerate("gd")}
 
-    (model, theirs), (resumed, ours) = build(0), build(1)
-    for optimizer in theirs.values():
+    (model, sources), (resumed, targets) = build(0), build(1)
+    for optimizer in sources.values():
         train(model, optimizer)
-    restore(saved(model, theirs), resumed, {"g": ours["g"]}, extra="ignore")
-    same_slots((model, theirs["g"]), (resumed, ours["g"]))
+    restore(saved(model, sources), resumed, {"g": targets["g"]}, extra="ignore")
+    same_slots((model, sources["g"]), (resumed, targets["g"]))

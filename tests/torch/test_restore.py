@@ -28,13 +28,13 @@ def test_a_user_written_optimizer_comes_back_as_it_was(tmp_path, name, dtype):
     restored = OwnAdamW(fresh.parameters(), lr=5, betas=[0, 0])
     assert restore(place, fresh, restored).step == 10
     equal(fresh.state_dict(), model.state_dict())
-    ours, theirs = optimizer.state_dict(), restored.state_dict()
-    assert theirs["param_groups"] == ours["param_groups"]
-    assert [slots.pop("phase") for side in (ours, theirs) for slots in side["state"].values()] == [
-        "warm"
-    ] * 8
-    equal(theirs["state"], ours["state"])
-    assert type(theirs["state"][0]["last"]) is tuple
+    expected, actual = optimizer.state_dict(), restored.state_dict()
+    assert actual["param_groups"] == expected["param_groups"]
+    assert [
+        slots.pop("phase") for side in (expected, actual) for slots in side["state"].values()
+    ] == ["warm"] * 8
+    equal(actual["state"], expected["state"])
+    assert type(actual["state"][0]["last"]) is tuple
 
 
 def test_stock_torch_reads_what_save_writes_to_a_torch_file(tmp_path):
@@ -193,11 +193,13 @@ def test_several_models_optimizers_and_a_loose_parameter():
         }
         return ({"actor": actor, "critic": critic}, optimizers), {"alpha": alpha}
 
-    (original, theirs), (resumed, ours) = build(2), build(0)
-    restore(saved(*original, **theirs), *resumed, **ours)
-    assert_same(capture(*original, **theirs), capture(*resumed, **ours))
-    assert {"actor.0.weight", "alpha", "unnamed.0"} <= capture(*resumed, **ours).weights.keys()
-    assert ours["alpha"].item() > 2
+    (original, source_objects), (resumed, target_objects) = build(2), build(0)
+    restore(saved(*original, **source_objects), *resumed, **target_objects)
+    assert_same(capture(*original, **source_objects), capture(*resumed, **target_objects))
+    assert {"actor.0.weight", "alpha", "unnamed.0"} <= capture(
+        *resumed, **target_objects
+    ).weights.keys()
+    assert target_objects["alpha"].item() > 2
 
 
 def test_capture_is_a_copy():

@@ -51,14 +51,14 @@ def two_rates(names, order):
 @pytest.mark.parametrize("names", ["ab", "xy"])
 def test_rates_follow_their_weights_through_a_map_and_in_a_list(names):
     original, resumed = two_rates("ab", 1), two_rates(names, -1)
-    theirs, ours = (
+    sources, targets = (
         [torch.optim.lr_scheduler.MultiStepLR(o, [ends]), OwnSchedule(o)]
         for (_, o), ends in ((original, 3), (resumed, 4))
     )
     renames = {f"{old}.weight": f"{new}.weight" for old, new in zip("ab", names, strict=True)}
-    restore(saved(*original, schedulers=theirs), *resumed, schedulers=ours, map=renames)
-    assert (ours[0].base_lrs, ours[0].milestones) == ([0.5, 1.0], {3: 1})
-    assert ours[1].values == {"peaks": [0.5, 1.0], "ends": [5, 9]}
+    restore(saved(*original, schedulers=sources), *resumed, schedulers=targets, map=renames)
+    assert (targets[0].base_lrs, targets[0].milestones) == ([0.5, 1.0], {3: 1})
+    assert targets[1].values == {"peaks": [0.5, 1.0], "ends": [5, 9]}
 
 
 def test_a_list_that_may_go_by_group_is_pointed_out():

@@ -29,9 +29,9 @@ def launch(size, function, arguments, environment):
             rank.join(120)
             rank.kill()
         files = [folder / f"result-{rank}" for rank in range(size)]
-        results = [pickle.loads(own.read_bytes()) if own.exists() else None for own in files]
-        errors = sorted(folder.glob("error-*"), key=lambda own: own.stat().st_mtime_ns)
-        return results, [own.read_text() for own in errors]
+        results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
+        errors = sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns)
+        return results, [file.read_text() for file in errors]
 
 
 def _run(rank, size, folder, function, arguments):

@@ -100,8 +100,8 @@ def roll_back(path):
 
 
 def test_a_restore_drops_gradients_that_fsdp_has_not_reduced(on_ranks, tmp_path):
-    for own in on_ranks(2, roll_back, tmp_path):
-        assert_equal(*own)
+    for pair in on_ranks(2, roll_back, tmp_path):
+        assert_equal(*pair)
 
 
 def grow_with_a_dict(path):
@@ -134,8 +134,8 @@ def partition(path):
 
 
 def test_a_zero_redundancy_optimizer(on_ranks, tmp_path):
-    for own in on_ranks(2, partition, tmp_path):
-        assert_equal(*own)
+    for pair in on_ranks(2, partition, tmp_path):
+        assert_equal(*pair)
     checkpoint = ckptfmt.load(tmp_path)
     trained = {name for name, kind in checkpoint.kinds.items() if kind == "parameter"}
     assert checkpoint.optimizers["main"].slots.keys() == trained - checkpoint.aliases.keys()

@@ -59,8 +59,8 @@ def test_a_resume_in_new_processes_is_exact(on_ranks, tmp_path, kind, size, opti
     ranks = on_ranks(size, stop_midway, kind, tmp_path, optimizer)
     assert_equal(stored(tmp_path), ranks[0][0])
     resumed = on_ranks(size, resume, kind, tmp_path, optimizer)
-    for (_, uninterrupted), own in zip(ranks, resumed, strict=True):
-        assert_equal(own, uninterrupted)
+    for (_, uninterrupted), actual in zip(ranks, resumed, strict=True):
+        assert_equal(actual, uninterrupted)
     report = ckptfmt.validate(tmp_path, resumable=True, strict=True)
     assert report, report.findings
 
@@ -80,7 +80,7 @@ def load_resized(kind, path):
         run.restore(path)
     values, kept_rng = run.values(), torch.equal(before, torch.get_rng_state())
     run.train(1)
-    return values, kept_rng, " ".join(str(own.message) for own in seen)
+    return values, kept_rng, " ".join(str(warning.message) for warning in seen)
 
 
 @pytest.mark.parametrize(
@@ -103,17 +103,17 @@ def test_it_converts_to_one_onnx_file_without_torch(fsdp, tmp_path):
     command = [sys.executable, "-m", "ckptfmt", "convert", fsdp[0], "run.onnx"]
     subprocess.run(command, cwd=tmp_path, check=True)
     initializers = onnx.load(tmp_path / "run.onnx").graph.initializer
-    found = {own.name: onnx.numpy_helper.to_array(own) for own in initializers}
-    assert_equal({name: found[name] for name in fsdp[1]}, fsdp[1])
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in initializers}
+    assert_equal({name: arrays[name] for name in fsdp[1]}, fsdp[1])
     assert ckptfmt.diff(fsdp[0], tmp_path / "run.onnx").equal
 
 
 def test_each_rank_writes_its_own_pieces(fsdp):
     files = [dict(safetensors.deserialize(p.read_bytes())) for p in sorted(fsdp[0].glob("shard-*"))]
-    assert [own["first.weight"]["shape"] for own in files] == [[4, 5], [3, 5]]
-    assert ["last.weight" in own for own in files] == [True, False]
-    assert sum("optimizers/main/up.bias/step" in own for own in files) == 1
-    assert not any("twin.weight" in own for own in files)
+    assert [header["first.weight"]["shape"] for header in files] == [[4, 5], [3, 5]]
+    assert ["last.weight" in header for header in files] == [True, False]
+    assert sum("optimizers/main/up.bias/step" in header for header in files) == 1
+    assert not any("twin.weight" in header for header in files)
 
 
 def test_replicas_are_written_once_and_shared_out(on_ranks, tmp_path):
@@ -127,7 +127,7 @@ def test_replicas_are_written_once_and_shared_out(on_ranks, tmp_path):
         "state/global_rng/torch",
         "state/loader/epoch_start/global/torch",
     }
-    assert all(any(key.endswith("exp_avg") for key in own) for own in (first, second))
+    assert all(any(key.endswith("exp_avg") for key in header) for header in (first, second))
 
 
 def read_own_part(path):
@@ -159,8 +159,8 @@ def accumulate(path, stops):
 
 
 def test_each_rank_keeps_its_own_pending_gradients(on_ranks, tmp_path):
-    for own in zip(*(on_ranks(2, accumulate, tmp_path, stops) for stops in (0, 1)), strict=True):
-        assert_equal(*own)
+    for pair in zip(*(on_ranks(2, accumulate, tmp_path, stops) for stops in (0, 1)), strict=True):
+        assert_equal(*pair)
 
 
 def restore_changed(path):
@@ -352,8 +352,10 @@ def keep_sharded_objects(path):
         path, new, shadow=(shadow := Shadow(new)), listed=(listed := Shadow(new).copies)
     )
     for copies in (shadow.copies, listed):
-        assert [own.placements for own in copies] == [own.placements for own in saved.copies]
-        assert_equal(*(dict(enumerate(map(whole, own))) for own in (copies, saved.copies)))
+        assert [tensor.placements for tensor in copies] == [
+            tensor.placements for tensor in saved.copies
+        ]
+        assert_equal(*(dict(enumerate(map(whole, tensors))) for tensors in (copies, saved.copies)))
     with pytest.raises(ckptfmt.UnsupportedError, match="sharded run"):
         ckptfmt.torch.capture(old)
     return True
@@ -377,7 +379,9 @@ def save_stages(path):
 def test_ranks_that_hold_different_layers(on_ranks, tmp_path):
     first, second = on_ranks(2, save_stages, tmp_path)
     checkpoint = ckptfmt.load(tmp_path)
-    assert_equal({name: own.numpy() for name, own in checkpoint.weights.items()}, first | second)
+    assert_equal(
+        {name: tensor.numpy() for name, tensor in checkpoint.weights.items()}, first | second
+    )
     [group] = checkpoint.optimizers["main"].groups
     assert list(group.parameters) == list(checkpoint.optimizers["main"].slots) == [*first, *second]
 

@@ -22,12 +22,12 @@ def state_of(run, flattened=False):
     options = StateDictOptions(flatten_optimizer_state_dict=flattened)
     weights, slots = get_state_dict(run.model, run.optimizer, options=options)
     rank = dist.get_rank()
-    own = {
+    local = {
         "rng": torch.get_rng_state(),
         "position": (rank, torch.tensor(rank)),
         f"rank{rank}": rank,
     }
-    return {"model": weights, "optimizer": slots, "own": own}
+    return {"model": weights, "optimizer": slots, "own": local}
 
 
 def save(kind, path, flattened, in_background):

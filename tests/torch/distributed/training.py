@@ -84,11 +84,11 @@ class Run:
     def values(self):
         """Every weight and slot, by flat name, gathered by torch."""
         model = getattr(self.model, "module", self.model)
-        found = dict(model.state_dict())
+        tensors = dict(model.state_dict())
         for name, parameter in model.named_parameters():
             for slot, value in self.optimizer.state.get(parameter, {}).items():
-                found[f"optimizers/main/{name}/{slot}"] = value
-        return {name: whole(value) for name, value in found.items()}
+                tensors[f"optimizers/main/{name}/{slot}"] = value
+        return {name: whole(value) for name, value in tensors.items()}
 
 
 def stored(path):
