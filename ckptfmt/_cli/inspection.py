@@ -9,7 +9,7 @@ from ckptfmt._cli import terminal, tree
 from ckptfmt._cli.tables import BYTE_UNITS, abbreviated, table, wrapped
 from ckptfmt._model.flat import slot_name
 from ckptfmt._model.report import counted
-from ckptfmt._optimizers.order import HOW_TO_BIND
+from ckptfmt._optimizers.order import how_to_bind
 
 # A part of what `inspect --json` prints.
 Facts = Mapping[str, Any]
@@ -86,7 +86,7 @@ def _optimizer(name: str, facts: Facts, everything: bool) -> Iterator[str]:
     if facts["shared"]:
         details.append(f"  shared: {', '.join(facts['shared'])}")
     if facts["binding"] == "unbound":
-        details.append(f"  {HOW_TO_BIND}")
+        details.append(f"  {how_to_bind()}")
     for detail in details:
         yield from wrapped(detail)
 

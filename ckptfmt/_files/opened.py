@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ckptfmt._files import registry
-from ckptfmt._files.runs.record import SaveRecord, split_record
+from ckptfmt._files.run_record import SaveRecord, split_record
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._optimizers.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.format import Format, ReadResult
-from ckptfmt._storage.notes import BY_ORDER, BY_SHAPE
 from ckptfmt._storage.source import Source, errors_at
 
 
@@ -59,7 +58,7 @@ def open_checkpoint(
 
 def read_source(source: Source, format: Format) -> Opened:
     """Read a source, which is closed with the checkpoint."""
-    result = _result_of(format.read(source), source)
+    result = format.read_result(source)
     checkpoint, record = split_record(result.checkpoint)
     checkpoint = with_order(checkpoint, source.assumed)._closing(source.close)
     result = replace(result, checkpoint=checkpoint)
@@ -75,18 +74,3 @@ def closed_on_error(source: Source) -> Iterator[None]:
     except BaseException:
         source.close()
         raise
-
-
-def _result_of(read: Checkpoint | ReadResult, source: Source) -> ReadResult:
-    result = read if isinstance(read, ReadResult) else ReadResult(read)
-    by_shape = [note for note in source.notes if note in (BY_ORDER, BY_SHAPE)]
-    notes = [note for note in source.notes if note not in by_shape]
-    return replace(
-        result,
-        notes=tuple(dict.fromkeys([*result.notes, *notes])),
-        binding_notes=tuple(dict.fromkeys([*result.binding_notes, *by_shape])),
-        left_out=(*result.left_out, *source.left_out),
-        checksums=result.checksums or source.checksums,
-        has_manifest=result.has_manifest or source.has_manifest,
-        graph=result.graph or source.graph,
-    )

@@ -103,8 +103,3 @@ def _shape_of(slots: Mapping[str, Any]) -> Shape | None:
     """Return the shape that all of a position's slots share, leaving scalars aside."""
     shapes = {value.shape for value in slots.values() if isinstance(value, Tensor) and value.ndim}
     return shapes.pop() if len(shapes) == 1 else None
-
-
-HOW_TO_BIND = (
-    "--assume order=FILE takes its parameters' names, one to a line, in the optimizer's order"
-)

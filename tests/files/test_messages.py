@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ckptfmt
-from ckptfmt._storage.notes import BY_ORDER
+from ckptfmt._frameworks.torch.optimizers import BY_ORDER
 from ckptfmt.rules import Move
 
 SLOT = "optimizers/main/bias/momentum_buffer"
@@ -51,9 +51,9 @@ def test_an_export_that_needs_rules_gets_no_other_advice(tmp_path):
     model, graph = torch.nn.Linear(8, 8), tmp_path / "model.onnx"
     torch.onnx.export(model, (torch.ones(2, 5, 8),), graph, dynamo=False)
     torch.save(model.state_dict(), tmp_path / "model.pt")
-    with pytest.raises(ckptfmt.RefusedError, match="(?s)no place.*no value.*ckptfmt match") as info:
+    with pytest.raises(ckptfmt.RefusedError, match="(?s)no place.*no value.*ckptfmt.match") as info:
         ckptfmt.reset(graph, tmp_path / "model.pt", None)
-    assert not any(option in str(info.value) for option in ("--extra", "--missing", "--map"))
+    assert not any(option in str(info.value) for option in ("extra=", "missing=", "map="))
 
 
 def test_an_input_that_takes_no_assumption_says_so(tmp_path):

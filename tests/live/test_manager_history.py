@@ -109,7 +109,7 @@ RESTARTS = {
     "load a path": lambda manager, *live: ckptfmt.load(manager.path(2)),
     "load the folder": lambda manager, *live: ckptfmt.load(manager.folder),
     "restore": ckptfmt.torch.restore,
-    "resume": lambda *given: ckptfmt.torch.resume(*given),
+    "resume": ckptfmt.torch.resume,
     "restore a path": lambda manager, *live: ckptfmt.torch.restore(manager.path(2), *live),
     "restore the folder": lambda manager, *live: ckptfmt.torch.restore(manager.folder, *live),
 }
@@ -167,7 +167,7 @@ def test_an_evaluation_is_no_rollback(tmp_path, live):
         ckptfmt.torch.save(manager, *live, step=step, loss=step)
     manager.load_best().close()
     ckptfmt.torch.restore(manager.path(1), *live)
-    ckptfmt.torch.restore(manager, live[0], step=1, optimizer=None, extra="ignore")
+    ckptfmt.torch.restore(manager, live[0], step=1, extra="ignore")
     ckptfmt.torch.save(manager, *live, step=4)
     assert manager.steps() == [2, 3, 4]
 

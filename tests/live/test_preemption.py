@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -240,15 +241,15 @@ atexit.register(manager.save, ckptfmt.Checkpoint(weights={"w": numpy.ones(2**21)
 def test_the_manuals_recipe_ends_as_a_run_that_was_never_stopped(tmp_path):
     page = (Path(__file__).parents[2] / "docs/resume.md").read_text("utf-8")
     [recipe] = re.findall(r"(?ms)^```python\n(# train\.py\n.*?)^```", page)
-    (tmp_path / "train.py").write_text(recipe)
 
-    def start(folder):
+    def start(folder, steps):
+        (tmp_path / "train.py").write_text(recipe.replace("step < 2000", f"step < {steps}"))
         command = [sys.executable, "-u", "train.py", folder]
         return subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
 
     reached = []
     for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)):
-        with start("stopped") as process:
+        with start("stopped", 10**9) as process:
             process.stdout.readline()
             process.stdout.readline()
             process.send_signal(number)
@@ -257,9 +258,13 @@ def test_the_manuals_recipe_ends_as_a_run_that_was_never_stopped(tmp_path):
         reached.append(ckptfmt.load(tmp_path / "stopped").step)
         if number == signal.SIGTERM:
             assert said.endswith(f"stopped at step {reached[-1]}\n")
+    assert 0 < reached[0] < reached[1]
+    end = reached[1] + 200
     for folder in ("stopped", "whole"):
-        with start(folder) as process:
+        with start(folder, end) as process:
             process.stdout.read()
         assert process.returncode == 0
-    assert 0 < reached[0] < reached[1] < ckptfmt.load(tmp_path / "whole").step
-    assert ckptfmt.diff(tmp_path / "stopped", tmp_path / "whole").equal
+    stopped, whole = (ckptfmt.load(tmp_path / folder) for folder in ("stopped", "whole"))
+    assert stopped.step == end
+    # The state has Python's and NumPy's generators, which the recipe neither seeds nor uses.
+    assert ckptfmt.diff(replace(stopped, state={}), replace(whole, state={})).equal

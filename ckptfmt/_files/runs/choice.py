@@ -102,7 +102,7 @@ def choose(folder: RunFolder, wanted: ForResume) -> Choice:
     for save in wanted.passed_over(history, chosen):
         if save.problem is not None and save.problem.error is not None:
             raise save.problem.error
-        if save.is_finished or not folder.is_being_written(save):
+        if save.is_finished or folder.may_be_lost(save):
             skipped[save.name] = fault_of(save) or ""
     return Choice(chosen, skipped)
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptfmt._files.opened import Opened, open_checkpoint
+from ckptfmt._files.run_record import SaveRecord
 from ckptfmt._files.runs import health
 from ckptfmt._files.runs.history import History, Problem, Save, Scoring
-from ckptfmt._files.runs.record import SaveRecord
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import (
     CheckpointError,
@@ -75,9 +75,9 @@ class RunFolder(ABC):
         """Return how the run itself ranked its saves."""
         return history.scoring(Scoring())
 
-    def is_being_written(self, save: Save) -> bool:
-        """Return whether a save that seemed unfinished is under way, or has since ended."""
-        return False
+    def may_be_lost(self, save: Save) -> bool:
+        """Return whether an unfinished save may once have been whole, and so is to be reported."""
+        return True
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.path, name)

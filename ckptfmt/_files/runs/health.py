@@ -2,45 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
+from ckptfmt._files.run_record import Health, NonFinite
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.pieces import Part
 from ckptfmt._storage.threads import for_each
 
-Kind = Literal["nan", "inf"]
-
 
 class Fault(NamedTuple):
     """A weight with values that are not finite. If it has both kinds, it counts as NaN."""
 
     weight: str
-    kind: Kind
+    kind: NonFinite
     is_buffer: bool
-
-
-class Health(Struct, frozen=True, omit_defaults=True):
-    """The verdict on a save's weights.
-
-    Attributes:
-        diverged: how many weights have turned NaN or infinite.
-        example: the name of one of those.
-        tolerated: the weights that are not finite by design, such as masks.
-    """
-
-    diverged: int = 0
-    example: str = ""
-    tolerated: dict[str, Kind] = {}
 
 
 def judge(
     faults: Iterable[Fault],
-    tolerated: Mapping[str, Kind],
+    tolerated: Mapping[str, NonFinite],
     were_sound: Callable[[list[Fault]], Collection[Fault]],
 ) -> Health:
     """Tell the faults that a model has by design from those that training has brought about.
@@ -119,7 +103,7 @@ def find_faults(checkpoint: Checkpoint, names: Iterable[str] | None = None) -> l
 
     Of a sharded weight, only this process's part is read.
     """
-    seen: list[tuple[str, Kind]] = []
+    seen: list[tuple[str, NonFinite]] = []
 
     def scan(batch: _Batch) -> None:
         if len(batch.parts) > 1:
@@ -162,7 +146,7 @@ def _batches(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[_Batch]:
     yield from map(_Batch._make, small.items())
 
 
-def _worst_kind(data: Bytes, dtype: DType) -> Kind | None:
+def _worst_kind(data: Bytes, dtype: DType) -> NonFinite | None:
     """Return what some floats hold that is not finite.
 
     Read as signed integers, their maximum is the largest positive one, and as unsigned, the

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ckptfmt._files.runs.health import Health
-from ckptfmt._files.runs.record import Mode, Position, SaveRecord
+from ckptfmt._files.run_record import Health, Mode, Position, SaveRecord
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.tensor import Tensor
 

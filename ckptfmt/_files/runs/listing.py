@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ckptfmt._files.run_record import Mode
 from ckptfmt._files.runs import choice
 from ckptfmt._files.runs.folder import RunFolder
 from ckptfmt._files.runs.history import Save, Scoring
-from ckptfmt._files.runs.record import Mode
 from ckptfmt._model.errors import CheckpointError, MissingFileError, UnsupportedError
 from ckptfmt._model.options import command
 from ckptfmt._model.report import Progress, Report
@@ -82,7 +82,7 @@ def list_run(
     listed = []
     for save in _in_listed_order(history.saves):
         files = folder.files_of(save).values()
-        if not files or (not save.is_finished and folder.is_being_written(save)):
+        if not files or not (save.is_finished or folder.may_be_lost(save)):
             continue
         times = [file.modified for file in files if file.modified is not None]
         value = save.metrics.get(scoring.metric or "", math.nan)

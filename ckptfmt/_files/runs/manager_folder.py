@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptfmt._files import run_record
 from ckptfmt._files.opened import Opened, open_checkpoint
-from ckptfmt._files.runs import record
 from ckptfmt._files.runs.folder import RunFolder
 from ckptfmt._files.runs.history import Problem, Save, as_metric
 from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME
 from ckptfmt._model.errors import MissingFileError
-from ckptfmt._native import folder_reader
+from ckptfmt._native import folder_reader, shards
 from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import FileInfo, store_for
+from ckptfmt._storage.temporary import is_draft
 
 _MOST_ROLLBACK_BYTES = 2**27
 
@@ -33,13 +34,15 @@ class ManagerFolder(RunFolder):
         matches = filter(None, map(SAVE_NAME.fullmatch, sorted(self.listing())))
         return [match[0] for match in matches if int(match["step"]) == step]
 
-    def is_being_written(self, save: Save) -> bool:
+    def may_be_lost(self, save: Save) -> bool:
         path = self.path_of(save.name)
         with suppress(OSError), store_for(path).lock(path) as is_free:
             if is_free is False:
-                return True
+                return False
         files = list(self.files_of(save))
-        return MANIFEST in files or not folder_reader.is_folder(files)
+        if any(is_draft(name, shards.DRAFTS) for name in files):
+            return False  # A killed save is no more missed than the draft of a single file.
+        return MANIFEST not in files and folder_reader.is_folder(files)
 
     def _find_saves(self, listing: Mapping[str, FileInfo]) -> list[Save]:
         saves = []
@@ -81,10 +84,10 @@ class ManagerFolder(RunFolder):
             return True
         return opened.record == save.record and opened.checkpoint.step == save.step
 
-    def _read_rollbacks(self, listing: Mapping[str, FileInfo]) -> list[record.SaveRecord]:
+    def _read_rollbacks(self, listing: Mapping[str, FileInfo]) -> list[run_record.SaveRecord]:
         records = []
         for name, info in listing.items():
             if ROLLBACK_NAME.fullmatch(name) and 0 < info.size <= _MOST_ROLLBACK_BYTES:
                 with suppress(MissingFileError), Source(os.path.join(self.path, name)) as file:
-                    records.append(record.decode(file.read(0, file.size)))
+                    records.append(run_record.decode(file.read(0, file.size)))
         return [rollback for rollback in records if rollback is not None]

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckptfmt._files.runs.health import Health
+from ckptfmt._files.run_record import Gap, Health, Position, SaveRecord
 from ckptfmt._files.runs.history import History, Save, Scoring
 from ckptfmt._files.runs.names import save_name
-from ckptfmt._files.runs.record import Gap, Position, SaveRecord
 from ckptfmt._files.runs.sightings import Sighting
 
 _START = Position(-1, 0)

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
+from ckptfmt._files.run_record import Mode
 from ckptfmt._files.runs import choice, sightings
 from ckptfmt._files.runs.history import Save, Scoring
 from ckptfmt._files.runs.manager_folder import ManagerFolder
 from ckptfmt._files.runs.names import save_name
-from ckptfmt._files.runs.record import Mode
 from ckptfmt._live.manager.background import BackgroundJob
 from ckptfmt._live.manager.lineage import head_at
 from ckptfmt._live.manager.retention import Retention
@@ -213,11 +213,6 @@ class Manager:
         with self._turn():
             sightings.take(self._run.path)
             self._writer.head = head_at(save, is_restored=True)
-
-    def _load(self, ranks: Ranks) -> Checkpoint:
-        save, checkpoint = self._open(_wanted(None), ranks)
-        self._continue_from(save)
-        return checkpoint
 
     @contextmanager
     def _restoring(

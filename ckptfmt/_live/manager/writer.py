@@ -8,9 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from ckptfmt._files.runs import health, record
+from ckptfmt._files import run_record
+from ckptfmt._files.run_record import Health
+from ckptfmt._files.runs import health
 from ckptfmt._files.runs.choice import fault_of
-from ckptfmt._files.runs.health import Fault, Health
+from ckptfmt._files.runs.health import Fault
 from ckptfmt._files.runs.history import History, Save, as_metric
 from ckptfmt._files.runs.manager_folder import ManagerFolder
 from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME, rollback_name, save_name
@@ -72,7 +74,7 @@ class RunWriter:
                     stack.enter_context(self._locked())
                     new = self._plan(checkpoint, step, faults)
                 new = agree(new)[0]
-                stored = record.with_record(checkpoint, new.record)
+                stored = run_record.with_record(checkpoint, new.record)
             ranks.write(stored, self._folder.path_of(new.name), fsync=True, shard=self._shard_size)
             warnings = self._prune(new, ranks)
         return new.name, warnings
@@ -215,7 +217,7 @@ class RunWriter:
             kept = history.rollbacks.get(run)
             if kept is None or kept.abandoned != last.abandoned:
                 with writing(self._folder.path_of(rollback_name(run)), WriteOptions()) as output:
-                    output.write([record.encode(last)])
+                    output.write([run_record.encode(last)])
         # A save that can't be read just now may be one of the abandoned.
         if not any(save.problem is not None and save.problem.error for save in history.saves):
             for run in history.rollbacks.keys() - needed.keys():

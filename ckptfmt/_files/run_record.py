@@ -9,10 +9,10 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from ckptfmt._files.runs.health import Health
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 
 Mode = Literal["min", "max"]
+NonFinite = Literal["nan", "inf"]
 
 _KEY = "ckptfmt.run"
 # The format of an origin that is there only to hold a record.
@@ -34,6 +34,20 @@ class Gap(NamedTuple):
 
     def covers(self, position: Position) -> bool:
         return self.after < position < self.before
+
+
+class Health(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The verdict on a save's weights.
+
+    Attributes:
+        diverged: how many weights have turned NaN or infinite.
+        example: the name of one of those.
+        tolerated: the weights that are not finite by design, such as masks.
+    """
+
+    diverged: int = 0
+    example: str = ""
+    tolerated: dict[str, NonFinite] = {}
 
 
 class SaveRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
