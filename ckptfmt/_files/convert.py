@@ -123,7 +123,7 @@ def convert(
         step=None if any(loss.step for loss in losses) else checkpoint.step,
         changes=outcome.changes,
         dropped=[*dropped, *(loss.text for loss in losses)],
-        notes=_notes(file, has_slots=slots > 0),
+        notes=_notes(file, uses_slots=slots > 0 or _rules_read_slots(outcome)),
     )
 
 
@@ -200,10 +200,15 @@ def _unpublished_parts(checkpoint: Checkpoint, published: Checkpoint) -> list[st
     return parts
 
 
-def _notes(file: io.Opened, *, has_slots: bool) -> list[str]:
+def _rules_read_slots(outcome: Outcome) -> bool:
+    sources = (name for change in outcome.changes for name in change.sources)
+    return any(name.startswith("optimizers/") for name in sources)
+
+
+def _notes(file: io.Opened, *, uses_slots: bool) -> list[str]:
     """List what the reader assumed, and what the source holds that was not copied."""
     notes = list(file.result.notes)
-    if has_slots:
+    if uses_slots:
         notes += file.result.binding_notes
     notes += [f"{item} is no part of a checkpoint, and was not copied" for item in file.left_out]
     return notes
