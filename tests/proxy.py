@@ -84,7 +84,7 @@ class Proxy:
 
 
 def _hang_up(*sockets):
-    for own in sockets:
+    for end in sockets:
         with suppress(OSError):
-            own.shutdown(socket.SHUT_RDWR)
-        own.close()
+            end.shutdown(socket.SHUT_RDWR)
+        end.close()

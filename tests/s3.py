@@ -94,8 +94,8 @@ def s3_server():
             server.kill()
             server.wait()
             for part in _PARTS:
-                own = ports[f"{part}.port.grpc"]
-                Path(f"/tmp/seaweedfs-{part}-grpc-{own}.sock").unlink(missing_ok=True)
+                grpc_port = ports[f"{part}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{part}-grpc-{grpc_port}.sock").unlink(missing_ok=True)
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def _command(weed, folder):
     names = [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
-        ports = {name: own.getsockname()[1] for name, own in zip(names, sockets, strict=True)}
+        ports = {name: server.getsockname()[1] for name, server in zip(names, sockets, strict=True)}
     options = {
         "dir": folder,
         "ip": "127.0.0.1",

@@ -49,7 +49,7 @@ def test_shards_keep_to_their_size_and_open_in_safetensors(tmp_path, size):
     pieces = []
     for path in shards_in(tmp_path / "run"):
         found = dict(safetensors.deserialize(path.read_bytes()))
-        assert sum(len(own["data"]) for own in found.values()) <= max(
+        assert sum(len(piece["data"]) for piece in found.values()) <= max(
             8, {"1kB": 1000}.get(size, size)
         )
         pieces += [bytes(found["w"]["data"])] if "w" in found else []
@@ -221,7 +221,7 @@ def test_a_manager_prunes_folders_and_clears_unfinished_ones(tmp_path):
     for step in (1, 2, 9):
         manager.save(at(step))
     (manager.path(9) / "ckptfmt.json").unlink()
-    (manager.path(2) / "notes.txt").write_text("mine")
+    (manager.path(2) / "notes.txt").write_text("notes")
     with pytest.warns(ckptfmt.CheckpointWarning, match="skipped.*no ckptfmt.json"):
         assert (manager.steps(), manager.load().step) == ([2], 2)
     for step in (3, 4):

@@ -44,15 +44,15 @@ def test_a_process_killed_at_random_moments(tmp_path):
     chance, interrupted = random.Random(0), 0
     Manager(tmp_path).save(at(0))
     for kill in range(KILLS):
-        ours, theirs = processes.Pipe(duplex=False)
-        saver = processes.Process(target=save_for_ever, args=(tmp_path, theirs, kill % 2 == 1))
+        receiver, sender = processes.Pipe(duplex=False)
+        saver = processes.Process(target=save_for_ever, args=(tmp_path, sender, kill % 2 == 1))
         saver.start()
-        committed = ours.recv()
+        committed = receiver.recv()
         time.sleep(chance.uniform(0, 0.04))
         saver.kill()
         saver.join()
-        while ours.poll():
-            committed = ours.recv()
+        while receiver.poll():
+            committed = receiver.recv()
         assert whole_step(Manager(tmp_path).load()) >= committed
         leftovers = list(tmp_path.glob(".*"))
         interrupted += len(leftovers)

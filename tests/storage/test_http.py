@@ -2,13 +2,17 @@
 
 import random
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 import ckptfmt
 from ckptfmt._model.errors import StorageError, UnsupportedError
 from ckptfmt._storage.stores import store_for
+from tests.storage.servers import answering, file_answer
 
 DATA = random.Random(0).randbytes(100_000)
 
@@ -121,3 +125,70 @@ def test_a_folder_of_shards_is_read_by_its_manifest(web, tmp_path):
     ckptfmt.save(ckptfmt.Checkpoint(weights={"w": list(range(9))}), tmp_path, max_shard_size=40)
     web.files = {f"/run/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
     assert ckptfmt.diff(f"{web.url}/run/ckptfmt.json", tmp_path).equal
+
+
+@pytest.mark.parametrize(
+    ("location", "requested"),
+    [
+        ("/cdn?name=%2A%3D%27a%27&sig=%7E%2F", "/cdn?name=%2A%3D%27a%27&sig=%7E%2F"),
+        ("/a%3Ab%7E", "/a%3Ab%7E"),
+        ("/not quoted", "/not%20quoted"),
+    ],
+)
+def test_a_redirect_is_followed_as_it_is_spelled(location, requested):
+    def answer(request):
+        if request.path == "/a":
+            return 307, {"Location": location}, b""
+        return file_answer(request, DATA) if request.path == requested else (403, {}, b"")
+
+    with answering(answer) as port:
+        url = f"http://127.0.0.1:{port}/a"
+        assert store_for(url).open(url).read() == DATA
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds for which the store would have slept."""
+    asked = []
+
+    async def sleep(seconds):
+        asked.append(seconds)
+
+    monkeypatch.setattr("ckptfmt._storage.stores.web.asyncio", SimpleNamespace(sleep=sleep))
+    return asked
+
+
+def read_after(refusals):
+    """Open a file, and read it while the server gives these answers first."""
+    pending = []
+
+    def answer(request):
+        return (*pending.pop(0), b"") if pending else file_answer(request, DATA)
+
+    with answering(answer) as port:
+        url = f"http://127.0.0.1:{port}/a"
+        file = store_for(url).open(url)
+        pending += refusals
+        return file.read()
+
+
+def test_a_busy_server_is_asked_again_ever_later(waits):
+    assert read_after([(status, {}) for status in (429, 500, 502, 503, 504)]) == DATA
+    assert waits == sorted(waits)
+    assert waits[-1] >= 8 * waits[0] > 0
+
+
+def test_retry_after_is_heeded(waits):
+    asked = ["7", "Thu, 01 Jan 1970 00:00:00 GMT", formatdate(time.time() + 200, usegmt=True)]
+    assert read_after([(503, {"Retry-After": when}) for when in asked]) == DATA
+    assert waits == [7, 0, pytest.approx(170, abs=30)]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "count"),
+    [(503, {}, 6), (429, {"Retry-After": "86400"}, 0), (501, {}, 0), (403, {}, 0)],
+)
+def test_a_lasting_refusal_ends_the_read(waits, status, headers, count):
+    with pytest.raises(StorageError, match=f"answered {status}"):
+        read_after([(status, headers)] * 7)
+    assert len(waits) == count

@@ -1,24 +1,29 @@
 """The store behind URLs, on S3 and on file systems that need no server."""
 
 import gc
+import os
 import random
 import signal
 import subprocess
 import sys
+import tempfile
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
+import ckptfmt
 from ckptfmt._model.errors import StorageError, UnsupportedError, UsageError
 from ckptfmt._storage.stores import store_for
 from ckptfmt._storage.stores.ranges import RangedFile
 from ckptfmt._storage.stores.remote import part_size
-from tests.s3 import ONE_SERVER
+from tests.s3 import ONE_SERVER, confined_to
+from tests.storage.servers import answering, file_answer
 
 pytestmark = ONE_SERVER
 
@@ -66,6 +71,14 @@ def folder(request, tmp_path):
     return f"{request.param}://{tmp_path}/{uuid.uuid4().hex}"
 
 
+@pytest.fixture(autouse=True)
+def private_temporary_folder(tmp_path_factory, monkeypatch):
+    """Killed uploads leave notes there."""
+    folder = str(tmp_path_factory.mktemp("notes"))
+    monkeypatch.setenv("TMPDIR", folder)
+    monkeypatch.setattr(tempfile, "tempdir", folder)
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 2)
@@ -111,7 +124,7 @@ def test_stat_and_list(folder):
     assert store.stat(f"{folder}/below") is None
 
 
-@pytest.mark.parametrize("failure", [ValueError("ours"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize("failure", [ValueError("the caller's"), KeyboardInterrupt()], ids=repr)
 @pytest.mark.parametrize("sent", [10, PART + 10, len(DATA)])
 def test_a_failed_upload_leaves_the_old_file(folder, failure, sent, request):
     def chunks():
@@ -307,3 +320,67 @@ def test_secrets_are_not_echoed(monkeypatch):
     with pytest.raises(StorageError, match="no route to unknown://") as caught:
         store_for(url).open(url)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_next_upload_clears_a_killed_ones_parts_and_spares_a_live_ones(s3):
+    command = [sys.executable, "-c", UPLOADER, s3 / "killed", str(signal.SIGKILL.value)]
+    subprocess.run(command, capture_output=True, timeout=60)
+    assert len(s3.unfinished_uploads()) == 1
+
+    def chunks():
+        yield DATA[:PART]
+        put(s3 / "a", DATA[: PART + 1])
+        yield DATA[PART:]
+
+    store_for(s3.url).upload(s3 / "a", len(DATA), chunks())
+    assert (get(s3 / "a"), s3.unfinished_uploads()) == (DATA, [])
+
+
+def test_idle_parts_from_another_machine_are_cleared_for_the_same_key_only(s3, monkeypatch):
+    for name in ("a", "ab"):
+        target = {"Bucket": "tests", "Key": (s3 / name).removeprefix("s3://tests/")}
+        target["UploadId"] = s3.direct.call_s3("create_multipart_upload", **target)["UploadId"]
+        s3.direct.call_s3("upload_part", PartNumber=1, Body=b"part", **target)
+    monkeypatch.setattr("ckptfmt._storage.stores.s3._IDLE_WHEN_ABANDONED", timedelta(minutes=-1))
+    put(s3 / "a", DATA[: PART + 1])
+    assert s3.unfinished_uploads() == [target["Key"]]
+
+
+def test_the_next_upload_clears_a_killed_ones_hidden_file(tmp_path):
+    url = f"local://{tmp_path}/out/a"
+    command = [sys.executable, "-c", UPLOADER, url, str(signal.SIGKILL.value)]
+    subprocess.run(command, capture_output=True, timeout=60)
+    assert len(os.listdir(tmp_path / "out")) == 1
+    put(url, b"new")
+    assert os.listdir(tmp_path / "out") == ["a"]
+
+
+@pytest.mark.parametrize("name", ["a.ckptfmt", "a.pt", "a.onnx", "a.safetensors"])
+def test_one_file_on_s3_takes_no_right_to_list(run, tmp_path, name):
+    objects = {}
+
+    def answer(request):
+        if request.command == "PUT":
+            objects[request.path] = request.body
+            return 200, {"ETag": '"new"'}, b""
+        if request.path in objects:
+            return file_answer(request, objects[request.path])
+        return 403, {}, b"<Error><Code>AccessDenied</Code><Message>Denied</Message></Error>"
+
+    ckptfmt.save(ckptfmt.Checkpoint(weights={"w": [1.0]}), local := tmp_path / "a.ckptfmt")
+    with answering(answer) as port, confined_to(port):
+        run("convert", local, url := f"s3://bucket/{name}")
+        assert "--force" in run("convert", local, url, status=1).output
+        run("diff", local, url)
+        with pytest.raises(StorageError, match="check the credentials"):
+            ckptfmt.load("s3://bucket/absent")
+        with pytest.raises(StorageError, match="cannot list"):
+            ckptfmt.convert(local, "s3://bucket/folder", format="huggingface")
+    assert list(objects) == [f"/bucket/{name}"]
+
+
+def test_a_zonal_bucket_is_only_read(monkeypatch):
+    monkeypatch.setattr(Closing, "protocol", ("closing", "gs"))
+    monkeypatch.setattr(Closing, "info", lambda self, path: {"locationType": "zone"})
+    with pytest.raises(UnsupportedError, match="half-written"):
+        put("closing://bucket/a", b"new")

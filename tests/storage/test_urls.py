@@ -168,9 +168,10 @@ def test_a_live_model_is_restored(s3):
     saved, (model, optimizer) = trained(), trained(seed=1)
     ckptfmt.torch.save(s3 / "a.ckptfmt", *saved, step=1)
     assert ckptfmt.torch.restore(s3 / "a.ckptfmt", model, optimizer).step == 1
-    for ours, theirs in zip((model, optimizer), saved, strict=True):
-        pair = [own.state_dict().get("state", own.state_dict()) for own in (ours, theirs)]
-        torch.testing.assert_close(*pair, rtol=0, atol=0)
+    saved_model, saved_optimizer = saved
+    torch.testing.assert_close(model.state_dict(), saved_model.state_dict(), rtol=0, atol=0)
+    actual, expected = optimizer.state_dict()["state"], saved_optimizer.state_dict()["state"]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_only_what_is_needed_is_fetched(s3, run, tmp_path):

@@ -39,7 +39,7 @@ def reporting(action: str, url: str) -> Iterator[None]:
 
 def _may_show_secrets(error: Exception, url: str) -> bool:
     """Return whether a traceback must leave out this error. A redirect may have been signed."""
-    printed = "".join(traceback.format_exception(error))
+    printed = "".join([*traceback.format_exception(error), repr(error)])
     return name_of(url) != url or without_logins(printed) != printed
 
 
