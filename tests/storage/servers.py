@@ -6,10 +6,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # S3's client waits for "100 Continue".
+
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, headers, body = self.server.answer(self)
         self.send_response(status)
+        self.send_header("Connection", "close")
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
