@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import InitVar, dataclass, field, replace
+from math import prod
 from typing import TYPE_CHECKING, Any, Self
 
 from ckptfmt._model.collector import gc_paused
@@ -191,8 +192,15 @@ def misfits(slot: Tensor, weight: Tensor, role: str | None) -> bool:
     """Tell whether a slot surely doesn't belong to a weight."""
     if role in ELEMENTWISE:
         return slot.shape != weight.shape
+    if role is not None or is_preconditioner(slot.shape, weight.shape):
+        return False
     # An unknown slot may be factored, blockwise or of low rank, but is then the smaller.
-    return role is None and not fits(slot.shape, weight.shape) and slot.size >= weight.size > 1
+    return not fits(slot.shape, weight.shape) and slot.size >= weight.size > 1
+
+
+def is_preconditioner(slot: tuple[int, ...], weight: tuple[int, ...]) -> bool:
+    """Tell whether a slot is a square matrix over one of a weight's axes, or over all of them."""
+    return len(slot) == 2 and slot[0] == slot[1] and slot[0] in (*weight, prod(weight))
 
 
 def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optimizer:

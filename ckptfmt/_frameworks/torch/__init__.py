@@ -9,7 +9,8 @@ From a saved object to a checkpoint, in the order in which they run:
 
 - `layout`: the entry point, `to_checkpoint`. It also defines the layout.
 - `pickled_objects`, `modules`: replace pickled modules and optimizers by their state dicts.
-- `quantized`: replaces quantized tensors by plain ones.
+- `quantized`, `subclasses`: replace quantized tensors and tensor subclasses by plain ones.
+- `mmengine`: puts its trained and averaged weights where their keys say.
 - `conventions`, `survey`: find the models, optimizers and counters in the tree.
 - `optimizers`: an optimizer's state dict, to and from an `Optimizer`.
 - `owners`: which weight each of an optimizer's positions stands for.
@@ -22,6 +23,7 @@ Back again:
 
 Besides:
 
+- `state_dicts`: what a model's state dict has besides plain tensors, for publishing.
 - `flat_keys`: the flattened state dicts of `torch.distributed.checkpoint`.
 - `lone_values`: files that hold one value alone, as in a trainer's folder.
 - `parameter_order`: what a live model tells of an optimizer's positions.

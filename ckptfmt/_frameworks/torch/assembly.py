@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckptfmt._frameworks.torch import flat_slots, quantized
+from ckptfmt._frameworks.torch import flat_slots, mmengine, quantized
 from ckptfmt._frameworks.torch.containers import attributes_of, refilled, value_at
 from ckptfmt._frameworks.torch.conventions import CONVENTIONS
 from ckptfmt._frameworks.torch.layout import BARE_VALUE, Node
@@ -132,6 +132,8 @@ class _Assembler:
             if count is not None and old_value is not None:
                 holder = attributes_of(value_at(saved, path[:-1]))
                 holder[path[-1]] = counter_like(old_value, count)
+        if layout.get("exchanged"):
+            saved = mmengine.exchanged(saved)
         saved = quantized.gather(saved, layout.get("quantized", []))
 
         templates = layout.get("objects")

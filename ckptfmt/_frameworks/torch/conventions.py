@@ -1,6 +1,6 @@
 """Where trainers put things. A file that follows none of these is searched by structure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfmt._frameworks.torch.vocabulary import FORMAT_NAME
@@ -42,6 +42,13 @@ _LIGHTNING = Convention(
     epoch=(("epoch",),),
     position=(("loops", "fit_loop", "epoch_loop.batch_progress", "current", "processed"),),
 )
+# The WeightAveraging callback puts the average where the weights were.
+_AVERAGING_LIGHTNING = replace(
+    _LIGHTNING,
+    marks=({"state_dict", "current_model_state", "averaging_state"},),
+    models=(("current_model_state",),),
+    averages=(("state_dict",),),
+)
 _FAIRSEQ = Convention(
     name="fairseq",
     marks=({"model", "optimizer_history", "extra_state"},),
@@ -61,7 +68,7 @@ _GENERIC = Convention(
     step=(*((key,) for key in _STEP_KEYS), *_FAIRSEQ.step, ("optim", "_step"), ("meta", "iter")),
     epoch=(("epoch",), ("current_epoch",), _FAIRSEQ.epoch[0], ("meta", "epoch")),
 )
-CONVENTIONS = (_LIGHTNING, _FAIRSEQ, _GENERIC)
+CONVENTIONS = (_AVERAGING_LIGHTNING, _LIGHTNING, _FAIRSEQ, _GENERIC)
 
 
 def convention_of(root: Any) -> Convention:

@@ -5,6 +5,7 @@ Files hold layouts, so their keys never change. A layout is a dict with:
 - "root": a tree of nodes, described below.
 - "counters": "step" or "epoch" → its path, for a counter that lies deeper than the top level.
 - "objects", "quantized": templates, if there were pickled objects or quantized tensors.
+- "exchanged": True if mmengine had put the averages and the weights in each other's places.
 - "unsaved": the key under which the state has the tensors that the objects' state dicts lack.
 - "position": the path in the state of the number of batches that the epoch has used.
 
@@ -25,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptfmt._frameworks.torch import flat_slots, quantized, vocabulary
+from ckptfmt._frameworks.torch import flat_slots, mmengine, quantized, vocabulary
 from ckptfmt._frameworks.torch.containers import children, emptied, item_at, value_at
 from ckptfmt._frameworks.torch.conventions import convention_of
 from ckptfmt._frameworks.torch.optimizers import to_optimizer
@@ -37,7 +38,7 @@ from ckptfmt._model.errors import quote_names
 from ckptfmt._model.flat import Namer, tree_name
 from ckptfmt._model.optimizer import Optimizer, is_name
 from ckptfmt._model.records import Record
-from ckptfmt._model.roles import AVERAGING, Role
+from ckptfmt._model.roles import AVERAGING, Role, is_average_name
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, walk
 from ckptfmt._storage.format import ReadResult
@@ -70,7 +71,8 @@ class _Splitter:
 
     def __init__(self, tree: PlainTree, quantized_templates: quantized.Templates) -> None:
         self._tree = tree
-        self._root = tree.root
+        self._is_exchanged = mmengine.has_averages(tree.root)
+        self._root = mmengine.exchanged(tree.root) if self._is_exchanged else tree.root
         self._quantized_templates = quantized_templates
         self._convention = convention_of(self._root)
         self._survey = survey(self._root, self._convention)
@@ -115,6 +117,9 @@ class _Splitter:
             layout["objects"] = self._tree.templates
         if self._quantized_templates:
             layout["quantized"] = self._quantized_templates
+        if self._is_exchanged:
+            layout["exchanged"] = True
+            self._notes.append(mmengine.NOTE)
         if self._tree.unsaved:
             key = Namer(set(filter(is_name, state))).claim(_UNSAVED)
             layout["unsaved"] = key
@@ -223,16 +228,18 @@ class _Splitter:
             return {}, set()
 
         [(prefix, key_prefix, weight_names)] = readings
-        name = self._optimizer_names.claim(tree_name(path).replace("/", "."))
+        place = tree_name(path)
+        name = self._optimizer_names.claim(
+            place.replace("/", ".") if is_average_name(place) else AVERAGING
+        )
         slot = Role.AVERAGE.value
         self._optimizers[name] = Optimizer(
             algorithm=AVERAGING,
             slots={weight: {slot: tensors[key]} for key, weight in weight_names.items()},
             roles={slot: Role.AVERAGE},
         )
-        self._notes.append(
-            f"{tree_name(path)!r} was taken, by its name, for averages of the weights"
-        )
+        if not self._is_exchanged:
+            self._notes.append(f"{place!r} was taken, by its name, for averages of the weights")
         return {"prefix": prefix, "key_prefix": key_prefix, "averages": name}, set(weight_names)
 
     def _averaged_weights(

@@ -7,7 +7,7 @@ from typing import Any
 from ckptfmt._frameworks.torch import algorithms
 from ckptfmt._frameworks.torch.vocabulary import PARAMETER
 from ckptfmt._model.binding import Candidate, possible_owners
-from ckptfmt._model.checkpoint import fits
+from ckptfmt._model.checkpoint import fits, is_preconditioner
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor
 
@@ -122,8 +122,11 @@ def _slots_fit(slots: Sequence[_Slots], names: Names, weights: Mapping[str, Tens
     for position_slots, name in zip(slots, names, strict=True):
         if name is None or name not in weights:
             continue
-        for value in position_slots.values():
-            if type(value) is Tensor and not fits(value.shape, weights[name].shape):
+        shape = weights[name].shape
+        for slot, value in position_slots.items():
+            if type(value) is not Tensor or fits(value.shape, shape):
+                continue
+            if slot in _FULL_SHAPED or not is_preconditioner(value.shape, shape):
                 return False
     return True
 

@@ -1,4 +1,7 @@
-"""Quantized entries of a state dict, as plain tensors: the integers, scales and zero points."""
+"""Quantized entries of a state dict, as plain tensors: the integers, scales and zero points.
+
+A tensor subclass, such as torchao's, is spread out likewise, into the tensors that it holds.
+"""
 
 import re
 from dataclasses import replace
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfmt._frameworks.torch import vocabulary
+from ckptfmt._frameworks.torch import subclasses, vocabulary
 from ckptfmt._frameworks.torch.containers import changed_at, children, emptied, refilled
 from ckptfmt._frameworks.torch.placeholders import (
     NUMBER,
@@ -16,7 +19,7 @@ from ckptfmt._frameworks.torch.placeholders import (
     placeholder,
     resolved,
 )
-from ckptfmt._frameworks.torch.survey import searchable_containers
+from ckptfmt._frameworks.torch.survey import is_state_dict_entry, searchable_containers
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import is_name
@@ -47,14 +50,16 @@ def spread(root: Any) -> SpreadTree:
     templates: Templates = []
     # Children come first, so that the paths of those that are yet to come stay valid.
     for path, container in reversed(list(searchable_containers(root))):
-        if isinstance(container, dict) and any(_is_packed(*item) for item in container.items()):
-            spreader = _Spreader(container)
+        if isinstance(container, dict) and (packed_keys := _packed_keys(container)):
+            spreader = _Spreader(container, packed_keys)
             root = changed_at(root, path, spreader.spread)
             templates.append((path, spreader.templates))
     if not templates:
         return SpreadTree(root, templates, ())
     keys = quote_names(key for _, entries in templates for key in entries)
-    note = f"quantized, and read as integers beside their _scale and _zero_point: {keys}"
+    note = (
+        f"quantized or of a tensor subclass, and read as the tensors that they are made of: {keys}"
+    )
     return SpreadTree(root, templates, (note,))
 
 
@@ -62,10 +67,20 @@ def gather(root: Any, templates: Templates) -> Any:
     """Undo `spread`. An entry whose parts have been renamed or reshaped stays spread out."""
     for path, entries in reversed(templates):
         try:
-            root = changed_at(root, path, partial(_gathered, templates=entries))
+            root = changed_at(root, path, partial(gathered, templates=entries))
         except LookupError:
             continue
     return root
+
+
+def _packed_keys(container: dict[Any, Any]) -> set[str]:
+    """Return the keys of the entries that are to be spread out."""
+    return {
+        key
+        for key, value in container.items()
+        if _is_packed(key, value)
+        or (subclasses.parts_of(value) and is_state_dict_entry(container, key))
+    }
 
 
 def _is_packed(key: Any, value: Any) -> bool:
@@ -90,18 +105,18 @@ class _Spreader:
         templates: the key of each quantized entry → that entry, with placeholders for its parts.
     """
 
-    def __init__(self, container: dict[Any, Any]) -> None:
+    def __init__(self, container: dict[Any, Any], packed_keys: set[str]) -> None:
         self.templates: dict[str, Any] = {}
         self._items: list[tuple[Any, Any]] = []
-        kept_keys = {key for key, value in container.items() if not _is_packed(key, value)}
-        self._namer = Namer(set(filter(is_name, kept_keys)))
+        self._packed_keys = packed_keys
+        self._namer = Namer(set(filter(is_name, container)) - packed_keys)
         # So that two uses of one quantized tensor stay tied.
         self._views: dict[Record, Tensor] = {}
 
     def spread(self, container: dict[Any, Any]) -> Any:
         """Return the dict with the parts of each quantized entry in that entry's place."""
         for key, value in container.items():
-            if _is_packed(key, value):
+            if key in self._packed_keys:
                 with parsing(f"the quantized tensor {key!r}"):
                     self.templates[key] = self._add_entry(key, value)
             else:
@@ -112,6 +127,8 @@ class _Spreader:
         """Add all the parts of an entry, and return its template."""
         if vocabulary.is_quantized(entry):
             return self._add_quantized(key, entry)
+        if parts := subclasses.parts_of(entry):
+            return self._add_subclass(key, entry, parts)
         is_linear = type(entry) is tuple and len(entry) == 2 and key.endswith("_packed_params")
         templates: dict[int, Any] = {}
 
@@ -128,6 +145,13 @@ class _Spreader:
             return templates[id(value)]
 
         return rebuild(entry, (key,), to_template)
+
+    def _add_subclass(self, key: str, entry: Record, parts: dict[str, Tensor]) -> Any:
+        """Add the tensors that a subclass holds, and return its template."""
+        placeholders = {
+            id(tensor): self._add_part(key + suffix, tensor) for suffix, tensor in parts.items()
+        }
+        return rebuild(entry, (key,), lambda value: placeholders.get(id(value), value))
 
     def _add_quantized(self, name: str, record: Record) -> Record:
         """Add a quantized tensor's integers, scale and zero point, and return its template."""
@@ -163,7 +187,12 @@ class _Spreader:
         return placeholder(name, tensor)
 
 
-def _gathered(container: dict[Any, Any], templates: dict[str, Any]) -> Any:
+def part_keys(template: Any) -> list[str]:
+    """Return the keys of the plain tensors that an entry was spread out into."""
+    return [part.args[0] for _, part in walk(template, ()) if is_placeholder(part)]
+
+
+def gathered(container: dict[Any, Any], templates: dict[str, Any]) -> Any:
     """Return a dict with each quantized entry that still fits in place of its parts."""
     # The key of a part → the key and the value of the entry that it belongs to.
     entries: dict[Any, tuple[str, Any]] = {}
@@ -173,9 +202,7 @@ def _gathered(container: dict[Any, Any], templates: dict[str, Any]) -> Any:
         except MisfitError:
             continue
         if _storages_fit(entry):
-            for _, part in walk(template, ()):
-                if is_placeholder(part):
-                    entries[part.args[0]] = (key, entry)
+            entries |= dict.fromkeys(part_keys(template), (key, entry))
     items = [entries.get(key, (key, value)) for key, value in container.items()]
     return refilled(emptied(container), items)
 

@@ -22,6 +22,7 @@ _MAIN_MODEL = re.compile(
 _NEVER_WEIGHTS = re.compile(
     r"hyper_?param|hparams|^(args|cfg|config|callbacks|loops|metrics)$|extra_state$"
     r"|(^|_)(rng|random|scheduler|schedulers|scaler)(_|$)"
+    r"|fp32_(flat_)?groups$"  # DeepSpeed's slices of the master copies.
 )
 _WEIGHT_NAME = re.compile(r"(^|\.)(weight|bias)(_|$)")
 
@@ -101,6 +102,13 @@ def may_hold_weights(key: Any, value: Any) -> bool:
         return True
     # A module may be called "random_projection" or "feature_scaler".
     return isinstance(value, dict) and hasattr(value, "_metadata") and _has_layers(value)
+
+
+def is_state_dict_entry(container: dict[Any, Any], key: Any) -> bool:
+    """Tell by its key, or by its dict, whether an entry is one of a module's tensors."""
+    if not is_name(key):
+        return False
+    return hasattr(container, "_metadata") or "." in key or key in ("weight", "bias")
 
 
 def weights_in(container: Any) -> dict[Any, Tensor]:
