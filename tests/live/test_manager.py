@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -154,6 +156,19 @@ def test_a_background_save_returns_with_a_copy_in_reused_memory(tmp_path, monkey
     first = ckptfmt.load(manager.path(1))
     assert (first.weights["w"].numpy().sum(), first.state["history"].sum()) == (0, 0)
     assert manager.load().weights["w"][0] == 1
+
+
+def test_a_background_save_has_let_go_of_its_checkpoint_when_it_ends(tmp_path, monkeypatch):
+    released, sync, freed = threading.Event(), os.fsync, []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (released.wait(20), sync(descriptor)))
+    manager, checkpoint = Manager(tmp_path, background=True), at(1)
+    # Like torch, this lets other threads run while it frees.
+    weakref.finalize(checkpoint, lambda: (time.sleep(0.05), freed.append(True)))
+    manager.save(checkpoint)
+    del checkpoint
+    released.set()
+    manager.wait()
+    assert freed
 
 
 @pytest.mark.parametrize("call", [Manager.wait, Manager.__exit__, lambda m: m.save(at(2))])

@@ -28,19 +28,22 @@ class BackgroundJob:
         self._waiters: list[SimpleQueue[None]] = []
         self._error: BaseException | None = None
         self._warnings: list[str] = []
-        _thread.start_new_thread(self._run, (work,))
+        self._unstarted = [work]
+        _thread.start_new_thread(self._run, ())
         atexit.register(self._finish_at_exit)
         # A process that multiprocessing has forked runs these, and not atexit's functions.
         self._finalizer = Finalize(None, self._finish_at_exit, exitpriority=sys.maxsize)
 
-    def _run(self, work: Callable[[], list[str]]) -> None:
+    def _run(self) -> None:
         try:
-            self._warnings = work()
+            # The work's tensors must be freed before its end is announced: torch aborts the
+            # process if a thread is freeing one while Python exits.
+            self._warnings = self._unstarted.pop()()
         except BaseException as error:
             self._error = error
         self._has_ended = True
-        for waiter in self._waiters:
-            waiter.put(None)
+        while self._waiters:
+            self._waiters.pop().put(None)
 
     @property
     def is_running(self) -> bool:
