@@ -7,6 +7,7 @@ from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._native import container, folder_reader, folder_writer, schema, sealed, shards
 from ckptfmt._native.packing import NATIVE_FILE, Packing
 from ckptfmt._native.unpacking import unpack
+from ckptfmt._storage.files import FileBlob, Unwatched
 from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
@@ -26,7 +27,10 @@ def _read(source: Source) -> ReadResult:
     if not source.use_manifest:
         _, tensors = container.parse(blob, container.read_header(blob))
         return ReadResult(Checkpoint(weights=tensors))
-    metadata, tensors = container.parse(blob, sealed.read_header(blob))
+    header = sealed.read_header(blob)
+    if source.verify and isinstance(blob, FileBlob):
+        blob = Unwatched(blob)  # The look would add a sixth to the time of a tiny tensor.
+    metadata, tensors = container.parse(blob, header)
     if shards.DIGESTS_KEY in metadata and container.MANIFEST_KEY not in metadata:
         raise UnsupportedError("this is one shard of a checkpoint; name the folder that it is in")
     manifest = metadata.get(container.MANIFEST_KEY, "").encode()
@@ -66,8 +70,6 @@ def _replaces_shards(output: Output) -> bool:
     """Return whether the destination is a folder of shards, or what a killed save left of one."""
     if output.path is None:
         return False
-    if output.options.template is not None and folder_reader.detect(output.options.template):
-        return True
     store = store_for(output.path)
     info = store.stat(output.path)
     if info is None or not info.is_folder:

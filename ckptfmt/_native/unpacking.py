@@ -42,7 +42,6 @@ def unpack(
 
     `stored` is all that the container holds, by key: bare bytes where it keeps no types.
     """
-    source.has_manifest, source.checksums = True, "xxh3"
     manifest = parse(text, container)
     with gc_paused(len(stored)):
         return build(manifest, _tensors(source, manifest.tensors, stored))
@@ -129,7 +128,7 @@ def _tensors(
         if absent := [key for key in named if key not in stored]:
             raise _mismatch(f"lacks {quote_names(absent)}")
         raise _mismatch(f"also holds {quote_names(key for key in stored if key not in named)}")
-    on_damage = partial(_damaged, source.name)
+    on_damage = partial(_damaged, source.blob, source.name)
     forms: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     tensors = []
     for entry in listed:
@@ -183,7 +182,9 @@ def check_digests(digests: str, chunks: int, key: str | None) -> None:
         raise InvalidFileError(f"{what} lacks one digest for each chunk", rule="tensor-digests")
 
 
-def _damaged(path: str, name: str, offset: int) -> InvalidFileError:
+def _damaged(file: Blob, path: str, name: str, offset: int) -> InvalidFileError:
+    """Return the error for a bad chunk, unless the file says that it has been overwritten."""
+    file.read(0, min(1, file.size))
     return InvalidFileError(
         f"tensor {name!r} is damaged: the chunk at its byte {offset} doesn't match its "
         f"checksum. {IF_EDITED}",

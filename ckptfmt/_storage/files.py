@@ -93,6 +93,10 @@ class FileBlob(OpenFile):
             super().check(offset, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._read_unwatched(buffer, offset)
+        self._check_unchanged()
+
+    def _read_unwatched(self, buffer: memoryview, offset: int) -> None:
         if not self._finalizer.alive:
             raise UsageError("the checkpoint is closed; read its tensors first", path=self._name)
         while buffer:
@@ -103,7 +107,6 @@ class FileBlob(OpenFile):
             if not count:
                 raise InvalidFileError("the file shrank while it was open", path=self._name)
             buffer, offset = buffer[count:], offset + count
-        self._check_unchanged()
 
     def _check_unchanged(self) -> None:
         """Raise if what was just read may be of a newer file. A write sets the time first."""
@@ -114,6 +117,18 @@ class FileBlob(OpenFile):
         # Not the ctime, which a rename, a chmod or a new link changes too.
         if status.st_mtime_ns != self._modified or status.st_size != self.size:
             raise storage_error(replaced_while_open(), "read", self._name)
+
+
+class Unwatched(Blob):
+    """A file whose reads save the look for changes, since checksums will show any."""
+
+    is_random_access = True
+
+    def __init__(self, file: FileBlob) -> None:
+        self._file, self.size = file, file.size
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._file._read_unwatched(buffer, offset)
 
 
 class _StreamBlob(Blob):

@@ -79,7 +79,7 @@ class DraftFolder:
             return tempfile.gettempdir(), "upload"
         parent, name = os.path.split(self._target)
         remove_abandoned(parent, exactly(name))
-        remove_abandoned(self._target, exactly(name))
+        remove_abandoned(self._target, ANY_TARGET)
         return (self._target if _is_pinned(self._target) else parent), name
 
     def locate(self, relative: str) -> str:

@@ -22,7 +22,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.files import Location, check_stream, is_url, name_of, path_of
 from ckptfmt._storage.folders import DraftFolder, NameTest, finish_replacing
 from ckptfmt._storage.loss import Loss
-from ckptfmt._storage.source import Source
+from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import FileInfo, store_for
 from ckptfmt._storage.temporary import Progress, TemporaryFile, exactly, taking_turns
 
@@ -43,7 +43,6 @@ class WriteOptions:
     allow_loss: bool = False
     trust_records: bool = False
     max_shard_size: int | None = None
-    template: Source | None = None
     progress: Progress | None = None
     sources: tuple[str, ...] = ()
 
@@ -78,6 +77,7 @@ class Output:
         self._is_in_folder = False
         self._side_files: set[str] = set()
         self._superseded: set[str] = set()
+        self._shadowing: set[str] = set()
         # The side files that the old output lacks, each with what was put there once it is.
         self._added: dict[str, FileInfo | None] = {}
         self._cleared: set[str] = set()
@@ -151,7 +151,7 @@ class Output:
         """Open one file of the folder, for any format's writer."""
         if self._folder is None:
             raise UsageError("an output has members only after as_folder")
-        options = replace(self.options, template=None, max_shard_size=None)
+        options = replace(self.options, max_shard_size=None)
         with writing(self._folder.locate(relative), options, f"{self.name}/{relative}") as member:
             yield member
         self.lost += member.lost
@@ -243,9 +243,17 @@ class Output:
             return set()
         return set(filter(pattern.fullmatch, names))
 
-    def supersede(self, names: Iterable[str]) -> None:
-        """Have files beside the main one deleted after the commit, unless they were just kept."""
-        self._superseded.update(names)
+    def supersede(self, names: Iterable[str], *, required: bool = False) -> None:
+        """Have files beside the main one deleted after the commit, unless they were just kept.
+
+        Args:
+            required: whether they would be loaded in place of the new output, so that it is an
+                error if they stay.
+        """
+        for name in names:
+            self._superseded.add(name)
+            if required:
+                self._shadowing.add(name)
 
     def beside(self, name: str) -> str:
         """Return the path of a file in the main file's folder."""
@@ -336,7 +344,17 @@ class Output:
                 self._added = added
             raise
         self._sync_beside(target)
-        for name in self._superseded - self._side_files:
+        self._remove_superseded(target)
+
+    def _remove_superseded(self, target: str) -> None:
+        if shadowing := self._shadowing - self._side_files:
+            for name in sorted(shadowing):
+                with accessing(
+                    self.name, f"delete {name!r}, which would load in place of the save"
+                ):
+                    self._store.remove(self.beside(name))
+            self._sync_beside(target)
+        for name in self._superseded - self._shadowing - self._side_files:
             with suppress(OSError):  # What can't be removed is only litter.
                 self._store.remove(self.beside(name))
 

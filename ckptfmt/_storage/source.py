@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeVar, cast
+from typing import Any, BinaryIO, Self, TypeVar, cast
 
 import numpy as np
 
@@ -26,9 +26,6 @@ from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location, OpenFile, is_url, name_of, open_stream, path_of
 from ckptfmt._storage.folders import refuse_half_replaced
 from ckptfmt._storage.stores import FileInfo, store_for
-
-if TYPE_CHECKING:  # Only a reset needs it.
-    from ckptfmt._model.graph import Graph
 
 T = TypeVar("T")
 
@@ -53,11 +50,7 @@ class Source:
         verify: whether to check checksums.
         use_manifest: False if a manifest in it is to be passed over.
         assumed: what the user says of it, where the file itself is silent.
-        has_manifest: whether the reader found a manifest, and used it.
-        graph: describes the graph around the weights, if there is one. Only a reset asks.
-        checksums: what kind of checksums the reader found, if any.
-        notes: what the reader assumed, or wants the user to know.
-        left_out: what the file holds besides a checkpoint, such as a graph.
+        notes: what a plug-in's reader has given to `note`.
     """
 
     def __init__(
@@ -71,11 +64,7 @@ class Source:
         self.assumed = assumed or Assumptions()
         self.name, self.path = name_of(location), path_of(location)
         self.verify, self.use_manifest = verify, use_manifest
-        self.has_manifest = False
-        self.graph: Callable[[], Graph] | None = None
-        self.checksums: str | None = None
         self.notes: list[str] = []
-        self.left_out: list[str] = []
         self.is_folder = False
         self._closers: list[Callable[[], object]] = []
         self._siblings: dict[str, Blob] = {}

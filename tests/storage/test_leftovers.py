@@ -138,3 +138,15 @@ def test_the_source_is_never_superseded(tmp_path):
         output.write([b"new"])
         output.supersede(["source"])
     assert names_under(tmp_path) == ["source"]
+
+
+def test_a_file_that_would_shadow_the_save_must_go(tmp_path):
+    for name in ("litter", "shadow"):
+        (tmp_path / name).mkdir()  # No call that deletes a file deletes these.
+    failure = pytest.raises(ckptfmt.StorageError, match="'shadow', which would load in place")
+    with writing(tmp_path / "main", WriteOptions()) as output:
+        output.write([b"new"])
+        output.supersede(["litter"])
+    with failure, writing(tmp_path / "main", WriteOptions()) as output:
+        output.write([b"new"])
+        output.supersede(["shadow"], required=True)

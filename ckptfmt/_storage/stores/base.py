@@ -74,9 +74,3 @@ class Store(ABC):
         waits for a lock that the same thread holds.
         """
         return nullcontext()
-
-    def facts(self, path: str) -> FileInfo | None:
-        return self.stat(path)
-
-    def listing(self, folder: str) -> dict[str, FileInfo]:
-        return self.list(folder)
