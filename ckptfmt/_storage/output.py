@@ -132,10 +132,12 @@ class Output:
 
     def _refuse_losses(self, remedy: str = "") -> None:
         if self.lost and not self.options.allow_loss:
-            listed = "".join(f"\n  {loss.text}" for loss in self.lost)
+            listed = [f"  {loss.text}" for loss in self.lost]
             allow = option("allow_loss", True)
             advice = f"{remedy} Convert with {allow} to write the rest.".lstrip()
-            raise RefusedError(f"the output would lose:{listed}\nNothing was written. {advice}")
+            raise RefusedError(
+                ["the output would lose:", *listed, f"Nothing was written. {advice}"]
+            )
 
     def as_folder(self, owns: NameTest, keeps: NameTest | None = None) -> None:
         """Make the output a folder of `member`s, which replaces an old checkpoint whole.

@@ -201,4 +201,4 @@ def _supersede_old_files(
         other_indexes = [name for name in names - other_copies if name.endswith(INDEX_SUFFIX)]
         old_shards -= listed_by(os.path.dirname(output.beside(index_name)), other_indexes)
     output.supersede(old_shards)
-    output.supersede(other_copies)
+    output.supersede(other_copies, required=True)

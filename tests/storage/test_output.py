@@ -9,6 +9,7 @@ import pytest
 import ckptfmt
 from ckptfmt import Checkpoint, DType, Tensor
 from ckptfmt._model.blob import CHUNK, Generated
+from ckptfmt._storage.output import Output, WriteOptions
 
 
 def numbered(step):
@@ -103,3 +104,9 @@ def test_system_errors_are_ours_and_pythons(tmp_path):
     assert isinstance(caught.value, ckptfmt.CheckpointError)
     with pytest.raises(ckptfmt.StorageError, match="it is a folder"):
         ckptfmt.save(numbered(1), tmp_path)
+
+
+def test_each_loss_has_one_line():
+    with pytest.raises(ckptfmt.RefusedError) as caught:
+        Output(io.BytesIO(), WriteOptions()).lose(["a", "b\nc"])
+    assert str(caught.value).splitlines()[1:-1] == ["  a", "  b\\nc"]
