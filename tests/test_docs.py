@@ -187,3 +187,11 @@ def test_the_reference_has_every_public_name(module, page):
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"
     )
     assert set(names) <= code_words(prose_of(REFERENCE / page))
+
+
+def test_the_architecture_names_files_that_exist():
+    prose = prose_of(ROOT / "docs/architecture.md")
+    paths = re.findall(r"`(\w+(?:/\w+)*/(?:\w+\.py)?)`", prose)
+    assert len(paths) > 30
+    places = (ROOT, ROOT / "ckptfmt", ROOT / "ckptfmt/_match")
+    assert [path for path in paths if not any((place / path).exists() for place in places)] == []

@@ -36,7 +36,7 @@ class Box(NamedTuple):
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + length) for at, length in zip(*self, strict=True))
 
-    def within(self, outer: "Box") -> "Box":
+    def intersection(self, outer: "Box") -> "Box":
         """Return its intersection with another box, counted from that one's corner."""
         corner, shape = [], []
         for at, length, start, extent in zip(*self, *outer, strict=True):
@@ -169,17 +169,17 @@ class Tiled(Blob):
     def cropped(self, box: Box) -> Blob:
         """Return the bytes of a box, for which no other piece is touched."""
         spans = self.grid.spans(box)
-        inner = [self.grid.box(cell).within(box) for cell in self.grid.cells(box)]
+        inner = [self.grid.box(cell).intersection(box) for cell in self.grid.cells(box)]
 
         def piece(inner_cell: Cell) -> Blob:
             cell = tuple(span[index] for span, index in zip(spans, inner_cell, strict=True))
             outer = self.grid.box(cell)
-            return crop(self._piece(cell), self.itemsize, outer.shape, box.within(outer))
+            return crop(self._piece(cell), self.itemsize, outer.shape, box.intersection(outer))
 
         grid = Grid.around(box.shape, inner)
         # Only whole rows of a piece are a plain window of it.
         pieces = map(self.grid.box, self.grid.cells(box))
-        has_rows = all(box.within(outer).shape[1:] == outer.shape[1:] for outer in pieces)
+        has_rows = all(box.intersection(outer).shape[1:] == outer.shape[1:] for outer in pieces)
         return Tiled(
             grid, self.itemsize, piece, is_random_access=self.is_random_access and has_rows
         )
@@ -215,8 +215,8 @@ class Tiled(Blob):
             for cell in self.grid.cells(run):
                 # What a run of the tensor shares with a piece is a run of that piece.
                 box = self.grid.box(cell)
-                start = run.within(box).offset_in(box.shape) * self.itemsize
-                shared: Any = (*box.within(run).slices, ...)
+                start = run.intersection(box).offset_in(box.shape) * self.itemsize
+                shared: Any = (*box.intersection(run).slices, ...)
                 _copy(piece(cell), start, block.reshape(run.shape)[shared])
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptfmt._files import io, registry
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
-from ckptfmt._model.findings import Caution, Note
+from ckptfmt._model.findings import Assignment, Caution, Finding, Note
 from ckptfmt._model.report import Progress, counting
 from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
@@ -82,12 +82,16 @@ class _FileTarget(Target):
 
     def view(self, source: Checkpoint, undo: Undo) -> View:
         read = self._file.result
+        return View(read.checkpoint, source, None if read.graph is None else read.graph())
+
+    def prepare(self, plan: Plan) -> list[Finding]:
+        read = self._file.result
         notes = [*read.notes]
-        if source.optimizers:
+        assigned = (finding.target for finding in plan.findings if isinstance(finding, Assignment))
+        if any(name.startswith("optimizers/") for name in assigned):
             notes += read.binding_notes
         notes += [f"the target's file {name!r} is not copied" for name in self._file.unread_files]
-        graph = None if read.graph is None else read.graph()
-        return View(read.checkpoint, source, graph, findings=[Note(note) for note in notes])
+        return [Note(note) for note in notes]
 
     def stage(self, plan: Plan, undo: Undo) -> list[Caution]:
         if self._destination is not None:

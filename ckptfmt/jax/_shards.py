@@ -49,7 +49,7 @@ def shard_reader(tensor: Tensor, shape: Shape, sharding: Any) -> Callable[[Any],
         if box in blocks:
             return blocks[box]
         [(block, values)] = blocks.items()
-        return values[box.within(block).slices]
+        return values[box.intersection(block).slices]
 
     return read
 

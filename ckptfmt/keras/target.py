@@ -25,7 +25,7 @@ from ckptfmt.keras._optimizer_update import OptimizerUpdate, plan_update
 from ckptfmt.keras._optimizers import LiveOptimizer
 from ckptfmt.keras._run import Run
 from ckptfmt.keras._state import NewState, pair_state
-from ckptfmt.keras._variables import Writes, distinct
+from ckptfmt.keras._variables import Writes, assign, distinct
 
 
 class KerasTarget(LiveTarget):
@@ -114,9 +114,9 @@ class KerasTarget(LiveTarget):
         return cautions
 
     def commit(self) -> None:
-        _assign(self._values)
+        _assign_all(self._values)
         for optimizer, twin in self._twins:
-            _assign(_read(_building.initial_values(optimizer, twin)))
+            _assign_all(_read(_building.initial_values(optimizer, twin)))
         has_new_settings = any(update.settings for update in self._updates)
         for model in self._run.models.values():
             model.refresh(has_new_settings=has_new_settings)
@@ -131,11 +131,11 @@ def _read(writes: Writes) -> list[tuple[Any, Array]]:
     ]
 
 
-def _assign(values: list[tuple[Any, Array]]) -> None:
+def _assign_all(values: list[tuple[Any, Array]]) -> None:
     """Assign the values, and empty their list on the way, so that no second copy piles up."""
     while values:
         variable, array = values.pop()
-        variable.assign(array)
+        assign(variable, array)
 
 
 def _build_optimizers(run: Run, source: Checkpoint, undo: Undo) -> None:

@@ -54,7 +54,7 @@ def join_chunks(key: str, sharded: Sharded, *, verify: bool) -> Tensor:
     def cell_data(cell: Cell) -> Blob:
         blob = blobs[chunk_numbers[cell]]
         box = Box(blob.chunk.offsets, blob.chunk.shape)
-        return crop(blob, itemsize, box.shape, grid.box(cell).within(box))
+        return crop(blob, itemsize, box.shape, grid.box(cell).intersection(box))
 
     shape = _in_elements(sharded.shape, dtype)
     if len(blobs) == 1:
