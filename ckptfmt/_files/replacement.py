@@ -15,6 +15,8 @@ from ckptfmt._storage.stores import store_for
 _HUGGING_FACE, _SAFETENSORS = "huggingface", "safetensors"
 # The files that from_pretrained passes over where the same model has a safetensors file.
 _SECOND_CHOICES = (".bin", ".index.json")
+# Bare weights don't make a folder a model's; they do with one of these.
+_CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
 
 
 def check_replacement(checkpoint: Checkpoint, destination: Location, format: Format) -> None:
@@ -27,11 +29,12 @@ def check_replacement(checkpoint: Checkpoint, destination: Location, format: For
     if format.name in (_HUGGING_FACE, _SAFETENSORS):
         info = store_for(path).stat(path)
         if info is not None and info.is_folder:
-            _check_folder(path, format)
+            _check_folder(checkpoint, path, format)
 
 
-def _check_folder(path: str, format: Format) -> None:
+def _check_folder(checkpoint: Checkpoint, path: str, format: Format) -> None:
     """Refuse a folder whose checkpoint the format would replace only in part, or not at all."""
+    from ckptfmt._files.runs.choice import run_folder
     from ckptfmt.converters.safetensors import model_folder
 
     with Source(path) as folder:
@@ -41,7 +44,15 @@ def _check_folder(path: str, format: Format) -> None:
             f"this folder holds a {old_format.name} checkpoint, which a {format.name} one can't "
             "replace; choose another name, or delete it first"
         )
-    if format.name != _SAFETENSORS or not model_folder.models_among(names):
+    if format.name == _HUGGING_FACE:
+        has_config = any(name in names or name in checkpoint.state for name in _CONFIGS)
+        if not has_config and run_folder(path, names) is not None:
+            raise RefusedError(
+                f"this folder holds a run's saves, and with no {model_folder.CONFIG} it would go "
+                "on loading as the last of them; choose another folder"
+            )
+        return
+    if not model_folder.models_among(names):
         return
     left_behind = [
         name

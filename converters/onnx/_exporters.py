@@ -1,10 +1,16 @@
 """What torch's two exporters leave in a graph about where its parts came from."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from onnx import ModelProto, NodeProto
+
+from ckptfmt._frameworks.torch.exported_calls import (
+    Call,
+    fx_names_in,
+    is_torch_exporter,
+    parse_call,
+)
 
 # The keys of the dynamo exporter's metadata.
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -15,53 +21,8 @@ _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
 
 # A line of the signature, such as "p_fc_weight: PARAMETER target='fc.weight'".
 _SIGNATURE_LINE = re.compile(r"(?m)^(\w+): (\w+) target='(.*?)'(.*)$")
-_ATEN_CALL = re.compile(
-    r"target=torch\.ops\.aten\.(?P<function>\w+)\S*\]\(args = \((?P<arguments>.*)\), kwargs"
-)
-_FX_VALUE = re.compile(r"%(\w+)")
-_NUMBER = re.compile(r"\d+\.?\d*(e-?\d+)?")
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 _ARITHMETIC = re.compile(r"(add|r?sub|mul|div)(_\d+)?")
-
-# An ATen function → the ONNX operator and input that an argument ends up at → its position.
-_ARGUMENTS: dict[str, dict[tuple[str, int], int]] = {
-    "linear": {("Gemm", 1): 1, ("Gemm", 2): 2, ("MatMul", 1): 1, ("Add", 0): 2, ("Add", 1): 2},
-    "addmm": {("Gemm", 1): 2, ("Gemm", 2): 0},
-    "conv": {(op, index): index for op in ("Conv", "ConvTranspose") for index in (1, 2)},
-    "embedding": {("Gather", 0): 0},
-    "layer_norm": {("LayerNormalization", 1): 2, ("LayerNormalization", 2): 3},
-    "group_norm": {("Mul", 1): 2, ("Add", 1): 3},
-    "rms_norm": {("Mul", 1): 2, ("RMSNormalization", 1): 2},
-    "prelu": {("PRelu", 1): 1},
-    "instance_norm": {("InstanceNormalization", index): index for index in (1, 2)},
-    "batch_norm": {("BatchNormalization", index): index for index in (1, 2, 3, 4)},
-    **{op.lower(): {(op, 0): 0, (op, 1): 1} for op in ("Add", "Sub", "Mul", "Div")},
-}
-
-
-@dataclass(frozen=True)
-class Call:
-    """The torch function that a node came from.
-
-    Attributes:
-        arguments: for each positional argument, its name if it is a parameter.
-        parameters: the names of all the parameters among the arguments, also inside lists.
-        last_number: the last argument, if it is a number, such as a BatchNorm's epsilon.
-        transients: the names of the tensors among the arguments that no checkpoint has.
-    """
-
-    function: str = ""
-    arguments: tuple[str | None, ...] = ()
-    parameters: tuple[str, ...] = ()
-    last_number: float | None = None
-    transients: tuple[str, ...] = ()
-
-    def owner(self, op: str, index: int) -> str | None:
-        """Return the parameter that an ONNX operator has at one of its inputs, if that is known."""
-        position = _ARGUMENTS.get(self.function, {}).get((op, index))
-        if position is None or position >= len(self.arguments):
-            return None
-        return self.arguments[position]
 
 
 class Provenance:
@@ -89,7 +50,7 @@ class Provenance:
                 self._transient_names[fx_name] = name
         self.transient = frozenset(self._transient_names.values())
 
-        self.is_torch = model.producer_name == "pytorch"
+        self.is_torch = is_torch_exporter(model.producer_name)
         self.is_optimized = model.producer_name == "onnxruntime.transformers" or any(
             opset.domain == "com.microsoft.nchwc" for opset in model.opset_import
         )
@@ -130,7 +91,7 @@ class Provenance:
         present = {tensor.name for tensor in self._graph.initializer}
         mentioned: set[str] = set()
         for node in self._graph.node:
-            if fx_names := _FX_VALUE.findall(_metadata(node).get(_CALL, "")):
+            if fx_names := fx_names_in(_metadata(node).get(_CALL, "")):
                 present.add(fx_names[0])  # The call's result.
                 mentioned.update(fx_names, node.output)
         return any(_ARITHMETIC.fullmatch(str(name)) for name in mentioned - present)
@@ -142,20 +103,8 @@ class Provenance:
 
     def call(self, node: NodeProto) -> Call:
         """Return the torch call that a node came from, or an empty one if it doesn't say."""
-        match = _ATEN_CALL.search(_metadata(node).get(_CALL, ""))
-        if match is None:
-            return Call()
-        # The commas inside a list don't separate arguments.
-        arguments = re.sub(r"\[[^\]]*\]", "[]", match["arguments"]).split(", ")
-        fx_names = _FX_VALUE.findall(match["arguments"])
-        stored, transient = self._stored_names, self._transient_names
-        return Call(
-            function=_family_of(match["function"]),
-            arguments=tuple(stored.get(argument.lstrip("%")) for argument in arguments),
-            parameters=tuple(stored[name] for name in fx_names if name in stored),
-            last_number=float(arguments[-1]) if _NUMBER.fullmatch(arguments[-1]) else None,
-            transients=tuple(transient[name] for name in fx_names if name in transient),
-        )
+        text = _metadata(node).get(_CALL, "")
+        return parse_call(text, self._stored_names, self._transient_names)
 
 
 def scope(node: NodeProto) -> str | None:
@@ -171,13 +120,6 @@ def scope(node: NodeProto) -> str | None:
             parts.pop()
         parts.append(part)
     return ".".join(parts)
-
-
-def _family_of(function: str) -> str:
-    """Return one name for all the forms of a convolution, and one for those of a BatchNorm."""
-    if "batch_norm" in function:
-        return "batch_norm"
-    return "conv" if function.startswith("conv") else function
 
 
 def _metadata(proto: Any) -> dict[str, str]:

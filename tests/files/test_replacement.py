@@ -1,5 +1,6 @@
 """A save over an older one: it is what loads, and it deletes nothing but the old checkpoint."""
 
+import errno
 import json
 import os
 import shutil
@@ -131,6 +132,18 @@ def test_a_file_saved_among_shards_is_what_loads_without_a_config_too(tmp_path):
     assert value_in(tmp_path) == 3
 
 
+def test_a_save_fails_if_the_file_that_would_load_instead_cannot_be_deleted(folder, monkeypatch):
+    def unlink(path, unlink=os.unlink, **options):
+        if os.path.basename(path) == "model.safetensors":
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", unlink)
+    with pytest.raises(ckptfmt.StorageError, match="not permitted"):
+        save(1, folder, **AS_SHARDS)
+    assert value_in(folder) == 0
+
+
 def test_a_folder_with_two_models_stands_for_neither(tmp_path):
     save(1, tmp_path / "teacher.safetensors.index.json")
     save(2, tmp_path, **AS_FOLDER)
@@ -241,6 +254,14 @@ def test_shards_that_another_index_lists_stay(tmp_path, options):
     shutil.copy(tmp_path / INDEX, tmp_path / "best.safetensors.index.json")
     save(2, tmp_path, **options)
     assert value_in(tmp_path / "best.safetensors.index.json") == 1
+
+
+def test_a_model_saved_among_a_runs_saves_is_what_loads_or_is_refused(tmp_path):
+    save(1, tmp_path / "step-00000001.ckptfmt")
+    assert_refused(tmp_path, "a run's saves", lambda: save(2, tmp_path, **AS_FOLDER))
+    (tmp_path / "config.json").write_text("{}")
+    assert value_in(save(2, tmp_path, **AS_FOLDER)) == 2
+    assert value_in(tmp_path / "step-00000001.ckptfmt") == 1
 
 
 @pytest.fixture
