@@ -7,10 +7,10 @@ is in `_frameworks.torch`.
 - `pickle_machine`, `pickle_tree`, `_tensors`: from a pickle's opcodes to a graph of inert records,
   to a tree of bounded size, with lazy tensors. `_python2` mends the NumPy values of old files.
 - `_writer`, `_pickler`: the archive, and the pickle in it.
-
-The format `dcp` uses the three modules whose names have no underscore.
+- `saved_objects`: that tree alone, for the formats `dcp`, `deepspeed` and `fsdp`.
 """
 
+from ckptfmt._model import limits
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
@@ -24,6 +24,15 @@ def _detect(source: Source) -> bool:
     if any(start in source.head[:32] for start in _LEGACY_STARTS):
         return True
     return any(name.partition("/")[2] == "data.pkl" for name in zip_reader.directory(source))
+
+
+def pickle_mentions(source: Source, word: bytes) -> bool:
+    """Tell whether a source is an archive that torch itself wrote, with a word in its pickle."""
+    members = {name.partition("/")[2]: info for name, info in zip_reader.directory(source).items()}
+    pickled = members.get("data.pkl")
+    if pickled is None or "ckptfmt.json" in members or pickled.file_size > limits.PICKLE_BYTES:
+        return False
+    return word in zip_reader.unchecked_member(source, pickled).tobytes()
 
 
 FORMAT = Format(
