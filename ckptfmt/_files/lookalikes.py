@@ -8,16 +8,11 @@ _TENSORFLOW = (
     "this is a TensorFlow checkpoint or SavedModel, which ckptfmt doesn't read; load it in "
     "TensorFlow, and save the model as .keras or .h5"
 )
-_DEEPSPEED = (
-    "this is a DeepSpeed ZeRO folder, which ckptfmt doesn't read; the zero_to_fp32.py in it "
-    "gathers the weights into a file that it does"
-)
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _BUNDLE_DATA = r".*\.data-\d{5}-of-\d{5}"
 
 _FOLDERS = [
     (rf"saved_model\.pb(txt)?|{_BUNDLE_DATA}", _TENSORFLOW),
-    (r"zero_to_fp32\.py|global_step\d+|.*(zero_pp|mp)_rank_\d+.*_states\.pt", _DEEPSPEED),
 ]
 _FILE_HEADS = [
     (rb"model_checkpoint_path:", _TENSORFLOW),

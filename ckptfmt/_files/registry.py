@@ -20,6 +20,7 @@ ENTRY_POINTS = "ckptfmt.formats"
 _BUILT_IN = (
     "dcp",
     "snnlab",
+    "deepspeed",
     "torch",
     "keras",
     "npz",

@@ -12,8 +12,8 @@ from ckptfmt._model.flat import Namer
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor, filled
-from ckptfmt.converters.deepspeed.masters import checked
 from ckptfmt.converters.deepspeed._partitions import Trained
+from ckptfmt.converters.deepspeed.masters import checked
 
 # The key of the shared state that has the slots which could not be cut.
 PARTITIONS = "partitions"
@@ -24,7 +24,11 @@ _NOT_ADAM = {"max_grad_norm", "max_coeff", "min_coeff", "grad_averaging"}
 
 
 def from_trained(
-    trained: Trained, stored: Mapping[str, Tensor], weights: Mapping[str, Tensor], config: Any, path: str
+    trained: Trained,
+    stored: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+    config: Any,
+    path: str,
 ) -> ParsedOptimizer:
     """Return the optimizer whose parameters' names are known.
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.deepspeed.masters import elements, rounds_to
 from ckptfmt.converters.deepspeed._partitions import (
     Shapes,
     Trained,
@@ -20,6 +19,7 @@ from ckptfmt.converters.deepspeed._partitions import (
     named_groups,
     tensor_of,
 )
+from ckptfmt.converters.deepspeed.masters import elements, rounds_to
 
 STATE_DICT = "optimizer_state_dict"
 # A master for each parameter, or else a flat one for each group.

@@ -65,7 +65,9 @@ def gathered(models: list[Any], masters: Mapping[str, Tensor]) -> Module:
     lacking = []
     for name in placeholders:
         stored_name = aliases.get(name, name)
-        if stored_name not in module.weights:  # It is tied to a weight that was left out on request.
+        if (
+            stored_name not in module.weights
+        ):  # It is tied to a weight that was left out on request.
             del module.weights[name]
         elif stored_name in values:
             module.weights[name] = module.weights[stored_name]

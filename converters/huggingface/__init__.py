@@ -4,6 +4,7 @@ import re
 
 from ckptfmt._storage.format import Format, deferred
 from ckptfmt._storage.source import Source
+from ckptfmt.converters.deepspeed import tags
 from ckptfmt.converters.huggingface import _names
 from ckptfmt.converters.safetensors import model_folder, shards
 
@@ -18,6 +19,8 @@ def _is_index_of_pickles(file: Source) -> bool:
 
 def _is_model_folder(folder: Source) -> bool:
     """Tell whether a folder is more than a place where one model file happens to lie."""
+    if tags.belongs_to_trainer(folder) and tags.tags_in(folder):
+        return True
     files = _names.files_in(folder)
     models = list(model_folder.models_among(files).values())
     indexes = [name for name in models if name.endswith(model_folder.INDEX_SUFFIX)]

@@ -13,6 +13,7 @@ from ckptfmt._model.flat import Namer
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.huggingface import _documents, _models, _names, _optimizers
+from ckptfmt.converters.huggingface._deepspeed import Engines
 from ckptfmt.converters.huggingface._members import MemberReader
 from ckptfmt.converters.huggingface._models import Model
 from ckptfmt.converters.safetensors import model_folder
@@ -24,14 +25,18 @@ def read(source: Source) -> ReadResult:
     files = _names.files_in(source)
     source.expect_to_read_all(files)
     members = MemberReader(source)
-    models = _models.with_prefixes(_read_models(members, files))
+    engines = Engines(source)
+    models = _models.with_prefixes(_read_models(members, files, engines))
     weights_by_model = {model.layout["prefix"]: _prefixed(model, model.weights) for model in models}
     model_files = {name for model in models for name in model.layout["files"]}
     other_files = [name for name in files if name not in model_files]
     parsed_optimizers, other_state = _read_other_files(members, other_files, weights_by_model)
+    engine_optimizers, engine_notes = engines.optimizers(models)
+    parsed_optimizers |= engine_optimizers
+    other_state |= engines.state()
 
     optimizers, optimizer_layouts, namer = {}, {}, Namer()
-    has_one_optimizer = sum(map(_names.is_optimizer, files)) == 1
+    has_one_optimizer = sum(map(_names.is_optimizer, [*files, *engine_optimizers])) == 1
     for file_name, parsed in parsed_optimizers.items():
         name = namer.claim("main" if has_one_optimizer else file_name.partition(".")[0])
         optimizers[name] = parsed.optimizer
@@ -40,6 +45,8 @@ def read(source: Source) -> ReadResult:
     model_state = {name: value for model in models for name, value in model.state.items()}
     trainer_state = other_state.get(model_folder.TRAINER_STATE)
     step, epoch = _documents.read_counters(trainer_state, optimizers.values())
+    if trainer_state is None and engines.step is not None:
+        step = engines.step
     layout = {"models": [model.layout for model in models], "optimizers": optimizer_layouts}
     checkpoint = Checkpoint(
         weights={
@@ -59,14 +66,14 @@ def read(source: Source) -> ReadResult:
     binding_notes = [note for parsed in parsed_optimizers.values() for note in parsed.binding_notes]
     return ReadResult(
         checkpoint,
-        notes=_notes(model_state, other_state),
+        notes=(*_notes(model_state, other_state), *engines.notes, *engine_notes),
         binding_notes=tuple(dict.fromkeys(binding_notes)),
-        left_out=members.left_out,
+        left_out=(*members.left_out, *engines.left_out),
         checksums=members.checksums,
     )
 
 
-def _read_models(members: MemberReader, files: list[str]) -> list[Model]:
+def _read_models(members: MemberReader, files: list[str], engines: Engines) -> list[Model]:
     source = members.folder
     if not source.is_folder:  # The index of shards was named, and so stands for them alone.
         return [_models.read_shards(members, model_folder.MAIN_STEM, os.path.basename(source.name))]
@@ -76,6 +83,7 @@ def _read_models(members: MemberReader, files: list[str]) -> list[Model]:
             models.append(_models.read_shards(members, stem, name))
         else:
             models.append(_models.read_file(members, stem, name))
+    models = engines.complete(models)
     if not models:
         raise UnsupportedError(
             "this folder has no model.safetensors, pytorch_model.bin, adapter or index of shards"

@@ -19,7 +19,7 @@ _MODEL = re.compile(rf"{_STEM}\.(safetensors|bin)(\.index\.json)?")
 _SHARD = re.compile(rf"{_STEM}-\d+-of-\d+(-[0-9a-f]{{16}})?\.(safetensors|bin)")
 _PICKLE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states|custom_checkpoint"
-    r"|training_args)(_\d+)*\.(pt|pth|bin|pkl)"
+    r"|training_args|deepspeed_state)(_\d+)*\.(pt|pth|bin|pkl)"
 )
 
 

@@ -74,9 +74,6 @@ def test_lookalikes_are_named(tmp_path, content, message):
     [
         ("saved_model.pb", "TensorFlow"),
         ("ckpt-1.data-00000-of-00001", "TensorFlow"),
-        ("mp_rank_00_model_states.pt", "DeepSpeed"),
-        ("bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", "DeepSpeed"),
-        ("zero_to_fp32.py", "DeepSpeed"),
     ],
 )
 def test_lookalike_folders_are_named(tmp_path, name, message):

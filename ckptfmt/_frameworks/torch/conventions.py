@@ -62,7 +62,7 @@ _FAIRSEQ = Convention(
     ),
     flat_if=(("optimizer_history", -1, "optimizer_name"), "FP16Optimizer"),
 )
-_STEP_KEYS = ("global_step", "step", "num_updates", "iteration", "iter", "iter_num")
+_STEP_KEYS = ("global_step", "step", "num_updates", "iteration", "iter", "iter_num", "global_steps")
 _GENERIC = Convention(
     name=FORMAT_NAME,
     step=(*((key,) for key in _STEP_KEYS), *_FAIRSEQ.step, ("optim", "_step"), ("meta", "iter")),
