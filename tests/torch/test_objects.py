@@ -46,7 +46,7 @@ def test_generators_and_plain_values():
             "python": random.Random(),
             "legacy": np.random.RandomState(),
             "philox": np.random.Generator(np.random.Philox()),
-            "own": torch.Generator().manual_seed(random.getrandbits(32)),
+            "generator": torch.Generator().manual_seed(random.getrandbits(32)),
         }
 
     def draw(python, legacy, philox, generator):

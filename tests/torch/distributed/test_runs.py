@@ -295,9 +295,11 @@ def be_killed(folder, victim, function, call):
     return values
 
 
-def carry_on(folder):
+def carry_on(folder, has_unfinished_save):
     run, manager = Run("fsdp", seed=1), Manager(folder, keep_last=1)
-    step, values = run.restore(manager).step, run.values()
+    skipping = pytest.warns(CheckpointWarning, match="skipped.*did not finish")
+    with skipping if has_unfinished_save else warnings.catch_warnings():
+        step, values = run.restore(manager).step, run.values()
     run.train(2).save(manager)
     return step, values
 
@@ -312,7 +314,8 @@ def test_a_killed_rank_leaves_the_previous_save_the_newest(
     ranks = on_ranks(2, be_killed, tmp_path, victim, function, call)
     assert ranks[victim] is None
     assert Manager(tmp_path).steps() == [1]
-    step, values = on_ranks(2, carry_on, tmp_path)[1 - victim]
+    # Only the coordinator cleans up after a failed save.
+    step, values = on_ranks(2, carry_on, tmp_path, victim == 0)[1 - victim]
     assert step == 1
     assert_equal(values, ranks[1 - victim])
     assert os.listdir(tmp_path) == ["step-00000003.ckptfmt"]
