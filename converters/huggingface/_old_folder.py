@@ -46,7 +46,7 @@ class OldFolder:
 
     def is_replaced(self, name: str) -> bool:
         """Tell whether a file is to be deleted, as it would be stale beside the new ones."""
-        if model_folder.is_training_state(name):
+        if model_folder.is_training_state(name) or name == model_folder.TRAINER_SEAL:
             return self._had_model
         if name in self._other_shards:
             return False

@@ -11,6 +11,8 @@ INDEX_SUFFIX = ".index.json"
 MAIN_STEM = "model"
 CONFIG = "config.json"
 TRAINER_STATE = "trainer_state.json"
+# The checksums that `ckptfmt.transformers` adds to a Trainer's save.
+TRAINER_SEAL = ".ckptfmt-seal.json"
 TRAINING_ARGS = "training_args.bin"
 
 _STEM = r"(?P<folder>.*/)?(?P<stem>(pytorch_)?model(_\d+)?|adapter_model|diffusion_pytorch_model)"
