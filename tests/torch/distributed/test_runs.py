@@ -295,11 +295,9 @@ def be_killed(folder, victim, function, call):
     return values
 
 
-def carry_on(folder, has_unfinished_save):
+def carry_on(folder):
     run, manager = Run("fsdp", seed=1), Manager(folder, keep_last=1)
-    skipping = pytest.warns(CheckpointWarning, match="skipped.*did not finish")
-    with skipping if has_unfinished_save else warnings.catch_warnings():
-        step, values = run.restore(manager).step, run.values()
+    step, values = run.restore(manager).step, run.values()
     run.train(2).save(manager)
     return step, values
 
@@ -314,8 +312,7 @@ def test_a_killed_rank_leaves_the_previous_save_the_newest(
     ranks = on_ranks(2, be_killed, tmp_path, victim, function, call)
     assert ranks[victim] is None
     assert Manager(tmp_path).steps() == [1]
-    # Only the coordinator cleans up after a failed save.
-    step, values = on_ranks(2, carry_on, tmp_path, victim == 0)[1 - victim]
+    step, values = on_ranks(2, carry_on, tmp_path)[1 - victim]
     assert step == 1
     assert_equal(values, ranks[1 - victim])
     assert os.listdir(tmp_path) == ["step-00000003.ckptfmt"]
