@@ -192,7 +192,7 @@ def fetches(spans):
 
 
 def test_only_long_runs_of_small_reads_are_read_ahead():
-    assert fetches([(0, 4096), (0, 8), (0, 5000)]) == [4096, 904]
+    assert fetches([(0, 4096), (0, 8), (0, 5000), (0, 5000)]) == [4096, 904]
     assert fetches([(at, MB // 2) for at in range(0, 16 * MB, MB // 2)]) == [MB // 2] * 32
     assert fetches([(at, 30) for at in range(MB, 16 * MB, MB // 8)]) == [542] * 120
     tiny = fetches([(at, 400) for at in range(0, 4_000_000, 400)])

@@ -32,6 +32,11 @@ _ALL_AHEAD = 2**24
 _open_files: "weakref.WeakSet[RangedFile]" = weakref.WeakSet()
 
 
+def _allowance() -> int:
+    """Return how many bytes one file may fetch ahead."""
+    return min(_MOST_AHEAD, _ALL_AHEAD // max(1, len(_open_files)))
+
+
 class _Run:
     """Small reads that lie close together. Threads may shuffle them a little."""
 
@@ -102,10 +107,13 @@ class RangedFile(OpenFile):
             return buffer, offset
         if len(buffer) >= _SMALL or not self._run.is_continued_at(offset):
             self._run = _Run(offset)
-        allowance = min(_MOST_AHEAD, _ALL_AHEAD // max(1, len(_open_files)))
+        allowance = _allowance()
         ahead = min(self._run.extend(offset, len(buffer)), allowance)
         if not self._head and offset + len(buffer) <= HEAD:
             self._head = self._exactly(0, min(HEAD, self.size))
+        if offset == 0 and len(self._head) < len(buffer) <= allowance:
+            # A header, which detection, the reader and validation may each ask for.
+            self._head += self._exactly(len(self._head), len(buffer) - len(self._head))
         while buffer and (known := self._known(offset)[: len(buffer)]):
             buffer[: len(known)] = known
             buffer, offset = buffer[len(known) :], offset + len(known)
