@@ -47,6 +47,8 @@ class _Helper:
         """Wait for the work in hand. A helper that has not begun yet will find none left."""
         if self._is_running:
             self._finished.acquire()
+        # A thread that frees the last torch tensor while Python exits aborts the process.
+        self._run = lambda: None
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T]) -> None:
