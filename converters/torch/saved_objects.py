@@ -1,4 +1,4 @@
-"""Torch files as the trees that torch.load would return, for formats that are made of such files."""
+"""Torch files as the trees that torch.load would return, for formats that are made of them."""
 
 import io
 import os
