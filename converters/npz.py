@@ -201,4 +201,5 @@ FORMAT = Format(
     detect=_detect,
     read=_read,
     write=_write,
+    metadata="manifest",
 )

@@ -24,6 +24,7 @@ LAYERS = [
     ["_match"],
     ["_reset"],
     ["_files"],
+    ["_publishing"],
     ["converters", "_optimizers"],
     ["_rules"],
     ["_frameworks"],

@@ -19,6 +19,8 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
 from ckptfmt._model.options import option
 from ckptfmt._model.report import Progress, Report
+from ckptfmt._native.schema import NATIVE
+from ckptfmt._publishing.defects import NO_WEIGHTS, defects
 from ckptfmt._reset.files import reset
 from ckptfmt._reset.report import ResetReport
 from ckptfmt._rules.files import as_rules
@@ -93,6 +95,7 @@ def validate(
                 read, format = file.result, file.format.name
                 findings += check_container(file)
             notes += read.notes
+            findings += _check_fitness(read.checkpoint, is_native=format in (None, NATIVE))
             findings += _check_contents(read, expected, masks, resumable, progress)
         except UsageError:
             raise
@@ -119,6 +122,17 @@ def _check_option_names(reset_options: dict[str, Any], *, has_target: bool) -> N
         raise UsageError(f"{min(unknown)} is no option of validate")
     if reset_options and not has_target:
         raise UsageError(f"{option(min(reset_options))} needs {option('reset_into')}")
+
+
+def _check_fitness(checkpoint: Checkpoint, *, is_native: bool) -> Iterator[Finding]:
+    """Report what would keep a checkpoint from being published."""
+    # The native format also stores values that were never meant for a model.
+    is_of_no_model = is_native and not (
+        checkpoint.optimizers or checkpoint.origin or checkpoint.step
+    )
+    for defect in defects(checkpoint):
+        if defect.id != NO_WEIGHTS or not is_of_no_model:
+            yield finding(*defect)
 
 
 def _check_contents(

@@ -1,6 +1,6 @@
 """Checks that a checkpoint's values make sense, and that its optimizers fit its weights."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,8 +8,10 @@ import numpy as np
 
 from ckptfmt._checks.findings import Finding, finding, finding_of_error
 from ckptfmt._frameworks.algorithms import half_present
+from ckptfmt._frameworks.quantization import quantized_parts
 from ckptfmt._model.checkpoint import Checkpoint, misfits
 from ckptfmt._model.counters import as_counter
+from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.flat import Entry, entries, slot_name
 from ckptfmt._model.optimizer import Optimizer
@@ -49,10 +51,13 @@ def check_tensors(
         may_be_infinite: tells by a weight's name whether it, and its slots, may hold infinities.
     """
     advance = counting(progress, checkpoint)
-    aliases = checkpoint.aliases
+    aliases, parts = checkpoint.aliases, quantized_parts(checkpoint.weights)
     for entry in entries(checkpoint):
         if entry.name in aliases:
             continue
+        if parts.get(entry.name) == "packed":  # Its bits are no floats, so they are only read.
+            bits = Tensor._lazy(DType.UINT8, (entry.tensor.nbytes,), entry.tensor._blob)
+            entry = Entry(entry.name, bits, entry.part)
         try:
             yield from _check_tensor(checkpoint, entry, may_be_infinite, advance)
         except CheckpointError as error:
@@ -109,7 +114,7 @@ def check_optimizers(checkpoint: Checkpoint) -> Iterator[Finding]:
     for name, optimizer in checkpoint.optimizers.items():
         if optimizer.binding != "unbound" and checkpoint.weights:
             yield from _check_slots_fit(checkpoint, name, optimizer)
-        yield from _check_slots_present(name, optimizer)
+        yield from _check_slots_present(checkpoint, name, optimizer)
         yield from _check_counters(checkpoint, name, optimizer)
 
 
@@ -129,7 +134,9 @@ def _check_slots_fit(checkpoint: Checkpoint, name: str, optimizer: Optimizer) ->
                 yield finding("slot-shape", message, flat_name)
 
 
-def _check_slots_present(name: str, optimizer: Optimizer) -> Iterator[Finding]:
+def _check_slots_present(
+    checkpoint: Checkpoint, name: str, optimizer: Optimizer
+) -> Iterator[Finding]:
     """Report the slots that the algorithm needs, or else those that a group's others have."""
     lacking = half_present(optimizer) if optimizer.roles else []
     for parameter, slot in lacking:
@@ -138,10 +145,28 @@ def _check_slots_present(name: str, optimizer: Optimizer) -> Iterator[Finding]:
         yield finding("half-present", message, flat_name)
     if lacking:
         return
-    if not optimizer.groups:
-        yield from _check_slots_even(name, optimizer, optimizer.parameters)
-    for group in optimizer.groups:
-        yield from _check_slots_even(name, optimizer, group.parameters)
+    for parameters in [group.parameters for group in optimizer.groups] or [optimizer.parameters]:
+        by_rank = defaultdict(list)
+        for parameter in parameters:
+            # An unknown algorithm may treat matrices and vectors differently.
+            rank = None if optimizer.algorithm else _rank_of(checkpoint, optimizer, parameter)
+            by_rank[rank].append(parameter)
+        for alike in by_rank.values():
+            yield from _check_slots_even(name, optimizer, alike)
+
+
+def _rank_of(checkpoint: Checkpoint, optimizer: Optimizer, parameter: str) -> int:
+    """Return the number of a parameter's axes, by its slots if its weight is not known."""
+    if parameter in checkpoint.weights:
+        return checkpoint.weights[parameter].ndim
+    slots = optimizer.slots.get(parameter, {}).values()
+    return max((value.ndim for value in slots if isinstance(value, Tensor)), default=0)
+
+
+def _is_usual(optimizer: Optimizer, slot: str) -> bool:
+    """Tell whether any parameter should have a slot, unlike a gradient or the slot of one axis."""
+    role = role_of(optimizer, slot)
+    return role not in PENDING and not (role is None and slot[-1:].isdigit())
 
 
 def _check_slots_even(
@@ -152,7 +177,7 @@ def _check_slots_even(
     for parameter in parameters:
         slots = optimizer.slots.get(parameter, ())
         # One with no slots at all has merely not been updated yet.
-        if lasting := frozenset(slot for slot in slots if role_of(optimizer, slot) not in PENDING):
+        if lasting := frozenset(slot for slot in slots if _is_usual(optimizer, slot)):
             lasting_slots[parameter] = lasting
     if not lasting_slots:
         return

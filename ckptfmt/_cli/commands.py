@@ -38,7 +38,8 @@ def cli(context: click.Context) -> None:
 @click.option(
     "--to", "format", metavar="FORMAT", help="The output's format; by default, its suffix tells."
 )
-@options.flag("--weights-only", "For publishing: drop optimizers, counters, state and origin.")
+@options.flag("--weights-only", "Publish: keep only the weights and the settings that they need.")
+@options.flag("--ema", "Publish the averaged weights in place of the trained ones.")
 @options.rules
 @click.option("--dtype", help="Round the floating-point weights to this type, such as bf16.")
 @options.dry_run

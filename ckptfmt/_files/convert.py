@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ckptfmt._files import io, registry
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.dtypes import dtype_named
-from ckptfmt._model.errors import RefusedError, UsageError, quote_names
+from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.options import option
-from ckptfmt._model.report import Change, Progress, Report, counted, counting
-from ckptfmt._model.tree import path_text
+from ckptfmt._model.report import Change, Progress, Report, counting
+from ckptfmt._publishing.settings import float_dtype, lost_metadata
 from ckptfmt._rules.outcome import Outcome
 from ckptfmt._storage.files import Location, is_remote, name_of, path_of
-from ckptfmt._storage.format import Format
 from ckptfmt._storage.loss import tensor_count
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.sizes import Size, in_bytes
@@ -59,6 +58,7 @@ def convert(
     format: str | None = None,
     source_format: str | None = None,
     weights_only: bool = False,
+    ema: bool = False,
     rules: RulesLike = None,
     dtype: Any = None,
     allow_loss: bool = False,
@@ -73,32 +73,47 @@ def convert(
     """Copy a checkpoint into another format, a chunk at a time.
 
     Args:
-        weights_only: for publishing; drop optimizers, counters, state and origin. A Hugging
-            Face folder keeps its config and tokenizer, and stays a folder unless the
-            destination's suffix or `format` says otherwise.
+        weights_only: publish the weights to evaluate, with the settings that they need, and drop
+            all else. A Hugging Face folder keeps its config and tokenizer, and stays a folder
+            unless the destination's suffix or `format` says otherwise.
+        ema: publish likewise, with the weights' averages in their place.
         rules: a rules file, or `ckptfmt.rules` objects.
-        dtype: round the floating-point weights to this. Slots keep theirs.
+        dtype: round the floating-point weights to this. Slots and quantized weights keep theirs.
         dry_run: read and check all that would be written, and write nothing.
         allow_loss: write what the format can hold, instead of refusing.
         progress: called with the bytes done and the total.
 
     The other arguments are those of `load` and `save`.
     """
-    apply_rules = _rule_applier(rules, dtype)
+    apply_rules, dtype = _rule_applier(rules), float_dtype(dtype)
+    is_published = weights_only or ema
     output_format = registry.for_output(destination, format)
     file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
     with file.checkpoint, errors_at(file.name):
         if file.result.left_out and _is_same_file(file.source.path, path_of(destination)):
             raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
-        outcome = apply_rules(file.checkpoint)
-        if outcome.stranded and not (weights_only or allow_loss):
+        # A format without a suffix is a folder, whose weights need the files beside them.
+        is_folder = file.format.publish is not None and not file.format.suffixes
+        if is_published and is_folder and _may_be_folder(destination):
+            output_format = registry.for_output(destination, format, default=file.format)
+        outcome = Outcome(file.checkpoint)
+        if is_published or rules is not None or dtype is not None:
+            from ckptfmt._publishing.prepare import prepare  # A plain copy starts without it.
+
+            outcome = prepare(
+                file.checkpoint,
+                output_format,
+                weights_only=weights_only,
+                ema=ema,
+                dtype=dtype,
+                apply_rules=apply_rules,
+                allow_loss=allow_loss,
+            )
+        else:
+            outcome.dropped += lost_metadata(file.checkpoint, output_format, allow_loss=allow_loss)
+        if outcome.stranded and not (is_published or allow_loss):
             raise _stranded_slots_error(outcome)
-        checkpoint, dropped = outcome.checkpoint, [*outcome.dropped, *outcome.stranded]
-        if weights_only:
-            if file.format.publish is not None and _may_be_folder(destination):
-                output_format = registry.for_output(destination, format, default=file.format)
-            checkpoint = _published(outcome.checkpoint, output_format)
-            dropped += _unpublished_parts(outcome.checkpoint, checkpoint)
+        checkpoint, dropped = outcome.checkpoint, [*outcome.stranded, *outcome.dropped]
         source_path = path_of(source)
         options = WriteOptions(
             fsync=fsync,
@@ -123,28 +138,19 @@ def convert(
         step=None if any(loss.step for loss in losses) else checkpoint.step,
         changes=outcome.changes,
         dropped=[*dropped, *(loss.text for loss in losses)],
-        notes=_notes(file, uses_slots=slots > 0 or _rules_read_slots(outcome)),
+        notes=_notes(file, uses_slots=slots > 0 or ema or _rules_read_slots(outcome)),
     )
 
 
-def _rule_applier(rules: RulesLike, dtype: Any) -> Callable[[Checkpoint], Outcome]:
-    """Return a function that applies the rules and then the cast. Bad ones are refused now."""
-    if rules is None and dtype is None:
+def _rule_applier(rules: RulesLike) -> Callable[[Checkpoint], Outcome]:
+    """Return a function that applies the rules. Bad ones are refused now."""
+    if rules is None:
         return Outcome
     # Importing these takes as long as converting a small file.
     from ckptfmt._rules import engine
     from ckptfmt._rules.files import as_rules
-    from ckptfmt._rules.rules import Move
-    from ckptfmt._rules.steps import Cast
 
-    parsed = as_rules(rules)
-    if dtype is not None:
-        if dtype_named(dtype).kind != "float":
-            raise UsageError(
-                f"{option('dtype')} rounds to a floating-point type, and {dtype} is not one"
-            )
-        parsed = replace(parsed, rules=[*parsed.rules, Move("*", steps=[Cast(dtype)])])
-    return lambda checkpoint: engine.apply(checkpoint, parsed)
+    return partial(engine.apply, rules=as_rules(rules))
 
 
 def _stranded_slots_error(outcome: Outcome) -> RefusedError:
@@ -172,32 +178,6 @@ def _may_be_folder(destination: Location) -> bool:
     with accessing(name_of(path)):
         info = store_for(path).stat(path)
     return info is None or info.is_folder
-
-
-def _published(checkpoint: Checkpoint, format: Format) -> Checkpoint:
-    """Return the weights, with whatever the format needs beside them."""
-    if format.publish is not None:
-        return format.publish(checkpoint)
-    return Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
-
-
-def _unpublished_parts(checkpoint: Checkpoint, published: Checkpoint) -> list[str]:
-    """List what publishing has left out of a checkpoint."""
-    parts = [
-        f"optimizer {name!r}, with the slots of {counted(len(optimizer.slots), 'parameter')}"
-        for name, optimizer in checkpoint.optimizers.items()
-    ]
-    if checkpoint.step is not None:
-        parts.append(f"step {checkpoint.step}")
-    if checkpoint.epoch is not None:
-        parts.append(f"epoch {checkpoint.epoch}")
-    for key, value in checkpoint.state.items():
-        entry = f"state {path_text((key,))!r}"
-        if key not in published.state:
-            parts.append(entry)
-        elif published.state[key] is not value:
-            parts.append(f"the private paths in {entry}")
-    return parts
 
 
 def _rules_read_slots(outcome: Outcome) -> bool:

@@ -85,5 +85,6 @@ FORMAT = Format(
     detect=_detect,
     read=_read,
     write=_write,
+    metadata="kept",
     shards=True,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError, quote_names
@@ -61,8 +61,10 @@ class Format:
         holds: the parts of a checkpoint that its files can have, of "weights", "slots",
             "hyperparameters", "step" and "state". A plug-in's `write` is given no others, and
             they count as lost.
-        publish: what `weights_only` leaves of a checkpoint for a folder of this format, whose
-            weights are of no use without some of the state, such as a config.
+        publish: what `weights_only` leaves of a checkpoint for this format, if its weights are
+            of no use without some of the state, such as a config.
+        metadata: what becomes of a safetensors header's text: it is "kept" for whoever loads the
+            file, only its "manifest" has it, or it is lost.
         shards: whether `write` honours `Output.max_shard_size`.
     """
 
@@ -74,6 +76,7 @@ class Format:
     write: Callable[[Checkpoint, Output], None] | None = None
     holds: tuple[str, ...] = PARTS
     publish: Callable[[Checkpoint], Checkpoint] | None = None
+    metadata: Literal["kept", "manifest"] | None = None
     shards: bool = False
 
     def __post_init__(self) -> None:

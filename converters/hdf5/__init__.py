@@ -22,4 +22,5 @@ FORMAT = Format(
     detect=_detect,
     read=deferred(f"{__name__}._files", "read"),
     write=deferred(f"{__name__}._files", "write"),
+    metadata="manifest",
 )

@@ -27,13 +27,14 @@ def _is_model_folder(folder: Source) -> bool:
     # An index with a manifest describes a whole checkpoint, and is the safetensors format's.
     if any(b"ckptfmt" in folder.member(name).head for name in indexes):
         return False
+    models += [names[0] for names in model_folder.lone_variants(files).values()]
     if any(map(model_folder.is_adapter, models)):
         return True
     is_pipeline = bool(models) and _names.PIPELINE_INDEX in files
     if not is_pipeline and all("/" in name for name in models):
         return False
     has_companions = model_folder.CONFIG in files or any(map(model_folder.is_training_state, files))
-    return bool(indexes) or len(models) > 1 or has_companions
+    return is_pipeline or bool(indexes) or len(models) > 1 or has_companions
 
 
 FORMAT = Format(
@@ -44,5 +45,6 @@ FORMAT = Format(
     read=deferred(f"{__name__}._reader", "read"),
     write=deferred(f"{__name__}._writer", "write"),
     publish=deferred(f"{__name__}._publishing", "publish"),
+    metadata="kept",
     shards=True,
 )

@@ -40,13 +40,18 @@ def _is_bytes(value: Any) -> bool:
 
 def parse(document: Tensor, name: str) -> dict[str, Any]:
     """Return a document's JSON object."""
-    if document.nbytes > 2 * limits.HEADER_BYTES:
-        raise InvalidFileError(f"{name} is too large to be what its name says")
-    with parsing(name):
-        value = json.loads(document.tobytes())  # Python's parser, since a logged loss may be NaN.
+    value = parse_any(document, name)
     if type(value) is not dict:
         raise InvalidFileError(f"{name} is not a JSON object")
     return value
+
+
+def parse_any(document: Tensor, name: str) -> Any:
+    """Return a document's JSON value."""
+    if document.nbytes > 2 * limits.HEADER_BYTES:
+        raise InvalidFileError(f"{name} is too large to be what its name says")
+    with parsing(name):
+        return json.loads(document.tobytes())  # Python's parser, since a logged loss may be NaN.
 
 
 def encode(value: dict[str, Any]) -> Tensor:

@@ -6,6 +6,7 @@ A folder's layout, which is stored with its checkpoint, lists its models. Each i
 - "prefix": what the names of its weights start with in the checkpoint.
 - "index": the "name" and the "metadata" of its index, or None.
 - "files": name → the "keys" in that file, and the file's "origin".
+- "metadata": what the header of a new file is to have; it may be absent.
 """
 
 import math
@@ -14,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
 from ckptfmt._model.errors import UnsupportedError, UsageError
 from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
@@ -22,12 +23,13 @@ from ckptfmt._native.shards import grouped
 from ckptfmt._storage.source import errors_at
 from ckptfmt.converters.huggingface import _documents, _names
 from ckptfmt.converters.huggingface._members import MemberReader
-from ckptfmt.converters.safetensors import model_folder, shards, single_file
+from ckptfmt.converters.safetensors import metadata, model_folder, shards, single_file
 
 Layout = dict[str, Any]
 
 # What a layout is called in the error for one that is malformed.
 RECORDED_LAYOUT = "the folder's layout that the checkpoint records"
+METADATA = "metadata"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,52 @@ def is_pickled(layout: Layout) -> bool:
     return any(name.endswith(".bin") for name in layout["files"])
 
 
+def metadata_of(layout: Layout) -> dict[str, str]:
+    """Return the metadata of all of a model's files."""
+    origins = [Origin(metadata.FORMAT_NAME, layout.get(METADATA))]
+    origins += [Origin(*file["origin"]) for file in layout["files"].values() if file["origin"]]
+    return {key: text for origin in origins for key, text in metadata.in_origin(origin).items()}
+
+
+def models_of(checkpoint: Checkpoint) -> tuple[list[Model], list[str]]:
+    """Share the weights out among the folder's models, and name also those that none takes."""
+    layouts = layout_of(checkpoint, _names.FORMAT_NAME).get("models")
+    if not layouts:
+        is_adapter = _names.ADAPTER_CONFIG in checkpoint.state
+        layout = new_layout("adapter_model" if is_adapter else "model")
+        layouts = [layout | {METADATA: metadata.in_origin(checkpoint.origin)}]
+    state = checkpoint.state
+    models = [
+        Model(layout, state={name: state[name] for name in layout["files"] if name in state})
+        for layout in layouts
+    ]
+    homeless = []
+    for name, tensor in checkpoint.weights.items():
+        model = model_for(name, models)
+        if model is None:
+            homeless.append(name)
+            continue
+        key = name.removeprefix(model.layout["prefix"])
+        model.weights[key] = tensor
+        if name in checkpoint.kinds:
+            model.kinds[key] = checkpoint.kinds[name]
+    return models, homeless
+
+
+def recorded_files(model: Model) -> dict[str, Checkpoint]:
+    """Return the files that a model came in, with those of their weights that it still has."""
+    return {name: _contents(model, name, file) for name, file in model.layout["files"].items()}
+
+
+def _contents(model: Model, name: str, file: dict[str, Any]) -> Checkpoint:
+    return Checkpoint(
+        weights={key: model.weights[key] for key in file["keys"] if key in model.weights},
+        kinds=model.kinds,
+        state=model.state.get(name, {}),
+        origin=Origin(*file["origin"]) if file["origin"] else None,
+    )
+
+
 def read_file(members: MemberReader, stem: str, name: str) -> Model:
     """Read a model that is one file."""
     file = _read_weights(members, name)
@@ -71,15 +119,15 @@ def read_shards(members: MemberReader, stem: str, index_name: str) -> Model:
     index_file = members.folder.member(index_name)
     with errors_at(index_file.name):
         index = shards.parse_index(index_file)
-        metadata = index.metadata or {}
-        if members.folder.use_manifest and single_file.find_manifest(metadata):
+        index_metadata = index.metadata or {}
+        if members.folder.use_manifest and single_file.find_manifest(index_metadata):
             raise _whole_checkpoint_error(index_name)
         weights = shards.gather(index, read_shard)
     # The index is sorted, so it is the shard that knows which name of a tie comes first.
     in_shard_order = {key: weights[key] for file in files.values() for key in file.weights}
     aliases = Checkpoint(weights=in_shard_order).aliases
     weights = {key: weights[key] for key in sorted(weights, key=lambda key: key in aliases)}
-    layout = new_layout(stem) | {"index": {"name": index_name, "metadata": metadata}}
+    layout = new_layout(stem) | {"index": {"name": index_name, "metadata": index_metadata}}
     return _model_of(layout, files, weights)
 
 
@@ -153,14 +201,9 @@ def lay_out(
     recorded_keys = {key for file in files.values() for key in file["keys"]}
     if not files or max_shard_size is not None or recorded_keys != model.weights.keys():
         files, index = _new_files(model, max_shard_size, config)
-    contents: dict[str, Checkpoint | Tensor] = {}
-    for name, file in files.items():
-        contents[name] = Checkpoint(
-            weights={key: model.weights[key] for key in file["keys"]},
-            kinds=model.kinds,
-            state=model.state.get(name, {}),
-            origin=Origin(*file["origin"]) if file["origin"] else None,
-        )
+    contents: dict[str, Checkpoint | Tensor] = {
+        name: _contents(model, name, file) for name, file in files.items()
+    }
     if index is not None:
         contents[index["name"]] = _index_document(index, files, model.weights)
     return contents
@@ -175,8 +218,8 @@ def _index_document(
     }
     # Tied weights count once.
     sizes = {weights[key]._identity: weights[key].nbytes for key in weight_map}
-    metadata = {**index["metadata"], "total_size": sum(sizes.values())}
-    return _documents.encode({"metadata": metadata, "weight_map": weight_map})
+    totals = {**index["metadata"], "total_size": sum(sizes.values())}
+    return _documents.encode({"metadata": totals, "weight_map": weight_map})
 
 
 def _new_files(
@@ -195,6 +238,8 @@ def _new_files(
         max_shard_size = math.ceil(total_size / max(1, len(old_files)))
     parts = [weights] if max_shard_size is None else _split(weights, max_shard_size)
     origin = next((file["origin"] for file in old_files.values()), None)
+    if not is_pickled(model.layout) and (header := metadata_of(model.layout)):
+        origin = (metadata.FORMAT_NAME, header)
     if len(parts) <= 1:
         return {stem + suffix: {"keys": list(weights), "origin": origin}}, None
     if model_folder.is_adapter(stem):
@@ -202,10 +247,14 @@ def _new_files(
             f"PEFT cannot load an adapter from shards; leave out {option('max_shard_size')}"
         )
     files = {
-        f"{stem}-{number:05}-of-{len(parts):05}{suffix}": {"keys": list(part), "origin": origin}
+        shard_name(stem, number, len(parts), suffix): {"keys": list(part), "origin": origin}
         for number, part in enumerate(parts, 1)
     }
     return files, {"name": stem + suffix + model_folder.INDEX_SUFFIX, "metadata": {}}
+
+
+def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
+    return f"{stem}-{number:05}-of-{count:05}{suffix}"
 
 
 def _pickled_stem(stem: str) -> str:

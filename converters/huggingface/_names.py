@@ -5,11 +5,17 @@ import re
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._storage.files import is_url
 from ckptfmt._storage.source import Source
-from ckptfmt.converters.safetensors.model_folder import CONFIG, INDEX_SUFFIX, is_training_state
+from ckptfmt.converters.safetensors.model_folder import (
+    CONFIG,
+    INDEX_SUFFIX,
+    is_adapter,
+    is_training_state,
+)
 
 FORMAT_NAME = "huggingface"
 ADAPTER_CONFIG = "adapter_config.json"
 PIPELINE_INDEX = "model_index.json"
+SENTENCE_MODULES = "modules.json"
 CHAT_TEMPLATES = "additional_chat_templates"
 
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
@@ -17,6 +23,19 @@ _OPTIMIZER = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
 _DOCUMENT = re.compile(
     r"[^/]+\.(json|txt|md|jinja|ya?ml|py|model(\.v\d+)?|spm|tiktoken|bpe|codes|vocab|tokenizer)"
     r"|LICEN[CS]E|NOTICE"
+)
+_CONFIG = re.compile(
+    r"((adapter|generation|tokenizer|(video_)?preprocessor|processor|quantize|quantization"
+    r"|scheduler|sentence_bert)_)?config\.json|(model_index|config_sentence_transformers)\.json"
+)
+_PUBLIC = re.compile(
+    r"(tokenizer|special_tokens_map|added_tokens|normalizer|tekken|chat_template|modules"
+    r"|quanto_qmap|hf_quant_config)\.json"
+    r"|(.*[-_])?vocab([-_].*)?\.(json|txt)|merges\.txt|(LICEN[CS]E|NOTICE)(\.txt|\.md)?"
+    r"|.*\.(jinja|model(\.v\d+)?|spm|tiktoken|bpe|codes|vocab|tokenizer)"
+)
+_MODELLING_CODE = re.compile(
+    r"(modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_.*\.py"
 )
 
 
@@ -39,6 +58,25 @@ def is_document(name: str) -> bool:
     if base.startswith(".") or base.endswith(INDEX_SUFFIX):
         return False
     return _DOCUMENT.fullmatch(base) is not None
+
+
+def is_config(name: str) -> bool:
+    """Tell whether a file is a JSON object of the settings that a model is loaded with."""
+    return _CONFIG.fullmatch(base_name(name)) is not None
+
+
+def is_public(name: str) -> bool:
+    """Tell whether a file is a config, a tokenizer's or a licence."""
+    return is_config(name) or _PUBLIC.fullmatch(base_name(name)) is not None
+
+
+def is_modelling_code(name: str) -> bool:
+    return _MODELLING_CODE.fullmatch(base_name(name)) is not None
+
+
+def config_of(stem: str) -> str:
+    """Return the name of the config of the model with this stem."""
+    return folder_prefix(stem) + (ADAPTER_CONFIG if is_adapter(stem) else CONFIG)
 
 
 def files_in(folder: Source) -> list[str]:

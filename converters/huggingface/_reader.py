@@ -8,7 +8,7 @@ from ckptfmt._frameworks.torch.assembly import assemble
 from ckptfmt._frameworks.torch.optimizers import ParsedOptimizer
 from ckptfmt._frameworks.torch.owners import Models
 from ckptfmt._model.checkpoint import Checkpoint, Origin
-from ckptfmt._model.errors import UnsupportedError
+from ckptfmt._model.errors import UnsupportedError, quote_names
 from ckptfmt._model.flat import Namer
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.source import Source
@@ -17,6 +17,7 @@ from ckptfmt.converters.huggingface._deepspeed import Engines
 from ckptfmt.converters.huggingface._members import MemberReader
 from ckptfmt.converters.huggingface._models import Model
 from ckptfmt.converters.safetensors import model_folder
+from ckptfmt.converters.safetensors.metadata import with_metadata
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ def read(source: Source) -> ReadResult:
     if trainer_state is None and engines.step is not None:
         step = engines.step
     layout = {"models": [model.layout for model in models], "optimizers": optimizer_layouts}
+    headers = [_models.metadata_of(model.layout) for model in reversed(models)]
     checkpoint = Checkpoint(
         weights={
             name: tensor
@@ -65,7 +67,7 @@ def read(source: Source) -> ReadResult:
     )
     binding_notes = [note for parsed in parsed_optimizers.values() for note in parsed.binding_notes]
     return ReadResult(
-        checkpoint,
+        with_metadata(checkpoint, {key: text for one in headers for key, text in one.items()}),
         notes=(*_notes(model_state, other_state), *engines.notes, *engine_notes),
         binding_notes=tuple(dict.fromkeys(binding_notes)),
         left_out=(*members.left_out, *engines.left_out),
@@ -78,8 +80,8 @@ def _read_models(members: MemberReader, files: list[str], engines: Engines) -> l
     if not source.is_folder:  # The index of shards was named, and so stands for them alone.
         return [_models.read_shards(members, model_folder.MAIN_STEM, os.path.basename(source.name))]
     models = []
-    for stem, name in model_folder.models_among(files).items():
-        if name.endswith(model_folder.INDEX_SUFFIX):
+    for stem, name in _model_files(files).items():
+        if name.endswith(".json"):
             models.append(_models.read_shards(members, stem, name))
         else:
             models.append(_models.read_file(members, stem, name))
@@ -89,6 +91,19 @@ def _read_models(members: MemberReader, files: list[str], engines: Engines) -> l
             "this folder has no model.safetensors, pytorch_model.bin, adapter or index of shards"
         )
     return models
+
+
+def _model_files(files: list[str]) -> dict[str, str]:
+    """Return each model's stem → its file or index, which is a variant if there is no other."""
+    models = model_folder.models_among(files)
+    for stem, names in model_folder.lone_variants(files).items():
+        if len(names) > 1:
+            raise UnsupportedError(
+                f"it has only the variants {quote_names(names)} of one model; name one of those, "
+                "or move the others away"
+            )
+        models[stem] = names[0]
+    return {stem: models[stem] for stem in model_folder.in_order(models)}
 
 
 def _prefixed(model: Model, values: Mapping[str, T]) -> dict[str, T]:
@@ -102,7 +117,7 @@ def _read_other_files(
     optimizers: dict[str, ParsedOptimizer] = {}
     state: dict[str, Any] = {}
     for name in names:
-        if _names.is_document(name):
+        if _names.is_document(name) and model_folder.stem_of_variant(name) is None:
             state[name] = _documents.from_blob(members.folder.sibling(name))
         elif model_folder.is_pickle(name):
             file = members.read(name)

@@ -1,7 +1,6 @@
 """A checkpoint as a folder, under the file names that it came with or else save_pretrained's."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 from ckptfmt._frameworks.torch.lone_values import file_of_value
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
@@ -55,10 +54,14 @@ def _lay_out(checkpoint: Checkpoint, max_shard_size: int | None) -> tuple[Files,
     state = {key: value for key, value in checkpoint.state.items() if key not in documents}
     files: Files = {}
     with parsing(_models.RECORDED_LAYOUT):
-        models, losses = _models_of(checkpoint, layout, state)
+        models, homeless = _models.models_of(checkpoint)
+        why = "which has the prefix of none of the folder's models"
+        losses = [Loss(f"weight {name!r}, {why}", weights=1) for name in homeless]
         for model in models:
+            held, unheld = _held_weights(model)
+            losses += unheld
             config = documents.get(_names.folder_prefix(model.layout["stem"]) + model_folder.CONFIG)
-            files |= _models.lay_out(model, max_shard_size, config)
+            files |= _models.lay_out(held, max_shard_size, config)
         optimizer_files, optimizer_losses = _optimizers.lay_out(
             checkpoint.optimizers, layout.get("optimizers", {})
         )
@@ -82,31 +85,15 @@ def _lay_out(checkpoint: Checkpoint, max_shard_size: int | None) -> tuple[Files,
     return files, losses
 
 
-def _models_of(
-    checkpoint: Checkpoint, layout: Mapping[str, Any], state: Mapping[Any, Any]
-) -> tuple[list[Model], list[Loss]]:
-    """Share the weights out among the folder's models, and return also those that none takes."""
-    model_layouts = layout.get("models")
-    if not model_layouts:
-        is_adapter = _names.ADAPTER_CONFIG in checkpoint.state
-        model_layouts = [_models.new_layout("adapter_model" if is_adapter else "model")]
-    models = []
-    for model_layout in model_layouts:
-        model_state = {name: state[name] for name in model_layout["files"] if name in state}
-        models.append(Model(model_layout, state=model_state))
-    losses = []
-    for name, tensor in checkpoint.weights.items():
-        model = _models.model_for(name, models)
-        if model is None:
-            why = "which has the prefix of none of the folder's models"
-            losses.append(Loss(f"weight {name!r}, {why}", weights=1))
-        elif not container.holds(tensor) and not _models.is_pickled(model.layout):
-            # Its bits would be stored as integers, which from_pretrained would take for values.
+def _held_weights(model: Model) -> tuple[Model, list[Loss]]:
+    """Return a model less the weights that its files can't hold, and those as lost."""
+    if _models.is_pickled(model.layout):
+        return model, []
+    weights, losses = {}, []
+    for key, tensor in model.weights.items():
+        if container.holds(tensor):
+            weights[key] = tensor
+        else:  # Its bits would be stored as integers, which from_pretrained would take for values.
             why = f"since safetensors has no {tensor.dtype} of its shape"
-            losses.append(Loss(f"weight {name!r}, {why}", weights=1))
-        else:
-            key = name.removeprefix(model.layout["prefix"])
-            model.weights[key] = tensor
-            if name in checkpoint.kinds:
-                model.kinds[key] = checkpoint.kinds[name]
-    return models, losses
+            losses.append(Loss(f"weight {model.layout['prefix'] + key!r}, {why}", weights=1))
+    return replace(model, weights=weights), losses

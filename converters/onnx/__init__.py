@@ -9,6 +9,7 @@ FORMAT = Format(
     detect=deferred(f"{__name__}._protobuf", "looks_like_model"),
     read=deferred(f"{__name__}._reader", "read"),
     write=deferred(f"{__name__}._writer", "write"),
+    metadata="manifest",
 )
 
 POPART = Format(

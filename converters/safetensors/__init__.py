@@ -32,5 +32,6 @@ FORMAT = Format(
     detect=_detect,
     read=_read,
     write=_write,
+    metadata="kept",
     shards=True,
 )

@@ -5,7 +5,7 @@ A model's *stem* is the name of its safetensors file without the suffix, such as
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 INDEX_SUFFIX = ".index.json"
 MAIN_STEM = "model"
@@ -19,6 +19,12 @@ _STEM = r"(?P<folder>.*/)?(?P<stem>(pytorch_)?model(_\d+)?|adapter_model|diffusi
 _MODEL = re.compile(rf"{_STEM}\.(safetensors|bin)(\.index\.json)?")
 # The safetensors format names its shards after their content, too.
 _SHARD = re.compile(rf"{_STEM}-\d+-of-\d+(-[0-9a-f]{{16}})?\.(safetensors|bin)")
+# A variant, such as "fp16", goes before the suffix, or into the name of the index.
+_VARIANT = re.compile(
+    rf"{_STEM}(\.\w+\.(safetensors|bin)"
+    r"|\.(safetensors|bin)\.(index\.\w+|\w+\.index)\.json)"
+)
+_SUFFIX_WORDS = ("safetensors", "bin", "index", "json")
 _PICKLE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states|custom_checkpoint"
     r"|training_args|deepspeed_state)(_\d+)*\.(pt|pth|bin|pkl)"
@@ -33,6 +39,11 @@ def stem_of(name: str) -> str | None:
 def stem_of_shard(name: str) -> str | None:
     """Return the stem of the model whose shards have such names; None for other files."""
     return _stem_in(_SHARD.fullmatch(name))
+
+
+def stem_of_variant(name: str) -> str | None:
+    """Return the stem of the model of which this file or index is a variant; None for others."""
+    return _stem_in(_VARIANT.fullmatch(name))
 
 
 def _stem_in(match: re.Match[str] | None) -> str | None:
@@ -61,8 +72,25 @@ def models_among(names: Iterable[str]) -> dict[str, str]:
     for name in sorted(names, key=_precedence):
         if (stem := stem_of(name)) is not None:
             models.setdefault(stem, name)
-    order = sorted(models, key=lambda stem: ("/" in stem, is_adapter(stem), len(stem), stem))
-    return {stem: models[stem] for stem in order}
+    return {stem: models[stem] for stem in in_order(models)}
+
+
+def in_order(stems: Iterable[str]) -> list[str]:
+    """Sort the stems of a folder's models, with the main one first."""
+    return sorted(stems, key=lambda stem: ("/" in stem, is_adapter(stem), len(stem), stem))
+
+
+def lone_variants(names: Collection[str]) -> dict[str, list[str]]:
+    """Return the stem of each model that has only variants → their files, one for each."""
+    models = models_among(names)
+    variants: dict[str, dict[str, str]] = {}
+    for name in sorted(names, key=lambda name: (".bin" in name, name.endswith(".json"), name)):
+        stem = stem_of_variant(name)
+        if stem is not None and stem not in models:
+            words = name.rpartition("/")[2].split(".")[1:]
+            variant = next((word for word in words if word not in _SUFFIX_WORDS), "")
+            variants.setdefault(stem, {}).setdefault(variant, name)
+    return {stem: list(files.values()) for stem, files in variants.items()}
 
 
 def _precedence(name: str) -> tuple[bool, bool]:

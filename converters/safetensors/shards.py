@@ -22,6 +22,7 @@ from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source, errors_at
 from ckptfmt._storage.stores import store_for
 from ckptfmt.converters.safetensors import model_folder, single_file
+from ckptfmt.converters.safetensors.metadata import for_header
 from ckptfmt.converters.safetensors.model_folder import INDEX_SUFFIX, MAIN_STEM
 from ckptfmt.converters.safetensors.single_file import SUFFIX
 
@@ -160,7 +161,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     _supersede_old_files(output, index_name, stem, replaces_folder=replaces_folder)
 
     packing = Packing(checkpoint, single_file.CARRIER)
-    metadata = single_file.metadata_of(checkpoint)
+    metadata = for_header(checkpoint)
     shards = list(grouped(packing.tensors.items(), output.max_shard_size or DEFAULT_SHARD_BYTES))
     digests: dict[str, str] = {}
     weight_map: dict[str, str] = {}

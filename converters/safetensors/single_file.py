@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
-from ckptfmt._model.optimizer import is_name
+from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container
 from ckptfmt._native.packing import Carrier, Packing
@@ -12,12 +11,11 @@ from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
+from ckptfmt.converters.safetensors.metadata import FORMAT_NAME, for_header, with_metadata
 
 SUFFIX = ".safetensors"
 
-CARRIER = Carrier(
-    name="safetensors", holds=container.holds, reserved=lambda _: {container.METADATA}
-)
+CARRIER = Carrier(name=FORMAT_NAME, holds=container.holds, reserved=lambda _: {container.METADATA})
 
 
 def detect(source: Source) -> bool:
@@ -37,13 +35,15 @@ def interpret(
     manifest: bytes | None,
 ) -> ReadResult:
     """Return the checkpoint that a manifest describes, or else take all tensors for weights."""
-    if manifest is not None and source.use_manifest:
-        return ReadResult.from_manifest(unpack(source, CARRIER.name, manifest, tensors))
     foreign_metadata = {
         key: value
         for key, value in sorted(metadata.items())
         if not key.startswith("ckptfmt.") and not _is_manifest(key, value)
     }
+    if manifest is not None and source.use_manifest:
+        checkpoint = unpack(source, CARRIER.name, manifest, tensors)
+        # Another tool may have edited the metadata beside the manifest.
+        return ReadResult.from_manifest(with_metadata(checkpoint, foreign_metadata))
     origin = Origin(CARRIER.name, foreign_metadata) if foreign_metadata else None
     return ReadResult(Checkpoint(weights=tensors, origin=origin))
 
@@ -61,15 +61,8 @@ def _is_manifest(key: str, value: str) -> bool:
     return key == container.MANIFEST_KEY or value.startswith('{"ckptfmt":')
 
 
-def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
-    """Return the metadata that a checkpoint came with, and "format", which Accelerate needs."""
-    recorded = layout_of(checkpoint, CARRIER.name)
-    valid = {key: value for key, value in recorded.items() if is_name(key) and is_name(value)}
-    return {"format": "pt"} | valid
-
-
 def write(checkpoint: Checkpoint, output: Output) -> None:
-    packing, metadata = Packing(checkpoint, CARRIER), metadata_of(checkpoint)
+    packing, metadata = Packing(checkpoint, CARRIER), for_header(checkpoint)
     container.write(
         output.main_file(),
         packing.tensors,

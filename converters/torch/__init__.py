@@ -42,4 +42,6 @@ FORMAT = Format(
     detect=_detect,
     read=deferred(f"{__name__}._reader", "read"),
     write=deferred(f"{__name__}._writer", "write"),
+    publish=deferred("ckptfmt._frameworks.torch.state_dicts", "publish"),
+    metadata="manifest",
 )
