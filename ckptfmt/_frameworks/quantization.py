@@ -21,16 +21,18 @@ _SCALE = re.compile(
     r"(^|[_./])(scales?\d?|q?zeros?|absmax|amax|SCB|biases|offset|shift|quant_map|codebooks?)"
     r"($|[_./])|^weight[./]"
 )
-# These quantize activations or the attention's cache, so their layer may have no codes.
-_ACTIVATION_SCALE = re.compile(r"(^|[./])((input|output|[qkv]|kv|prob)_scale|scaled_fp8)$")
+# These need no codes beside them: they are for activations, or their codes are in another shard.
+_LONE_SCALE = re.compile(
+    r"(^|[./])((input|output|[qkv]|kv|prob)_scale|weight_scale\w*|scale_weight|scaled_fp8)$"
+)
 _FOUR_BIT_MARK = ".quant_state.bitsandbytes__"
 
 
 def quantized_parts(weights: Mapping[str, Tensor]) -> dict[str, Part]:
     """Return the weights that are parts of quantized ones, and what each is.
 
-    None of them may be rounded, cast, averaged or added to. Float8 that has no scale is not among
-    them, since its values are the weight's own.
+    None of them may be rounded, cast, averaged or added to. Float8 in a model that has no scales
+    is not among them, since its values are the weight's own.
     """
     packed = _four_bit_weights(weights)
     if not packed and not any(map(_is_narrow, weights.values())):
@@ -42,11 +44,14 @@ def quantized_parts(weights: Mapping[str, Tensor]) -> dict[str, Part]:
         if scales and codes:
             parts |= dict.fromkeys(codes, "codes")
             parts |= dict.fromkeys(scales, "scale")
-    for name in packed & weights.keys():
-        parts[name] = "packed"
     if parts:
-        parts |= dict.fromkeys(filter(_ACTIVATION_SCALE.search, weights), "scale")
-    return parts
+        parts |= {
+            name: "codes"
+            for name in weights
+            if name not in parts and _is_small_float(weights[name])
+        }
+        parts |= dict.fromkeys(filter(_LONE_SCALE.search, weights), "scale")
+    return parts | {name: "packed" for name in weights if name in packed}
 
 
 def layer_of(name: str) -> str:
@@ -70,7 +75,11 @@ def _four_bit_weights(weights: Mapping[str, Tensor]) -> set[str]:
 def _is_narrow(tensor: Tensor) -> bool:
     """Tell whether a tensor's type can be that of codes. Indices and counters have 64 bits."""
     if tensor.dtype.kind == "int":
-        return tensor.dtype.bits <= 32
+        return tensor.dtype.bits <= 32 and tensor.ndim > 0
+    return _is_small_float(tensor)
+
+
+def _is_small_float(tensor: Tensor) -> bool:
     return tensor.dtype.kind == "float" and tensor.dtype.bits <= 8
 
 

@@ -70,8 +70,8 @@ def _named_copies(checkpoint: Checkpoint) -> Iterator[Average]:
     """Yield each copy of a model whose tensors have a prefix such as "model_ema."."""
     tensors = dict(checkpoint.weights)
     for path, container in searchable_containers(dict(checkpoint.state)):
-        prefix = _STATE + "".join(f"{key}." for key in path)
-        tensors |= {f"{prefix}{key}": tensor for key, tensor in weights_in(container).items()}
+        place = _STATE + "".join(f"{key}." for key in path)
+        tensors |= {f"{place}{key}": tensor for key, tensor in weights_in(container).items()}
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     trained = {}
     for name, tensor in tensors.items():

@@ -14,7 +14,7 @@ from ckptfmt.converters.huggingface import configs
 
 NO_WEIGHTS, CONFIG_MISMATCH = "no-weights", "config-mismatch"
 
-_GATHER = "name the folder that has every rank's files, or gather the weights before saving"
+_GATHER = "name the folder that has every rank's files, or save the weights whole, as plain tensors"
 # What FSDP, FairScale and torch_xla call a rank's slice of a layer's parameters.
 _FLAT_SLICE = re.compile(r"(^|\.)(_?flat_param(_\d+)?$|_fsdp_shard[._])")
 _MATRIX = re.compile(

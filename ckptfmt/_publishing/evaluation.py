@@ -111,7 +111,7 @@ def _momentum(name: str, group: Group) -> float:
 
 
 def _interpolated(start: Array, end: Array, share: float) -> Array:
-    return start + share * (end - start)
+    return np.asarray(start + share * (end - start))
 
 
 def _slots_with_role(optimizer: Optimizer, role: Role) -> dict[str, Tensor]:

@@ -175,7 +175,7 @@ def _accepted(losses: list[str], remedy: str, *, allow_loss: bool) -> list[str]:
     """Return what stands in the way of a right output, or refuse it unless loss is allowed."""
     if not allow_loss:
         raise RefusedError(f"{'; '.join(losses)}; {remedy}, or pass {option('allow_loss', True)}")
-    return [f"the model's fitness to load: {loss}" for loss in losses]
+    return [f"what the model needs in order to load: {loss}" for loss in losses]
 
 
 def _unpublished_parts(checkpoint: Checkpoint, published: Checkpoint) -> list[str]:

@@ -93,7 +93,7 @@ def publish(checkpoint: Checkpoint) -> Checkpoint:
     if not any(_needed_others(model) or _needed_templates(model) for model in models):
         return Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
     state_dict: OrderedDict[str, Any] = OrderedDict(checkpoint.weights)
-    versions = OrderedDict()
+    versions: OrderedDict[str, Any] = OrderedDict()
     for model in models:
         prefix = model.prefix
         entries = {

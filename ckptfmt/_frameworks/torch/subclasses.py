@@ -87,7 +87,7 @@ def _wrapped_whole(wrapper: Record) -> Tensor | None:
     if cls.name not in _TRANSPARENT or type(description) is not tuple or len(description) < 3:
         return None
     # A class with __slots__ has a pair of dicts for its state.
-    attributes = {}
+    attributes: dict[Any, Any] = {}
     for table in state if type(state) is tuple else (state,):
         if type(table) is dict:
             attributes |= table
