@@ -126,13 +126,18 @@ def _check_option_names(reset_options: dict[str, Any], *, has_target: bool) -> N
 
 def _check_fitness(checkpoint: Checkpoint, *, is_native: bool) -> Iterator[Finding]:
     """Report what would keep a checkpoint from being published."""
-    # The native format also stores values that were never meant for a model.
-    is_of_no_model = is_native and not (
-        checkpoint.optimizers or checkpoint.origin or checkpoint.step
-    )
     for defect in defects(checkpoint):
-        if defect.id != NO_WEIGHTS or not is_of_no_model:
+        # The native format also stores values that were never meant for a model.
+        if defect.id != NO_WEIGHTS or not is_native or _is_from_a_run(checkpoint):
             yield finding(*defect)
+
+
+def _is_from_a_run(checkpoint: Checkpoint) -> bool:
+    """Tell whether a checkpoint has an optimizer or a step, or was read from a framework's file."""
+    if checkpoint.optimizers or checkpoint.step is not None:
+        return True
+    origin = checkpoint.origin
+    return origin is not None and any(origin.format == known.name for known in registry.formats())
 
 
 def _check_contents(

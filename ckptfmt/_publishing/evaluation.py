@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -78,16 +77,22 @@ def in_eval_mode(checkpoint: Checkpoint, *, trust_mode: bool) -> Checkpoint:
                 if type(slots.get("x")) is Tensor and "y" in slots:  # The reference versions.
                     weight = _weight_for(checkpoint, name, parameter, slots["x"])
                     evaluated[parameter] = cast(slots["x"], weight.dtype, parameter)
-                elif _is_training(name, group.hyperparameters, trust_mode=trust_mode):
+                elif _is_training(name, optimizer, group, trust_mode=trust_mode):
                     weight = _weight_for(checkpoint, name, parameter, slots["z"])
-                    compute = partial(_interpolated, share=1 - 1 / _momentum(name, group))
+                    compute = partial(
+                        _interpolated, share=1 - 1 / _momentum(name, optimizer, group)
+                    )
                     evaluated[parameter] = _elementwise(
                         parameter, weight.dtype, compute, weight, slots["z"]
                     )
     return _with_weights(checkpoint, evaluated)
 
 
-def _is_training(name: str, settings: Mapping[str, Any], *, trust_mode: bool) -> bool:
+def _is_training(name: str, optimizer: Optimizer, group: Group, *, trust_mode: bool) -> bool:
+    """Tell whether the weights of a group with "z" slots are where its gradients are taken."""
+    settings = group.hyperparameters
+    if optimizer.shared.keys() >= {"b1", "weight_sum"}:  # optax never holds the others.
+        return True
     if "train_mode" in settings:
         return settings["train_mode"] is True
     # The versions that take a closure have no modes. The wrapper has, and saves none of its own.
@@ -100,10 +105,13 @@ def _is_training(name: str, settings: Mapping[str, Any], *, trust_mode: bool) ->
     return False
 
 
-def _momentum(name: str, group: Group) -> float:
-    match group.hyperparameters.get("betas", [group.hyperparameters.get("momentum")]):
-        case [int() | float() as momentum, *_] if 0 < momentum <= 1:
-            return momentum
+def _momentum(name: str, optimizer: Optimizer, group: Group) -> float:
+    match {**group.hyperparameters, **optimizer.shared}:
+        case {"b1": momentum} | {"betas": [momentum, *_]} | {"momentum": momentum}:
+            if type(momentum) is Tensor and momentum.size == 1:
+                momentum = momentum.numpy().item()
+            if isinstance(momentum, int | float) and 0 < momentum <= 1:
+                return momentum
     raise RefusedError(
         f"optimizer {name!r} is schedule-free and was saved in train mode, without a momentum from "
         "which to work out the weights to evaluate; call its eval() before saving"

@@ -27,6 +27,7 @@ from ckptfmt.converters.safetensors.model_folder import INDEX_SUFFIX, MAIN_STEM
 from ckptfmt.converters.safetensors.single_file import SUFFIX
 
 _DEFAULT_INDEX = MAIN_STEM + SUFFIX + INDEX_SUFFIX
+_TOTAL_SIZE = "total_size"
 _ANY_NAME = re.compile(".*", re.DOTALL)
 
 
@@ -95,7 +96,11 @@ def read(source: Source) -> ReadResult:
         return tensors
 
     tensors = gather(index, read_shard)
-    manifest = single_file.find_manifest(index.metadata or {})
+    beside = index.metadata or {}
+    metadata |= {
+        key: text for key, text in beside.items() if type(text) is str and key != _TOTAL_SIZE
+    }
+    manifest = single_file.find_manifest(beside)
     return replace(single_file.interpret(source, tensors, metadata, manifest), rewrite=_rewrite)
 
 
@@ -176,7 +181,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
         digests |= shard_digests
         weight_map |= dict.fromkeys(tensors, name)
     index_metadata = {
-        "total_size": sum(tensor.nbytes for tensor in packing.tensors.values()),
+        _TOTAL_SIZE: sum(tensor.nbytes for tensor in packing.tensors.values()),
         container.MANIFEST_KEY: packing.manifest(digests).decode(),
     }
     text = msgspec.json.encode(Index(metadata=index_metadata, weight_map=weight_map))

@@ -1,6 +1,9 @@
 """Trained and averaged weights are told apart, or the average is refused."""
 
 import ema_pytorch
+import flax.serialization
+import numpy as np
+import optax
 import pytest
 import torch
 import torch_ema
@@ -137,3 +140,18 @@ def test_schedule_free_slots_without_names_are_refused(publish):
     saved = {"model": weights(0), "optimizer": optimizer}
     with pytest.raises(ckptfmt.RefusedError, match="no names"):
         publish(saved)
+
+
+def test_optaxs_schedule_free_weights_are_those_to_evaluate(tmp_path):
+    params = {"dense": {"kernel": np.ones((2, 3), "f4")}}
+    optimizer = optax.contrib.schedule_free_sgd(0.1, b1=0.5)
+    state = optimizer.init(params)
+    for _ in range(3):
+        updates, state = optimizer.update(params, state, params)
+        params = optax.apply_updates(params, updates)
+    saved = flax.serialization.to_bytes({"params": params, "opt_state": state})
+    (tmp_path / "run.msgpack").write_bytes(saved)
+    ckptfmt.convert(tmp_path / "run.msgpack", tmp_path / "w.safetensors", weights_only=True)
+    expected = optax.contrib.schedule_free_eval_params(state, params)["dense"]["kernel"]
+    assert not np.allclose(expected, params["dense"]["kernel"])
+    assert np.allclose(load_file(tmp_path / "w.safetensors")["dense.kernel"], expected)

@@ -187,3 +187,12 @@ def test_a_variant_is_read_only_where_it_is_the_one_choice(tmp_path):
     save_file({"plain": np.ones(1)}, source / "model.safetensors")
     with ckptfmt.load(source) as checkpoint:
         assert list(checkpoint.weights) == ["plain"]
+
+
+def test_metadata_that_a_tool_added_to_an_index(tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    ckptfmt.save(Checkpoint(weights=WEIGHTS), index)
+    listed = json.loads(index.read_text())
+    index.write_text(json.dumps(listed | {"metadata": listed["metadata"] | LICENCE}))
+    ckptfmt.convert(index, tmp_path / "w.safetensors")
+    assert header(tmp_path / "w.safetensors") == LICENCE
