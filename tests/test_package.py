@@ -36,6 +36,7 @@ PUBLIC = {
         Add Broadcast Cast Concatenate Exp Flip FoldBatchNorm FoldWeightNorm Layout Pad Reorder
         Reshape Scale Slice Split Take Transpose
     """,
+    "ckptfmt.transformers": "Checkpointer latest",
     "ckptfmt.testing": "assert_exact_resume assert_same assert_valid",
     "ckptfmt.torch": """
         Restored ResumableLoader StorageReader StorageWriter capture restore resume save

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 # Each part may import those in the rows below its own.
 LAYERS = [
     ["__main__"],
-    ["_cli", "lightning"],
+    ["_cli", "lightning", "transformers"],
     ["__init__"],
     ["_in_place", "onnx", "rules", "testing"],
     ["keras"],  # torch is one of its backends.
@@ -166,8 +166,8 @@ def test_there_is_no_import_cycle():
 
 
 def test_only_adapters_import_a_framework():
-    frameworks = {"torch", "keras", "tensorflow", "jax", "flax", "optax", "lightning"}
-    for name in modules().keys() - within("torch", "keras", "jax", "lightning"):
+    frameworks = {"torch", "keras", "tensorflow", "jax", "flax", "optax", "lightning", "transformers"}
+    for name in modules().keys() - within("torch", "keras", "jax", "lightning", "transformers"):
         libraries = {dotted.split(".")[0] for dotted in names_imported(modules()[name], name)}
         assert not libraries & frameworks, name
 

@@ -1,6 +1,5 @@
 """The output folder of Hugging Face's Trainer, which has a folder checkpoint-N for each save."""
 
-import json
 import math
 import os
 import re
@@ -8,20 +7,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptfmt._files.runs.folder import RunFolder
+from ckptfmt._files.opened import Opened, closed_on_error
+from ckptfmt._files.runs import trainer_seal
+from ckptfmt._files.runs.folder import Opener, RunFolder
 from ckptfmt._files.runs.history import History, Problem, Save, Scoring, as_metric
-from ckptfmt._model.errors import InvalidFileError
-from ckptfmt._storage.source import Source, parsing
+from ckptfmt._storage.processes import Processes
 from ckptfmt._storage.stores import FileInfo, store_for
+from ckptfmt.converters.safetensors.model_folder import TRAINER_STATE
 
 SAVE_NAME = re.compile(r"checkpoint-(?P<step>\d{1,19})", re.ASCII)
 
-_STATE = "trainer_state.json"
 _LOSS = "eval_loss"
 
 
 class TrainerFolder(RunFolder):
-    """A Trainer records no history, so its saves are taken in order of step, as it takes them."""
+    """Saves that a `Checkpointer` has sealed are in the order of their making, others by step."""
 
     save_format = "huggingface"
 
@@ -33,29 +33,49 @@ class TrainerFolder(RunFolder):
         saves = []
         for name, info in listing.items():
             if info.is_folder and (match := SAVE_NAME.fullmatch(name)):
-                path = os.path.join(self.path, name, _STATE)
+                path = os.path.join(self.path, name, TRAINER_STATE)
                 state = store_for(path).stat(path)
                 stamp = None if state is None else state.stamp
                 saves.append(Save(name=name, step=int(match["step"]), stamp=stamp))
         if all(save.stamp is None for save in saves):  # Some loops write only the model.
             return saves
-        unfinished = Problem("unfinished", f"it has no {_STATE}, so its save did not finish")
+        unfinished = Problem("unfinished", f"it has no {TRAINER_STATE}, so its save did not finish")
         return [replace(save, problem=unfinished) if save.stamp is None else save for save in saves]
 
     def _read_header(self, save: Save) -> Save:
+        if save.stamp is None:
+            return replace(save, sequence=0)
+        state = self._state_of(save)
+        if trainer_seal.is_unfinished(state):
+            return replace(save, problem=Problem("unfinished", "its save did not finish"))
         metrics: dict[str, float] = {}
-        if save.stamp is not None:
-            for entry in _log_of(self._state_of(save)):
-                if entry.get("step") == save.step:
-                    metrics |= entry
-        return replace(save, metrics=metrics, sequence=0)
+        for entry in _log_of(state):
+            if entry.get("step") == save.step:
+                metrics |= entry
+        seal = trainer_seal.read(self.path_of(save.name))
+        if seal is None:
+            return replace(save, metrics=metrics, sequence=0)
+        record = seal.record
+        return replace(
+            save, metrics=metrics, record=record, sequence=record.sequence, health=record.health
+        )
+
+    def check(
+        self, save: Save, processes: Processes, opener: Opener | None = None
+    ) -> Opened | None:
+        """Check a save as any other is checked, and also against its seal."""
+
+        def open_verified(path: str) -> Opened:
+            opened = (opener or self.open)(path)
+            if opened.source.verify and processes.rank == 0:
+                with closed_on_error(opened.source):
+                    trainer_seal.verify(path)
+            return opened
+
+        return super().check(save, processes, open_verified)
 
     def _state_of(self, save: Save) -> dict[str, Any]:
-        with Source(os.path.join(self.path_of(save.name), _STATE)) as file, parsing(_STATE):
-            state = json.loads(file.read(0, file.size))
-        if not isinstance(state, dict):
-            raise InvalidFileError(f"{_STATE} holds no JSON object")
-        return state
+        return trainer_seal.read_state(self.path_of(save.name))
 
 
 def _log_of(state: Mapping[str, Any]) -> list[dict[str, float]]:
