@@ -10,7 +10,6 @@ from ckptfmt._live.arguments import warn_of_misspelt_options
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
-from ckptfmt._live.objects import has_state_dict
 from ckptfmt._live.save import save_to
 from ckptfmt._live.state import OBJECTS
 from ckptfmt._model.checkpoint import Checkpoint, Origin
@@ -23,6 +22,7 @@ from ckptfmt._storage.sizes import Size
 from ckptfmt.torch import _gradients, _rng, _sharding, _wrappers
 from ckptfmt.torch._distributed.group import ranks_of
 from ckptfmt.torch._objects import KINDS
+from ckptfmt.torch._pipeline import has_position
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._tensors import to_tree
 
@@ -115,7 +115,7 @@ def _warn_of_what_is_lost(run: Run) -> None:
     warn_of_misspelt_options(run.objects, "gradients", "process_group")
     for key, value in run.objects.items():
         loaders = [part for part in KINDS.stateful_in(value) if isinstance(part, DataLoader)]
-        if not all(map(has_state_dict, loaders)):
+        if not all(map(has_position, loaders)):
             warn(
                 f"{key} is a plain DataLoader, so it resumes only at the start of an epoch; "
                 "ckptfmt.torch.ResumableLoader(loader) also continues mid-epoch"

@@ -1,155 +1,295 @@
 """A data loader that continues in the middle of an epoch."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from ckptfmt._model.errors import RefusedError, UsageError, warn
-from ckptfmt.torch import _rng
-from ckptfmt.torch._pipeline import generator_states, set_generator_states
+from ckptfmt._model.errors import RefusedError
+from ckptfmt.torch import _pipeline, _replay, _rng, _streams, _workers
 
 Batch = TypeVar("Batch")
+
+
+@dataclass(eq=False)
+class _Pass:
+    """How far one iteration over the wrapped loader has come.
+
+    Attributes:
+        start: the states of the generators and streams as it began.
+        before_last: the global generators before its last batch, for a loader that reads ahead.
+        after_first: the streams' states after its first batch.
+        is_drained: whether the dataset ran out while its last batch was being filled.
+        is_alone: whether no other pass has moved the streams since it began.
+        is_early: whether it began before any epoch had ended, as a look at one batch does.
+    """
+
+    start: Mapping[str, Any]
+    position: int = 0
+    before_last: Mapping[str, Any] | None = None
+    after_first: list[Any] | None = None
+    is_drained: bool = False
+    is_alone: bool = True
+    is_early: bool = False
+    has_ended: bool = False
 
 
 class ResumableLoader(Generic[Batch]):
     """A wrapper for a DataLoader, or any iterable, with which a restored run continues mid-epoch.
 
-    It notes the random generators' states as each epoch begins. After a restore it starts the
-    epoch from those and discards the batches already used, which brings the shuffle and every
-    worker's generators to where they were.
+    It yields what the wrapped loader does, except that the first pass after a restore continues
+    the pass that was under way at the save. A stream with a position of its own is put there.
+    Otherwise the pass is begun again from the random states that it began with, and the batches
+    already used are discarded.
 
-    A loop that is left early and entered again continues the same epoch, restored or not.
     The wrapped loader's attributes, such as `dataset` and `sampler`, can be read here too.
 
     Attributes:
         loader: the wrapped loader.
-        position: how many batches of the current epoch have been handed out.
     """
 
     def __init__(self, loader: Iterable[Batch]) -> None:
-        if getattr(loader, "persistent_workers", False):
-            raise UsageError(
-                "persistent workers carry their random state from epoch to epoch, where it "
-                "cannot be saved; make the loader with persistent_workers=False"
-            )
         self.loader = loader
-        self.position = 0
-        self._epoch_start: dict[str, Any] | None = None
-        self._batches: Iterator[Batch] | None = None
+        # The iterators that the program still holds, with the one that it used last at the end.
+        self._iterators: list[weakref.ref[_Batches[Batch]]] = []
+        self._last_pass: _Pass | None = None
+        self._has_ended_a_pass = False
+        # Whether the program takes len(loader) batches, and never asks for one more.
+        self._counts_batches = False
+        self._workers: _workers.History = None
+        # A state that was restored, until a pass has taken it up.
+        self._restored: Mapping[str, Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("_"):  # As copy and pickle ask of an empty object.
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterators": []}
+
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
-        while True:
-            if self._batches is None:  # Also after a restore in the body of the caller's loop.
-                self._batches = self._begin()
-            try:
-                batch = next(self._batches)
-            except StopIteration:
-                break
-            self.position += 1
-            yield batch
-        self.position, self._epoch_start, self._batches = 0, None, None
+        iterator = _Batches(self)
+        # A pass is continued only when a batch is asked for, since some trainers call this twice.
+        if not _is_mid_pass(self._restored):
+            self._begin(iterator)
+        return iterator
+
+    @property
+    def position(self) -> int:
+        """How many batches the running pass has handed out, or the next one will have skipped."""
+        if self._restored is not None:
+            return int(self._restored["position"]) if _is_mid_pass(self._restored) else 0
+        if (running := self._running()) is not None and running.progress is not None:
+            return running.progress.position
+        last = self._last_pass
+        goes_on = isinstance(self.loader, Iterator) and last is not None and not last.has_ended
+        return last.position if goes_on and last is not None else 0
+
+    def end_epoch(self) -> None:
+        """Count the passes that were left early as finished, so that no resume continues one."""
+        self._iterators, self._last_pass = [], None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position, and the generators' states now and at the epoch's start."""
+        """Return the position, and the generators' states now and as the pass began."""
         return {
-            "position": self.position,
-            "epoch_start": self._epoch_start,
+            **(self._progress() if self._restored is None else self._restored),
             "extent": self._extent(),
-            **generator_states(self.loader),
+            **_pipeline.generator_states(self.loader),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position. The epoch is replayed when the next batch is asked for."""
-        if state["epoch_start"] is not None and state["extent"] != self._extent():
+        """Take a saved position, to which the next pass goes."""
+        if _is_mid_pass(state) and state["extent"] != self._extent():
             raise RefusedError(
                 f"the loader was saved mid-epoch with {state['extent']}, and now has "
                 f"{self._extent()}; leave it out of the restore to begin the epoch again"
             )
-        set_generator_states(self.loader, state)
-        self.position = state["position"]
-        self._epoch_start = state["epoch_start"]
-        self._batches = None
+        _pipeline.set_generator_states(self.loader, state)
+        _streams.set_states(self.loader, state.get("streams"))
+        is_same_data = state["extent"] == self._extent()
+        self._restored = dict(state) if is_same_data else {**state, "epoch_start": None}
+        self._counts_batches = state.get("counts_batches", False)
 
     def _extent(self) -> dict[str, int | None]:
         """Return what must stay the same for a position to keep its meaning."""
+        return {"batches": self._length(), "batch_size": getattr(self.loader, "batch_size", None)}
+
+    def _length(self) -> int | None:
         try:
-            batches = len(self)
+            return len(self)
         except TypeError:
-            batches = None
-        return {"batches": batches, "batch_size": getattr(self.loader, "batch_size", None)}
+            return None
 
-    def _begin(self) -> Iterator[Batch]:
-        """Return the wrapped loader's iterator: for a new epoch, or at the saved position."""
-        now = {"global": _rng.global_state(), **generator_states(self.loader)}
-        if self._epoch_start is None:
-            self._epoch_start = now
-            return iter(self.loader)
-        self._set_generators(self._epoch_start)
-        try:
-            batches, watch = iter(self.loader), _OrderWatch()
-            replayed = watch.skip(self.loader, batches, self.position)
-            # A generator that the replay has brought to its saved state had no other user.
-            shared = watch.drawn & _rng.moved_since(now["global"])
-        finally:
-            self._set_generators(now)
-        if replayed < self.position:
-            raise RefusedError(f"the epoch had {self.position} batches or more, and now {replayed}")
-        if shared:
-            warn(
-                f"the loader draws from the global {' and '.join(sorted(shared))} generator "
-                "between batches, as does other code. If the order of the data depends on those "
-                "draws, this resume is not exact; give the dataset or sampler its own generator"
+    def _held(self) -> list["_Batches[Batch]"]:
+        return [iterator for ref in self._iterators if (iterator := ref()) is not None]
+
+    def _running(self) -> "_Batches[Batch] | None":
+        """Return the iterator of the loop that the program is in, or the innermost of several."""
+        furthest = 0 if self._last_pass is None else self._last_pass.position
+        for iterator in reversed(self._held()):
+            progress = iterator.progress
+            if progress is None or progress.has_ended:
+                continue
+            is_old_peek = progress.is_early and progress.position <= 1 < furthest
+            if not is_old_peek:
+                return iterator
+        return None
+
+    def _progress(self) -> dict[str, Any]:
+        """Describe the running pass, or else the last one if it was left before its end."""
+        running = self._running()
+        progress = self._last_pass if running is None else running.progress
+        state = {
+            "position": 0,
+            "epoch_start": None,
+            "streams": _streams.states(self.loader),
+            "workers": self._workers,
+            "counts_batches": self._counts_batches,
+        }
+        if progress is None or progress.has_ended:
+            return state
+        is_over = running is None and progress.position == self._length()
+        if is_over and (self._counts_batches or not _replay.has_memory(self.loader)):
+            return state
+        state |= {
+            "position": progress.position,
+            "epoch_start": progress.start,
+            "before_last": progress.before_last,
+            # The loop broke off at the last batch, where an unbroken one asks for one more.
+            "is_over": is_over,
+        }
+        if progress.is_alone and progress.position and not is_over:
+            earlier = (
+                progress.start.get("streams") if progress.position == 1 else progress.after_first
             )
-        return batches
+            state["bookmark"] = _streams.bookmark(self.loader, earlier, progress.is_drained)
+        return state
 
-    def _set_generators(self, state: Mapping[str, Any]) -> None:
-        _rng.set_global_state(state["global"])
-        set_generator_states(self.loader, state)
+    def _begin(self, iterator: "_Batches[Batch]") -> None:
+        """Start a pass, as the wrapped loader would."""
+        if self._restored is not None:
+            restored = self._take_restored()
+            if restored["epoch_start"] is not None:
+                _replay.run_out(self.loader, restored)
+            self._has_ended_a_pass = True
+        last = self._last_pass
+        if last is not None and not last.has_ended and last.position == self._length():
+            self._has_ended_a_pass = True
+            self._counts_batches = all(held.progress is not last for held in self._held())
+        start = {**_replay.state_now(self.loader), "workers": self._workers}
+        self._workers = _workers.with_next_pass(self.loader, self._workers)
+        batches = iter(self.loader)
+        progress = _Pass(start, is_early=not self._has_ended_a_pass)
+        if batches is self.loader and last is not None:
+            progress = last
+        for other in self._held():
+            if other.batches is batches:  # Persistent workers have one iterator, and reset it.
+                other.progress = progress
+        iterator.batches, iterator.progress = batches, progress
+        self._note_use(iterator)
+
+    def _continue(self, iterator: "_Batches[Batch]") -> None:
+        """Bring an iterator to where the restored pass was."""
+        restored = self._take_restored()
+        try:
+            iterator.batches = _replay.continued(self.loader, restored)
+        except BaseException:
+            self._restored = restored  # Or the next pass would begin the epoch again unnoticed.
+            raise
+        iterator.progress = _Pass(restored["epoch_start"], restored["position"])
+
+    def _take_restored(self) -> Mapping[str, Any]:
+        restored = self._restored
+        assert restored is not None
+        # A stream that was also passed by keyword may have been set since.
+        _streams.rewind(self.loader)
+        _workers.restart(self.loader, (restored["epoch_start"] or restored).get("workers"))
+        self._workers = restored.get("workers")
+        self._restored, self._iterators, self._last_pass = None, [], None
+        return restored
+
+    def _next(self, iterator: "_Batches[Batch]") -> Batch:
+        # A restore in the body of a loop takes that loop back too.
+        if _is_mid_pass(self._restored):
+            self._continue(iterator)
+            try:
+                return self._advance(iterator)
+            finally:  # A stream reads the state that it was given only as it makes a batch.
+                _streams.rewind(self.loader)
+        if self._restored is not None or iterator.progress is None:
+            self._begin(iterator)
+        return self._advance(iterator)
+
+    def _advance(self, iterator: "_Batches[Batch]") -> Batch:
+        progress = iterator.progress
+        assert progress is not None
+        self._note_use(iterator)
+        before = _rng.cpu_state() if _replay.reads_ahead(self.loader) else None
+        try:
+            batch = next(iterator.batches)
+        except StopIteration:
+            progress.has_ended = self._has_ended_a_pass = True
+            self._counts_batches = False
+            raise
+        progress.position += 1
+        progress.before_last = before
+        progress.is_drained = _streams.is_drained(iterator.batches)
+        if progress.position == 1:
+            progress.after_first = _streams.states(self.loader)
+        return batch
+
+    def _note_use(self, iterator: "_Batches[Batch]") -> None:
+        progress, last = iterator.progress, self._last_pass
+        if progress is last and self._iterators and self._iterators[-1]() is iterator:
+            return
+        others = [held for held in self._held() if held is not iterator]
+        for other in others:
+            if other.progress is not None and other.progress is not progress:
+                other.progress.is_alone = False
+        self._iterators = [weakref.ref(held) for held in (*others, iterator)]
+        self._last_pass = progress
+
+    def _note_left(self, iterator: "_Batches[Batch]") -> None:
+        """Note that the program lets go of an iterator, perhaps after other passes within it."""
+        if self._running() is iterator:
+            self._last_pass = iterator.progress
+
+
+class _Batches(Generic[Batch]):
+    """The iterator of a ResumableLoader.
+
+    Attributes:
+        batches: the wrapped loader's iterator.
+        progress: None until the pass has begun.
+    """
+
+    def __init__(self, loader: ResumableLoader[Batch]) -> None:
+        self._loader = loader
+        self.batches: Iterator[Batch] = iter(())
+        self.progress: _Pass | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Batch:
+        return self._loader._next(self)
+
+    def __del__(self) -> None:
+        self._loader._note_left(self)
+
+
+def _is_mid_pass(state: Mapping[str, Any] | None) -> bool:
+    return state is not None and state["epoch_start"] is not None and not state.get("is_over")
 
 
 def is_loader(value: Any) -> bool:
     return isinstance(value, DataLoader | ResumableLoader)
-
-
-class _OrderWatch:
-    """A watch on the global generators while an epoch's first batches are replayed.
-
-    Attributes:
-        drawn: the names of those that the loader draws its order from as the epoch goes on.
-    """
-
-    def __init__(self) -> None:
-        self.drawn: set[str] = set()
-
-    def skip(self, loader: Any, batches: Iterator[Any], count: int) -> int:
-        """Discard up to `count` batches, and return how many there were."""
-        # Nothing comes between the epoch's start and its first batch, so that one is safe.
-        skipped = sum(1 for _ in islice(batches, min(count, 1)))
-        rest = islice(batches, count - skipped)
-        indices = getattr(batches, "_sampler_iter", None)
-        if indices is None or isinstance(getattr(loader, "dataset", None), IterableDataset):
-            return skipped + sum(1 for _ in self._watched(rest))
-        # What a map-style dataset draws, it draws for one sample. Only the sampler has memory.
-        vars(batches)["_sampler_iter"] = self._watched(indices)
-        try:
-            return skipped + sum(1 for _ in rest)
-        finally:
-            vars(batches)["_sampler_iter"] = indices
-
-    def _watched(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Yield the items, and note the generators that move while each is made."""
-        before = _rng.cpu_state()
-        for item in items:
-            self.drawn |= _rng.moved_since(before)
-            yield item
-            before = _rng.cpu_state()

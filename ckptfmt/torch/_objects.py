@@ -9,12 +9,12 @@ from torch.utils.data import DataLoader
 
 from ckptfmt._live.filler import Filler, check_fit, set_state
 from ckptfmt._live.generators import Accessors
-from ckptfmt._live.objects import ObjectKinds, has_state_dict
+from ckptfmt._live.objects import ObjectKinds
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.undo import Undo
 from ckptfmt.torch import _rng, _tensors, _wrappers
 from ckptfmt.torch._loader import ResumableLoader
-from ckptfmt.torch._pipeline import generator_states, set_generator_states
+from ckptfmt.torch._pipeline import generator_states, has_position, set_generator_states
 
 
 class _TorchKinds(ObjectKinds):
@@ -37,11 +37,11 @@ def _loader_accessors(loader: Any) -> Accessors:
     """Return accessors for a loader's position, if it has one, and the generators within it."""
 
     def get_state() -> dict[str, Any]:
-        position = loader.state_dict() if has_state_dict(loader) else {}
+        position = loader.state_dict() if has_position(loader) else {}
         return {**position, **generator_states(loader)}
 
     def put_state(state: dict[str, Any]) -> None:
-        if has_state_dict(loader):
+        if has_position(loader):
             loader.load_state_dict(state)
             # This makes torchdata build its iterator now, and draw the seed for it before the
             # generators are restored, not after.

@@ -30,8 +30,6 @@ def test_a_loader_that_cannot_continue_says_so():
     other = ResumableLoader(DataLoader(range(8), batch_size=4))
     with pytest.raises(RefusedError, match="saved mid-epoch"):
         restore(saved(mlp(0), loader=loader), mlp(0), loader=other)
-    with pytest.raises(ckptfmt.UsageError, match="persistent"):
-        ResumableLoader(DataLoader(range(8), num_workers=1, persistent_workers=True))
 
 
 class Noise:
@@ -75,8 +73,8 @@ def resumed_epoch(make):
 
     model, loader, other = mlp(0), ResumableLoader(make()), ResumableLoader(make())
     use(loader)
-    use(loader, 4)
-    stream, expected = saved(model, loader=loader), use(loader)
+    use(batches := iter(loader), 4)
+    stream, expected = saved(model, loader=loader), use(batches)
     restore(stream, model, loader=other)
     return use(other), expected
 
