@@ -92,9 +92,7 @@ def convert(
     with file.checkpoint, errors_at(file.name):
         if file.result.left_out and _is_same_file(file.source.path, path_of(destination)):
             raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
-        # A format without a suffix is a folder, whose weights need the files beside them.
-        is_folder = file.format.publish is not None and not file.format.suffixes
-        if is_published and is_folder and _may_be_folder(destination):
+        if is_published and _needs_its_folder(file) and _may_be_folder(destination):
             output_format = registry.for_output(destination, format, default=file.format)
         outcome = Outcome(file.checkpoint)
         if is_published or rules is not None or dtype is not None:
@@ -108,6 +106,7 @@ def convert(
                 dtype=dtype,
                 apply_rules=apply_rules,
                 allow_loss=allow_loss,
+                trust_records=trust_records,
             )
         else:
             outcome.dropped += lost_metadata(file.checkpoint, output_format, allow_loss=allow_loss)
@@ -168,6 +167,12 @@ def _is_same_file(source: str | None, destination: str | None) -> bool:
     if os.path.exists(source) and os.path.exists(destination):
         return os.path.samefile(source, destination)
     return source == destination
+
+
+def _needs_its_folder(file: io.Opened) -> bool:
+    """Tell whether a source's weights are published with other files of their folder."""
+    is_folder = file.source.is_folder or not file.format.suffixes
+    return is_folder and file.format.publish is not None
 
 
 def _may_be_folder(destination: Location) -> bool:

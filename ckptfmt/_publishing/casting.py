@@ -43,12 +43,13 @@ def _is_lora_alpha(name: str, checkpoint: Checkpoint) -> bool:
     return match is not None and f"{match[1]}lora_down.weight" in checkpoint.weights
 
 
-def check_rules_kept_quantized(source: Checkpoint, outcome: Outcome) -> None:
+def check_rules_kept_quantized(
+    source: Checkpoint, outcome: Outcome, dropped: Collection[str]
+) -> None:
     """Refuse rules that drop a scale and keep its codes, or that cast either along with others."""
     parts = quantized_parts(source.weights)
     if not parts:
         return
-    dropped = set(outcome.dropped)
     layers = {
         layer_of(name) for name, part in parts.items() if part != "scale" and name not in dropped
     }

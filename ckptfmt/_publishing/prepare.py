@@ -30,6 +30,7 @@ def prepare(
     dtype: DType | None = None,
     apply_rules: Callable[[Checkpoint], Outcome] = Outcome,
     allow_loss: bool = False,
+    trust_records: bool = False,
 ) -> Outcome:
     """Return the checkpoint to write in a format, with an account of what changed and what went.
 
@@ -39,53 +40,48 @@ def prepare(
         dtype: round the ordinary floating-point weights to this; `settings.float_dtype` gives it.
         apply_rules: runs once the weights have been chosen, and before they are rounded.
         allow_loss: accept an output that lacks settings. One that lacks weights is never published.
+        trust_records: whether the writer will put pickled objects, such as subclasses, back.
 
     Raises:
         RefusedError: the output would not compute what the checkpoint does.
     """
     is_published = weights_only or ema
-    source, averages = checkpoint, []
-    if dtype is not None:
-        source = evaluation.with_masters(source, dtype)
+    source = checkpoint if dtype is None else evaluation.with_masters(checkpoint, dtype)
+    averages = find_averages(source) if is_published else []
     if is_published:
-        averages = find_averages(source)
         source = evaluation.in_eval_mode(with_slots(source, averages), trust_mode=allow_loss)
     if ema:
         _check_paired(averages)
         source = evaluation.with_averages(source, keep_dtypes=dtype is None)
 
     outcome = apply_rules(source)
-    casting.check_rules_kept_quantized(source, outcome)
-    result, changes = outcome.checkpoint, outcome.changes
-    dropped = list(outcome.dropped)
-    if is_published:
-        result, copies = _without_copies(
-            result, [a for a in averages if ema or a.is_certain], outcome
-        )
-        dropped += copies
+    result, changes, dropped = outcome.checkpoint, list(outcome.changes), list(outcome.dropped)
+    gone = set(dropped) - result.weights.keys()
+    casting.check_rules_kept_quantized(source, outcome, gone)
+    unwanted = [average for average in averages if ema or average.is_certain]
+    result, copies = _without_copies(result, unwanted, gone, may_rename=not changes)
+    dropped += copies
     if dtype is not None:
         result, casts = casting.with_dtype(result, dtype, _exact_parts(result))
-        changes = [*changes, *casts]
+        changes += casts
 
     contradictions: list[str] = []
-    if dtype is not None or outcome.changes or outcome.dropped:
-        result, contradictions = configs.follow_weights(
-            checkpoint, result, dtype, set(outcome.dropped)
-        )
-    found = []
+    if dtype is not None or changes or gone:
+        result, contradictions = configs.follow_weights(checkpoint, result, dtype, gone)
     if is_published:
-        found = defects.defects(result)
+        contradictions += _refuse_or_describe(defects.defects(result))
     elif dtype is not None:
-        found = defects.missing_weights(result)
-    contradictions += [defect.message for defect in found if defect.id == defects.CONFIG_MISMATCH]
-    if fatal := [defect.message for defect in found if defect.id != defects.CONFIG_MISMATCH]:
-        raise RefusedError(fatal)
+        _refuse_or_describe(defects.missing_weights(result))
     if contradictions and format.name == huggingface.FORMAT.name:
         dropped += _accepted(contradictions, "change the config to fit", allow_loss=allow_loss)
 
     if is_published:
-        result, left_out = _published(result, format, allow_loss=allow_loss)
-        dropped += left_out
+        published = _with_public_metadata(result, _bare(result, format), format)
+        dropped += _unpublished_parts(result, published)
+        dropped += _unpublished_entries(
+            result, published, allow_loss=allow_loss, trust_records=trust_records
+        )
+        result = published
     dropped += settings.lost_metadata(
         result, format, allow_loss=allow_loss, is_published=is_published
     )
@@ -100,20 +96,31 @@ def _check_paired(averages: list[Average]) -> None:
         )
 
 
+def _refuse_or_describe(found: list[defects.Defect]) -> list[str]:
+    """Refuse any defect but a config's mismatch, which matters only in a folder, and list those."""
+    if fatal := [defect.message for defect in found if defect.id != defects.CONFIG_MISMATCH]:
+        raise RefusedError(fatal)
+    return [defect.message for defect in found]
+
+
 def _without_copies(
-    checkpoint: Checkpoint, averages: list[Average], outcome: Outcome
+    checkpoint: Checkpoint, averages: list[Average], gone: set[str], *, may_rename: bool
 ) -> tuple[Checkpoint, list[str]]:
-    """Return the model without the weights that hold its averages, and a line on each average."""
+    """Return the model without the weights that hold its averages, and a line on each average.
+
+    Args:
+        gone: the weights that rules have dropped.
+        may_rename: whether a model that was alone in its wrapper may lose the wrapper's prefix.
+    """
     weights, lines = dict(checkpoint.weights), []
-    removed = set(outcome.dropped)
     for average in averages:
         copies = average.copies & weights.keys()
         # Rules that drop the trained weights have chosen the copy for the model.
-        if copies and not average.tensors.keys() <= removed:
+        if copies and not average.tensors.keys() <= gone:
             weights = {name: tensor for name, tensor in weights.items() if name not in copies}
             lines.append(f"{counted(len(copies), 'tensor')} of the average {average.name!r}")
     kinds = checkpoint.kinds
-    if lines and not outcome.changes and all(name.startswith(ONLINE_MODEL) for name in weights):
+    if lines and may_rename and all(name.startswith(ONLINE_MODEL) for name in weights):
         weights = {name.removeprefix(ONLINE_MODEL): tensor for name, tensor in weights.items()}
         kinds = {name.removeprefix(ONLINE_MODEL): kind for name, kind in kinds.items()}
     return replace(checkpoint, weights=weights, kinds=kinds), lines
@@ -130,7 +137,7 @@ def _exact_parts(checkpoint: Checkpoint) -> list[str]:
     """Return the weights that torch's quantized tensors are made of, which keep their dtypes."""
     entries = _special_entries(checkpoint).values()
     has_subclasses = settings.SUBCLASSES in metadata.in_origin(checkpoint.origin)
-    if has_subclasses or any(entry.is_subclass for entry in entries):
+    if has_subclasses or any(entry.kind == "subclass" for entry in entries):
         raise RefusedError(
             "its weights in tensor subclasses compute in the dtype that they were made in; "
             f"leave out {option('dtype')}, or cast the model before quantizing it"
@@ -138,37 +145,42 @@ def _exact_parts(checkpoint: Checkpoint) -> list[str]:
     return [part for entry in entries for part in entry.parts]
 
 
-def _published(
-    checkpoint: Checkpoint, format: Format, *, allow_loss: bool
-) -> tuple[Checkpoint, list[str]]:
-    """Return the weights with what they need beside them in a format, and what was left out."""
+def _bare(checkpoint: Checkpoint, format: Format) -> Checkpoint:
+    """Return the weights, with whatever the format needs beside them."""
     if format.publish is not None:
-        published = format.publish(checkpoint)
-    else:
-        published = Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
-    left_out = _unpublished_parts(checkpoint, published)
+        return format.publish(checkpoint)
+    return Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
 
-    kept_entries = _special_entries(published)
-    if lost := [name for name in _special_entries(checkpoint) if name not in kept_entries]:
-        loss = f"{quote_names(lost)} would no longer load, since they are no plain tensors"
-        remedy = "write a torch file in which they keep their names"
-        left_out += _accepted([loss], remedy, allow_loss=allow_loss)
 
+def _with_public_metadata(checkpoint: Checkpoint, bare: Checkpoint, format: Format) -> Checkpoint:
+    """Give the bare weights the checkpoint's metadata, and an adapter's config if it has gone."""
     header = metadata.in_origin(checkpoint.origin)
-    public = public_metadata(header)
-    left_out += [
-        f"what is private in the metadata {key!r}"
-        for key in header
-        if public.get(key) != header[key]
-    ]
-    is_folder = format.name == huggingface.FORMAT.name
-    if (
-        format.metadata == "kept"
-        and not is_folder
-        and (lora := configs.adapter_settings(checkpoint))
-    ):
-        public = public_metadata({settings.LORA: lora}) | public
-    return metadata.with_metadata(published, public), left_out
+    is_one_file = format.metadata == "kept" and format.name != huggingface.FORMAT.name
+    if is_one_file and (lora := configs.adapter_settings(checkpoint)):
+        header.setdefault(settings.LORA, lora)
+    return metadata.with_metadata(bare, public_metadata(header))
+
+
+def _unpublished_entries(
+    checkpoint: Checkpoint, published: Checkpoint, *, allow_loss: bool, trust_records: bool
+) -> list[str]:
+    """List the special entries that are left out or in parts, and refuse those that are needed."""
+    kept = _special_entries(published)
+    subclasses = [name for name, entry in kept.items() if entry.kind == "subclass"]
+    if subclasses and not trust_records:
+        raise RefusedError(
+            f"{quote_names(subclasses)} are of a tensor subclass, which torch.load would import; "
+            f"if you trust the source, {option('trust_records', True)} writes them"
+        )
+    lost = {name: entry for name, entry in _special_entries(checkpoint).items() if name not in kept}
+    lines = []
+    if packed := [name for name, entry in lost.items() if entry.kind == "quantized"]:
+        lines.append(f"the packing of {quote_names(packed)}, whose integers and scales are written")
+    if needed := [name for name, entry in lost.items() if entry.kind != "quantized"]:
+        loss = f"{quote_names(needed)} would no longer load, since they are no plain tensors"
+        remedy = "write a torch file in which they keep their names"
+        lines += _accepted([loss], remedy, allow_loss=allow_loss)
+    return lines
 
 
 def _accepted(losses: list[str], remedy: str, *, allow_loss: bool) -> list[str]:
@@ -194,4 +206,8 @@ def _unpublished_parts(checkpoint: Checkpoint, published: Checkpoint) -> list[st
             parts.append(entry)
         elif type(value) is Tensor and published.state[key] is not value:
             parts.append(f"the private paths in {entry}")
+    public = metadata.for_header(published)
+    for key, text in metadata.in_origin(checkpoint.origin).items():
+        if public.get(key) != text:
+            parts.append(f"what is private in the metadata {key!r}")
     return parts

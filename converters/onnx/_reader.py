@@ -7,6 +7,7 @@ from ckptfmt._model.blob import Blob, InMemory
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._native.unpacking import IF_EDITED, unpack
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.source import Source
@@ -44,6 +45,9 @@ def read_document(document: Document, source: Source) -> ReadResult:
     left_out = []
     if has_graph:
         left_out.append("the graph")
+    else:  # Another tool may have added some beside the manifest.
+        added = [entry.key for entry in document.model.metadata_props if entry.key != MANIFEST_KEY]
+        left_out += [f"the metadata {key!r}" for key in added]
     if document.model.training_info:
         left_out.append("the graph of its training_info")
     return replace(result, left_out=tuple(left_out))

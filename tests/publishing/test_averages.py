@@ -95,6 +95,8 @@ def test_rules_can_still_pick_a_wrappers_copy(publish):
     saved = ema_pytorch.EMA(network(0), ema_model=network(1)).state_dict()
     assert_close(publish(saved, rules=[Select("ema_model.*")]), weights(1, "ema_model."))
     assert_close(publish(saved, rules=[StripPrefix("online_model")]), weights(0))
+    rules = [Move("optimizers/{any}/*/average", "*", replace=True)]
+    assert_close(publish(saved, rules=rules), weights(1, "online_model."))
 
 
 def test_an_average_takes_its_weights_dtype_and_ties(publish):

@@ -242,7 +242,7 @@ def diffusers_average(folder, *, as_folder):
     return Case(folder / "run.pt", expected, load_weights, run_unet, "w.safetensors", {"ema": True})
 
 
-def torchao_state_dict(folder, config, output="w.pt"):
+def torchao_state_dict(folder, config, output="w.pt", trust=True):
     model = network()
     quantize_(model, config())
     torch.save({"model": model.state_dict(), "step": 3}, folder / "run.pt")
@@ -252,10 +252,10 @@ def torchao_state_dict(folder, config, output="w.pt"):
         loaded.load_state_dict(torch.load(path, weights_only=True), assign=True)
         return loaded
 
-    return Case(folder / "run.pt", model, load, run_network, output, {"trust_records": True})
+    return Case(folder / "run.pt", model, load, run_network, output, {"trust_records": trust})
 
 
-def dynamic_quantization(folder, output):
+def dynamic_quantization(folder):
     def make():
         return torch.ao.quantization.quantize_dynamic(network(), {nn.Linear})
 
@@ -267,7 +267,7 @@ def dynamic_quantization(folder, output):
         loaded.load_state_dict(torch.load(path, weights_only=True))
         return loaded
 
-    return Case(folder / "run.pt", model, load, run_network, output)
+    return Case(folder / "run.pt", model, load, run_network, "w.pt")
 
 
 def saved_run(folder, saved, trained, averaged, ema):
@@ -421,8 +421,12 @@ ROWS = {
         NOT_PLAIN,
         SUBCLASS,
     ),
-    "torch-quantized": (partial(dynamic_quantization, output="w.pt"), RIGHT, RIGHT),
-    "torch-quantized-as-npz": (partial(dynamic_quantization, output="w.npz"), NOT_PLAIN, NOT_PLAIN),
+    "torchao-untrusted": (
+        partial(torchao_state_dict, config=Int8WeightOnlyConfig, trust=False),
+        "would import",
+        SUBCLASS,
+    ),
+    "torch-quantized": (dynamic_quantization, RIGHT, RIGHT),
     "mmengine": (partial(mmengine_run, ema=False), RIGHT, RIGHT),
     "mmengine-average": (partial(mmengine_run, ema=True), RIGHT, RIGHT),
     "ema-pytorch": (partial(ema_pytorch_run, ema=False), RIGHT, RIGHT),

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -196,3 +197,12 @@ def test_metadata_that_a_tool_added_to_an_index(tmp_path):
     index.write_text(json.dumps(listed | {"metadata": listed["metadata"] | LICENCE}))
     ckptfmt.convert(index, tmp_path / "w.safetensors")
     assert header(tmp_path / "w.safetensors") == LICENCE
+
+
+def test_metadata_that_a_tool_added_to_an_onnx_file_is_listed(tmp_path):
+    ckptfmt.save(Checkpoint(weights=WEIGHTS), tmp_path / "a.onnx")
+    model = onnx.load(tmp_path / "a.onnx")
+    model.metadata_props.add(key="licence", value="cc-by-nc")
+    onnx.save(model, tmp_path / "a.onnx")
+    [note] = ckptfmt.convert(tmp_path / "a.onnx", tmp_path / "w.npz").notes
+    assert "the metadata 'licence'" in note

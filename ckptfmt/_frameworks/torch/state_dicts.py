@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,9 @@ from ckptfmt._model.roles import is_average_name
 from ckptfmt._model.tree import Path
 from ckptfmt._storage.source import parsing
 
+_PACKED_DTYPE = "_packed_params.dtype"
 # The entries that are no tensors, and that `load_state_dict` asks for.
-_NEEDED = ("_extra_state", "_packed_params.dtype")
+_NEEDED = ("_extra_state", _PACKED_DTYPE)
 
 
 class _Model(NamedTuple):
@@ -45,12 +46,13 @@ class SpecialEntry(NamedTuple):
     """An entry that a model needs, and that only a torch file can hold.
 
     Attributes:
+        kind: "quantized" is for torch's own quantization, whose parts say all that there is to say.
+            A "subclass" also has a class and attributes, among them its dtype.
         parts: the weights that it was spread out into, if any.
-        is_subclass: whether it is a tensor subclass, which records its dtype.
     """
 
+    kind: Literal["quantized", "subclass", "other"]
     parts: tuple[str, ...] = ()
-    is_subclass: bool = False
 
 
 def special_entries(checkpoint: Checkpoint) -> dict[str, SpecialEntry]:
@@ -59,11 +61,15 @@ def special_entries(checkpoint: Checkpoint) -> dict[str, SpecialEntry]:
     for model in _models(checkpoint):
         for key, value in _needed_others(model).items():
             if value is not None:
-                entries[model.prefix + key] = SpecialEntry()
+                entries[model.prefix + key] = SpecialEntry(
+                    "quantized" if key.endswith(_PACKED_DTYPE) else "other"
+                )
         for key, template in _needed_templates(model).items():
             parts = tuple(model.prefix + part for part in quantized.part_keys(template))
             is_subclass = subclasses.wrapper_class(template) is not None
-            entries[model.prefix + key] = SpecialEntry(parts, is_subclass)
+            entries[model.prefix + key] = SpecialEntry(
+                "subclass" if is_subclass else "quantized", parts
+            )
     return entries
 
 
@@ -94,22 +100,19 @@ def publish(checkpoint: Checkpoint) -> Checkpoint:
         return Checkpoint(weights=checkpoint.weights, kinds=checkpoint.kinds)
     state_dict: OrderedDict[str, Any] = OrderedDict(checkpoint.weights)
     versions: OrderedDict[str, Any] = OrderedDict()
+    prefixes = {model.prefix for model in models}
     for model in models:
         prefix = model.prefix
         entries = {
             name.removeprefix(prefix): state_dict.pop(name)
             for name in checkpoint.weights
-            if name in state_dict and _prefix_of(name, models) == prefix
+            if longest_prefix(name, prefixes) == prefix
         }
         entries = quantized.gathered(entries, _needed_templates(model)) | _needed_others(model)
         state_dict |= {prefix + key: value for key, value in entries.items()}
         versions |= {(prefix + key).removesuffix("."): v for key, v in model.versions.items()}
     vars(state_dict)["_metadata"] = versions  # Quantized layers load by their versions.
     return replace(to_checkpoint(state_dict).checkpoint, kinds=checkpoint.kinds)
-
-
-def _prefix_of(name: str, models: list[_Model]) -> str | None:
-    return longest_prefix(name, {model.prefix for model in models})
 
 
 def _needed_others(model: _Model) -> dict[str, Any]:
