@@ -1,7 +1,14 @@
 """The processes that save or restore one live run together."""
 
+from dataclasses import replace
+from functools import partial
+
 from ckptfmt._files import io
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._native.format import FORMAT as NATIVE
+from ckptfmt._native.format import write_folder
+from ckptfmt._native.sharing import Sharing
+from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.processes import Failure, Processes, account_of, failure_on
 
 __all__ = ["ALONE", "Failure", "Ranks", "account_of", "failure_on"]
@@ -14,9 +21,10 @@ class Ranks(Processes):
         """Return the same processes, on a channel for the owner's background thread alone."""
         return self
 
-    def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None) -> None:
+    def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None, sharing: Sharing | None = None) -> None:
         """Save natively. `checkpoint` is this rank's view, and `shard` the maximum shard size."""
-        io.save(checkpoint, path, format="ckptfmt", fsync=fsync, max_shard_size=shard)
+        format = NATIVE if sharing is None else replace(NATIVE, write=partial(write_folder, sharing=sharing))
+        io.write(checkpoint, path, format, WriteOptions(fsync=fsync, max_shard_size=shard))
 
 
 ALONE = Ranks()

@@ -1,7 +1,7 @@
 """A live run's `restore`: opening the source, and handing the run to the reset's driver."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError, warn
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.report import ResetReport
 from ckptfmt._reset.target import Target
@@ -51,6 +52,10 @@ class LiveTarget(Target):
     def trains(self) -> bool:
         """Whether it has an optimizer, and so is to go on training."""
 
+    def current_weights(self) -> Mapping[str, Tensor]:
+        """Return the weights as a save would, so that a damaged shard can be made of them."""
+        return {}
+
 
 def restore_into(target: LiveTarget, source: Location | Checkpoint | Manager) -> Restored:
     """Put a saved run into live objects, on every rank or on none."""
@@ -79,7 +84,7 @@ def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iter
     takes_optimizers = options.carries and target.trains
     with ExitStack() as stack:
         if isinstance(source, Manager):
-            restoring = source._restoring(ranks, options.step, takes_optimizers=takes_optimizers)
+            restoring = source._restoring(ranks, options.step, takes_optimizers=takes_optimizers, live_weights=target.current_weights)
             source = stack.enter_context(restoring)
         with ranks.together() as agree:
             opening = io.opened(source, verify=options.verify, assume=options.assume)

@@ -236,6 +236,11 @@ class Part(Blob):
         self.local.read_into(buffer, offset)
 
 
+def held_part(blob: Blob) -> Blob:
+    """Return as much of a blob as this process has."""
+    return blob.local if type(blob) is Part else blob
+
+
 def crop(blob: Blob, itemsize: int, shape: Shape, box: Box) -> Blob:
     """Return the bytes of a box within a tensor."""
     if box.shape == shape or 0 in box.shape:

@@ -179,16 +179,32 @@ def write_data(
     metadata: Callable[[Digests | None], Mapping[str, str]],
 ) -> tuple[bytes, Digests]:
     """Write the data after room for the header, and return that header and the digests."""
+    keys, header = lay_out(tensors, metadata)
+    start = len(header(None))
+    if start - LENGTH.size > limits.HEADER_BYTES:
+        raise UnsupportedError(
+            f"the header would take {start:,} bytes, over the limit of {limits.HEADER_BYTES:,}; "
+            "keep bulky state as arrays, not as lists"
+        )
+    with gc_paused(len(keys)):
+        placed = end_to_end(start, [tensors[key]._blob for key in keys])
+    digests = {key: sums.digests for key, sums in zip(keys, pump(file, placed), strict=True)}
+    return header(digests), digests
+
+
+def lay_out(
+    tensors: Mapping[str, Tensor], metadata: Callable[[Digests | None], Mapping[str, str]]
+) -> tuple[list[str], Callable[[Digests | None], bytes]]:
+    """Return the keys in the order of their data, and a function from digests to the header."""
     # Wide types go first, so that every tensor is aligned without a gap.
     keys = sorted(tensors, key=lambda key: -tensors[key]._dtype.bits)
     entries: dict[str, _Entry | None] = dict.fromkeys(tensors)
-    blobs, end = [], 0
+    end = 0
     with gc_paused(len(keys)):
         for key in keys:
             tensor = tensors[key]
             begin, end = end, end + tensor._blob.size
             entries[key] = _Entry(CODES[tensor._dtype], tensor._shape, (begin, end))
-            blobs.append(tensor._blob)
     # The entries are encoded once, as the JSON that follows the metadata.
     listed = b"," + msgspec.json.encode(entries)[1:] if entries else b"}"
     del entries
@@ -199,13 +215,4 @@ def write_data(
         length = LENGTH.pack(len(opening) + len(listed) + padding)
         return b"".join((length, opening, listed, b" " * padding))
 
-    start = len(header(None))
-    if start - LENGTH.size > limits.HEADER_BYTES:
-        raise UnsupportedError(
-            f"the header would take {start:,} bytes, over the limit of {limits.HEADER_BYTES:,}; "
-            "keep bulky state as arrays, not as lists"
-        )
-    with gc_paused(len(keys)):
-        placed = end_to_end(start, blobs)
-    digests = {key: sums.digests for key, sums in zip(keys, pump(file, placed), strict=True)}
-    return header(digests), digests
+    return keys, header

@@ -61,14 +61,19 @@ def read(source: Source) -> Checkpoint:
     folder = source.name if source.is_folder else os.path.dirname(source.name)
     if source.is_folder:
         _enter(source)
+    manifest = read_manifest(source)
+    _check_files(source, manifest.shards)
+    return unpacking.build(manifest, _Folder(source, folder, manifest).tensors())
+
+
+def read_manifest(source: Source) -> schema.Manifest:
+    """Parse a folder's manifest, without a look at its shards."""
     if source.blob.size > limits.MANIFEST_BYTES:
         raise InvalidFileError(
             f"{MANIFEST} is over the limit of {limits.MANIFEST_BYTES:,} bytes",
             rule="folder-manifest",
         )
-    manifest = unpacking.parse(bytes(source.blob.read()), schema.FOLDER)
-    _check_files(source, manifest.shards)
-    return unpacking.build(manifest, _Folder(source, folder, manifest).tensors())
+    return unpacking.parse(bytes(source.blob.read()), schema.FOLDER)
 
 
 def _enter(source: Source) -> None:

@@ -11,6 +11,7 @@ from ckptfmt._model.pieces import Grid
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import schema, shards
 from ckptfmt._native.packing import NATIVE_FOLDER, Packing, held_as
+from ckptfmt._native.sharing import Outgoing, Sharing, write_shards
 from ckptfmt._native.unpacking import name_of
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.stores import store_for
@@ -42,14 +43,14 @@ def enter(output: Output) -> str:
 
 
 def write(
-    checkpoint: Checkpoint, output: Output, written: Sequence[schema.ShardEntry] = ()
+    checkpoint: Checkpoint, output: Output, written: Sequence[schema.ShardEntry] = (), sharing: Sharing | None = None
 ) -> None:
     """Write into an output that has been entered. `written` are the shards of other processes."""
     packing = Packing(checkpoint, NATIVE_FOLDER)
     blobs = {key: tensor._blob for key, tensor in packing.tensors.items()}
     placed = {key: blob for key, blob in blobs.items() if isinstance(blob, Written)}
     unwritten = {key: tensor for key, tensor in packing.tensors.items() if key not in placed}
-    new_shards, newly_placed = _write_shards(unwritten, output)
+    new_shards, newly_placed = _write_shards(unwritten, output, sharing)
     all_shards = [*written, *new_shards]
     _describe_pieces(packing, placed | newly_placed, all_shards)
     output.main_file().write_at(0, packing.manifest())
@@ -58,7 +59,7 @@ def write(
 
 
 def _write_shards(
-    tensors: Mapping[str, Tensor], output: Output
+    tensors: Mapping[str, Tensor], output: Output, sharing: Sharing | None
 ) -> tuple[list[schema.ShardEntry], dict[str, Written]]:
     """Cut tensors into shards, and return those and where each tensor went."""
     limit = output.options.max_shard_size or shards.DEFAULT_SHARD_BYTES
@@ -67,14 +68,12 @@ def _write_shards(
         key: Grid.in_runs(tensor.shape, limit * 8 // tensor.dtype.bits)
         for key, tensor in cut.items()
     }
-    pieces = ((key, piece) for key in cut for piece in _pieces(cut[key], grids[key]))
-    entries = []
-    shard_names: dict[str, list[str]] = {key: [] for key in cut}
-    for number, shard in enumerate(shards.grouped(pieces, limit)):
-        entry = shards.write(output, f"{number:05}", shard)
-        entries.append(entry)
-        for key in shard:
-            shard_names[key].append(entry.name)
+    pieces = (
+        Outgoing(key, piece, tensors[key]._identity)
+        for key in cut
+        for piece in _pieces(cut[key], grids[key])
+    )
+    entries, shard_names = write_shards(output, pieces, sharing)
     placed = {key: Written(cut[key].nbytes, key, grids[key], shard_names[key]) for key in cut}
     return entries, placed
 

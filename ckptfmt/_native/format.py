@@ -6,6 +6,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._native import container, folder_reader, folder_writer, schema, sealed, shards
 from ckptfmt._native.packing import NATIVE_FILE, Packing
+from ckptfmt._native.sharing import Sharing
 from ckptfmt._native.unpacking import unpack
 from ckptfmt._storage.files import FileBlob, Unwatched
 from ckptfmt._storage.format import Format, ReadResult
@@ -39,7 +40,7 @@ def _read(source: Source) -> ReadResult:
 
 def _write(checkpoint: Checkpoint, output: Output) -> None:
     if output.options.max_shard_size is not None or _replaces_shards(output):
-        _write_folder(checkpoint, output)
+        write_folder(checkpoint, output)
     else:
         _write_file(checkpoint, output)
 
@@ -49,12 +50,13 @@ def _rewrite_folder(checkpoint: Checkpoint, output: Output) -> None:
     if output.path is None:
         _write(checkpoint, output)
     else:
-        _write_folder(checkpoint, output)
+        write_folder(checkpoint, output)
 
 
-def _write_folder(checkpoint: Checkpoint, output: Output) -> None:
+def write_folder(checkpoint: Checkpoint, output: Output, sharing: Sharing | None = None) -> None:
+    """Write a folder of shards, of which some may be those of an earlier folder."""
     folder_writer.enter(output)
-    folder_writer.write(checkpoint, output)
+    folder_writer.write(checkpoint, output, sharing=sharing)
 
 
 def _write_file(checkpoint: Checkpoint, output: Output) -> None:

@@ -35,6 +35,12 @@ def read_header(blob: Blob) -> bytes:
     return header
 
 
+def header_for(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """Return the sealed header that `write` would give a file."""
+    _, header = container.lay_out(tensors, lambda _: {**_OPENING, **metadata})
+    return seal(header(None), _CHECKSUM_AT)
+
+
 def write(
     file: TemporaryFile,
     tensors: Mapping[str, Tensor],

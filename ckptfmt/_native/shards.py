@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ckptfmt._model.blob import Blob
-from ckptfmt._model.errors import InvalidFileError
+from ckptfmt._model.errors import InvalidFileError, StorageError
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container, schema, sealed
 from ckptfmt._native.packing import held_as
 from ckptfmt._native.unpacking import check_digests
-from ckptfmt._storage.checksums import BLANK_DIGEST, DIGEST_LENGTH, chunk_count
+from ckptfmt._storage.checksums import BLANK_DIGEST, DIGEST_LENGTH, chunk_count, chunk_digests
 from ckptfmt._storage.output import Output
+from ckptfmt._storage.source import Source
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 DIGESTS_KEY = "ckptfmt.shard"
 NAME = re.compile(r"shard-[0-9-]{1,40}-(?P<checksum>[0-9a-f]{16})\.ckptfmt")
-# A shard is drafted under the name of its folder's manifest.
-DRAFTS = re.compile(r"ckptfmt\.json")
+# A shard is drafted under the name of its folder's manifest, and linked under its own.
+DRAFTS = re.compile(rf"ckptfmt\.json|{NAME.pattern}")
 
 
 class Piece(NamedTuple):
@@ -44,18 +46,45 @@ def grouped(pieces: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[s
 
 def write(output: Output, label: str, pieces: Mapping[str, Tensor]) -> schema.ShardEntry:
     """Put a shard beside the output's main file."""
-    held = {key: held_as(piece, container.holds) for key, piece in pieces.items()}
-
-    def metadata(digests: container.Digests | None) -> dict[str, str]:
-        if digests is None:
-            return {DIGESTS_KEY: BLANK_DIGEST * _chunks_in(held)}
-        return {DIGESTS_KEY: "".join(digests[key] for key in sorted(held))}
-
+    held = _as_held(pieces)
     file = output.side_file()
-    header = sealed.write(file, held, metadata)
+    entry = _entry(label, held, sealed.write(file, held, partial(_metadata, held)))
+    output.keep(file, entry.name)
+    return entry
+
+
+def planned(
+    label: str, pieces: Mapping[str, Tensor], digests: container.Digests
+) -> schema.ShardEntry:
+    """Return what `write` would, given the digests of the pieces' chunks."""
+    held = _as_held(pieces)
+    return _entry(label, held, sealed.header_for(held, _metadata(held, digests)))
+
+
+def _as_held(pieces: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: held_as(piece, container.holds) for key, piece in pieces.items()}
+
+
+def _metadata(held: Mapping[str, Tensor], digests: container.Digests | None) -> dict[str, str]:
+    if digests is None:
+        return {DIGESTS_KEY: BLANK_DIGEST * _chunks_in(held)}
+    return {DIGESTS_KEY: "".join(digests[key] for key in sorted(held))}
+
+
+def _entry(label: str, held: Mapping[str, Tensor], header: bytes) -> schema.ShardEntry:
     name = f"shard-{label}-{sealed.checksum_of(header)}.ckptfmt"
-    output.keep(file, name)
     return schema.ShardEntry(name, len(header) + sum(piece.nbytes for piece in held.values()))
+
+
+def is_sound(path: str) -> bool:
+    """Tell whether a shard can be read in full, and has the content that its name stands for."""
+    try:
+        with Source(path) as source:
+            pieces = read(source.blob, path).values()
+            found = chunk_digests(piece.tensor._blob for piece in pieces)
+    except (InvalidFileError, StorageError):
+        return False
+    return all(found[piece.tensor._blob] == piece.digests for piece in pieces)
 
 
 def read(blob: Blob, name: str) -> dict[str, Piece]:

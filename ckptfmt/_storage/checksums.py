@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -26,6 +26,25 @@ def tensor_digest(tensor: Tensor) -> str:
     """Return a digest of dtype, shape and values. Files store it, so it may never change."""
     form = f"{tensor.dtype.value}[{', '.join(map(str, tensor.shape))}]"
     return digest((form + "".join(map(digest, tensor.chunks()))).encode())
+
+
+def chunk_digests(blobs: Iterable[Blob]) -> dict[Blob, str]:
+    """Hash blobs on all the cores, and return the digests of each one's chunks, end to end."""
+    spans: list[tuple[Blob, Blob]] = []
+    digests: dict[Blob, str] = dict.fromkeys(blobs, "")
+    for blob in digests:
+        step = CHUNK if blob.is_random_access else max(blob.size, 1)
+        starts = range(0, blob.size, step)
+        spans += [(blob, blob.window(start, min(step, blob.size - start))) for start in starts]
+    span_digests = [""] * len(spans)
+
+    def hash_span(number: int) -> None:
+        span_digests[number] = "".join(map(digest, spans[number][1].chunks()))
+
+    for_each(hash_span, range(len(spans)))
+    for (blob, _), span_digest in zip(spans, span_digests, strict=True):
+        digests[blob] += span_digest
+    return digests
 
 
 def digest_at(digests: str, index: int) -> str:

@@ -215,16 +215,30 @@ class Output:
 
         Its name must change with its content, to spare the old output.
         """
-        path = self.beside(name)
         if not self.options.dry_run:
-            if self._store.stat(path) is None:
-                self._added[path] = None
-            self._store.put(side_file, path)
-            if path in self._added and self._is_on_disk:
-                self._added[path] = self._store.stat(path)
+            with self._adding(name) as path:
+                self._store.put(side_file, path)
         side_file.leave_cache()
         side_file.discard()
         self._side_files.add(name)
+
+    def keep_shared(self, source: str, info: FileInfo, name: str) -> bool:
+        """Have a file of the same store as a side file, if the store can do so without writing."""
+        with suppress(OSError), self._adding(name) as path:
+            self._store.share(source, info, path)
+            self._side_files.add(name)
+            return True
+        return False
+
+    @contextmanager
+    def _adding(self, name: str) -> Iterator[str]:
+        """Yield a side file's path. If it is new, what is put there goes unless all is committed."""
+        path = self.beside(name)
+        if self._store.stat(path) is None:
+            self._added[path] = None
+        yield path
+        if path in self._added and self._is_on_disk:
+            self._added[path] = self._store.stat(path)
 
     def old_side_files(self, pattern: re.Pattern[str]) -> set[str]:
         """Return the matching names beside the main file, of which no live writer has need.

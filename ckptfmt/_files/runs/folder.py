@@ -163,6 +163,10 @@ class RunFolder(ABC):
     def was_checked(self, save: Save) -> bool:
         return save.name in self._verdicts
 
+    def is_known_sound(self, save: Save, files: Mapping[str, FileInfo]) -> bool:
+        """Return whether a save was written or checked here, and had just these files then."""
+        return self._verdicts.get(save.name) == _Verdict(files, None)
+
     def has_changed(self, save: Save) -> bool:
         """Return whether any file of a save that was checked has been touched since."""
         verdict = self._verdicts.get(save.name)

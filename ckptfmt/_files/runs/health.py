@@ -10,7 +10,7 @@ from ckptfmt._files.run_record import Health, NonFinite
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.pieces import Part
+from ckptfmt._model.pieces import held_part
 from ckptfmt._storage.threads import for_each
 
 
@@ -130,7 +130,7 @@ def _batches(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[_Batch]:
         if not can_diverge(tensor.dtype) or tensor._identity in scanned:
             continue
         scanned.add(tensor._identity)
-        blob = tensor._blob.local if type(tensor._blob) is Part else tensor._blob
+        blob = held_part(tensor._blob)
         if blob.size < _SMALL:
             small[tensor.dtype].append((name, blob))
             gathered_bytes += blob.size

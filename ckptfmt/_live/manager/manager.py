@@ -15,6 +15,7 @@ from ckptfmt._files.runs.names import save_name
 from ckptfmt._live.manager.background import BackgroundJob
 from ckptfmt._live.manager.lineage import head_at
 from ckptfmt._live.manager.retention import Retention
+from ckptfmt._live.manager.shared_shards import LiveWeights, open_or_mend
 from ckptfmt._live.manager.snapshot import Snapshots
 from ckptfmt._live.manager.writer import RunWriter
 from ckptfmt._live.ranks import ALONE, Ranks
@@ -42,6 +43,8 @@ class Manager:
         keep_every: keep those whose step is a multiple of this.
         background: let `save` return once it has copied the tensors in memory.
         max_shard_size: make each save a folder of shards of at most this size.
+        share_frozen: let the saves of a model with frozen weights be folders that have those in
+            common, on a disk and in S3.
 
     Attributes:
         folder: a Path, or a string if it is a URL; and so are the paths of its saves.
@@ -59,6 +62,7 @@ class Manager:
         keep_every: int | None = None,
         background: bool = False,
         max_shard_size: Size | None = None,
+        share_frozen: bool = True,
     ) -> None:
         path = path_of(folder) or ""
         self.folder = path if is_url(path) else Path(path).absolute()
@@ -67,7 +71,7 @@ class Manager:
         self._retention = Retention(
             last=keep_last, best=keep_best, every=keep_every, scoring=Scoring(metric, mode)
         )
-        self._writer = RunWriter(self._run, self._retention, in_bytes(max_shard_size))
+        self._writer = RunWriter(self._run, self._retention, in_bytes(max_shard_size), shares=share_frozen)
         self._snapshots = Snapshots() if background else None
         self._job: BackgroundJob | None = None
         self._lock = threading.Lock()
@@ -200,10 +204,12 @@ class Manager:
             checkpoint = build()
         return self._writer.write(checkpoint, step, ranks)
 
-    def _open(self, wanted: choice.ForResume, ranks: Ranks) -> tuple[Save, Checkpoint]:
+    def _open(
+        self, wanted: choice.ForResume, ranks: Ranks, live_weights: LiveWeights = dict
+    ) -> tuple[Save, Checkpoint]:
         """Open the first sound save of those that are wanted, on every rank."""
         with self._turn(ranks):
-            chosen, opened = choice.open_sound(self._run, wanted, ranks)
+            chosen, opened = open_or_mend(self._run, wanted, ranks, live_weights)
             self.skipped = {self._path_of(name): why for name, why in chosen.skipped.items()}
             checkpoint = choice.reported(self._run, wanted, chosen, opened).checkpoint
         assert chosen.save is not None
@@ -216,14 +222,14 @@ class Manager:
 
     @contextmanager
     def _restoring(
-        self, ranks: Ranks, step: int | None, *, takes_optimizers: bool = True
+        self, ranks: Ranks, step: int | None, *, takes_optimizers: bool = True, live_weights: LiveWeights = dict
     ) -> Iterator[Checkpoint]:
         """Yield the save that a resume takes, or that of `step`, and close it afterwards.
 
         If the block ends well, the run continues from that save, unless its optimizers were left
         behind, as they are for an evaluation or a warm start.
         """
-        save, checkpoint = self._open(_wanted(step), ranks)
+        save, checkpoint = self._open(_wanted(step), ranks, live_weights)
         with checkpoint:
             yield checkpoint
         if takes_optimizers or not checkpoint.optimizers:

@@ -9,7 +9,7 @@ import numpy as np
 from ckptfmt._model.blob import Blob, InMemory, allocate
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.flat import trees
-from ckptfmt._model.pieces import Part
+from ckptfmt._model.pieces import Part, held_part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.transform import transform
 from ckptfmt._model.tree import walk
@@ -33,7 +33,7 @@ class Snapshots:
         values = list(_values(checkpoint))
         # Each array is kept beside its copy, so that its id is not reused.
         arrays = {id(value): (value, value.copy()) for value in values if type(value) is np.ndarray}
-        blobs = {value._identity: _held(value._blob) for value in values if type(value) is Tensor}
+        blobs = {value._identity: held_part(value._blob) for value in values if type(value) is Tensor}
         buffers = self._buffers([blob.size for blob in blobs.values()])
         read_all(zip(blobs.values(), buffers, strict=True))
         return partial(_with_copies, checkpoint, dict(zip(blobs, buffers, strict=True)), arrays)
@@ -59,11 +59,6 @@ def _values(checkpoint: Checkpoint) -> Iterator[Any]:
     for root, tree in trees(checkpoint):
         for _, value in walk(tree, root, atoms=False):
             yield value
-
-
-def _held(blob: Blob) -> Blob:
-    """Return as much of a blob as this process has."""
-    return blob.local if type(blob) is Part else blob
 
 
 def _with_copies(

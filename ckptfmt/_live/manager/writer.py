@@ -17,13 +17,15 @@ from ckptfmt._files.runs.history import History, Save, as_metric
 from ckptfmt._files.runs.manager_folder import ManagerFolder
 from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME, rollback_name, save_name
 from ckptfmt._files.runs.sightings import Sighting
-from ckptfmt._live.manager import lineage
+from ckptfmt._live.manager import lineage, shared_shards
+from ckptfmt._live.manager.frozen import FrozenWeights, Survey
 from ckptfmt._live.manager.lineage import Head
 from ckptfmt._live.manager.retention import Pruning, Retention
 from ckptfmt._live.ranks import Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, InvalidFileError, warn
 from ckptfmt._native import folder_writer
+from ckptfmt._native.sharing import Sharing
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import store_for
@@ -40,8 +42,9 @@ class RunWriter:
         head: the point in a run that the next save continues.
     """
 
-    def __init__(self, folder: ManagerFolder, retention: Retention, shard_size: int | None) -> None:
+    def __init__(self, folder: ManagerFolder, retention: Retention, shard_size: int | None, *, shares: bool) -> None:
         self._folder, self._retention, self._shard_size = folder, retention, shard_size
+        self._frozen = FrozenWeights() if shares else None
         self.head: Head | None = None
 
     def begin(self, checkpoint: Checkpoint, step: int, sightings: list[Sighting]) -> str:
@@ -68,16 +71,31 @@ class RunWriter:
         """Add a save and prune the run. Return the save's name, and any warnings."""
         with ExitStack() as stack:
             with ranks.together() as agree:
-                faults = [fault for part in agree(health.find_faults(checkpoint)) for fault in part]
-                new = None
+                survey = self._survey(checkpoint)
+                reports = agree((survey.faults, bool(survey.groups)))
+                new, earlier = None, None
                 if ranks.rank == 0:
                     stack.enter_context(self._locked())
-                    new = self._plan(checkpoint, step, faults)
-                new = agree(new)[0]
+                    history, parent = self._folder.history(), self.head
+                    faults = [fault for part, _ in reports for fault in part]
+                    new = self._plan(checkpoint, step, faults, history)
+                    if any(has_frozen for _, has_frozen in reports):
+                        earlier = shared_shards.on_offer(self._folder, history, parent, new)
+                new, earlier = agree((new, earlier))[0]
                 stored = run_record.with_record(checkpoint, new.record)
-            ranks.write(stored, self._folder.path_of(new.name), fsync=True, shard=self._shard_size)
-            warnings = self._prune(new, ranks)
+            sharing = None if earlier is None else Sharing(survey.groups, earlier, survey.digests)
+            path = self._folder.path_of(new.name)
+            ranks.write(stored, path, fsync=True, shard=self._shard_size, sharing=sharing)
+            warnings = []
+            if sharing is not None and any(ranks.gather(sharing.found_damage)):
+                warnings += shared_shards.mend(self._folder, checkpoint.weights, ranks)
+            warnings += self._prune(new, ranks)
         return new.name, warnings
+
+    def _survey(self, checkpoint: Checkpoint) -> Survey:
+        if self._frozen is not None and store_for(self._folder.path).can_share:
+            return self._frozen.survey(checkpoint)
+        return Survey({}, {}, health.find_faults(checkpoint))
 
     def delete(self, saves: list[Save]) -> None:
         with self._locked():
@@ -95,11 +113,10 @@ class RunWriter:
                 stack.enter_context(store_for(path).lock(path, wait=True))
             yield
 
-    def _plan(self, checkpoint: Checkpoint, step: int, faults: list[Fault]) -> Save:
+    def _plan(self, checkpoint: Checkpoint, step: int, faults: list[Fault], history: History) -> Save:
         """Return the name and the record of a new save, and move the head to it."""
         parent = self.head
         assert parent is not None
-        history = self._folder.history()
         self._clear_leftovers(history)
         verdict = self._judge(faults, history, parent)
         scoring = self._retention.scoring

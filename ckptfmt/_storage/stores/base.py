@@ -1,5 +1,6 @@
 """What every store can do."""
 
+import errno
 import re
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +29,14 @@ class Store(ABC):
     """Files by their whole path or URL. A failure is an OSError, and nothing is cached.
 
     The methods that are not abstract do nothing on a store without real folders and locks.
+
+    Attributes:
+        can_share: whether it has a way to `share` a file.
+        guards_content: whether it checks what it holds, so that one stamp means one content.
     """
+
+    can_share = False
+    guards_content = False
 
     @abstractmethod
     def stat(self, path: str) -> FileInfo | None:
@@ -57,6 +65,13 @@ class Store(ABC):
     @abstractmethod
     def remove_folder(self, folder: str) -> None:
         """Delete a folder, if it is there and empty."""
+
+    def share(self, source: str, info: FileInfo, path: str) -> None:
+        """Put the file that `info` describes at a second path, durably, without sending its bytes.
+
+        Either path can then be deleted or replaced without harm to the other.
+        """
+        raise OSError(errno.ENOTSUP, "this store can't share a file")
 
     def make_folders(self, folder: str) -> None:  # noqa: B027
         """Make a folder and its parents, durably."""

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckptfmt._storage import file_system
-from ckptfmt._storage.files import OpenFile, open_path
+from ckptfmt._storage.files import OpenFile, open_path, replaced_while_open
 from ckptfmt._storage.stores.base import FileInfo, Store
-from ckptfmt._storage.temporary import TemporaryFile, remove_abandoned
+from ckptfmt._storage.temporary import TemporaryFile, draft_name, remove_abandoned
 
 _LISTING_ATTEMPTS = 5
 
 
 class DiskStore(Store):
     """A mounted file system. A file is drafted beside its place, and renamed."""
+
+    can_share = True
 
     def stat(self, path: str) -> FileInfo | None:
         try:
@@ -58,6 +60,19 @@ class DiskStore(Store):
             file_system.sync_file(draft.descriptor)
         file_system.raise_delayed_errors(draft.descriptor)
         file_system.rename(draft.path, path)
+
+    def share(self, source: str, info: FileInfo, path: str) -> None:
+        folder, name = os.path.split(path)
+        link = os.path.join(folder, draft_name(name))
+        with open(source, "rb", buffering=0) as file:
+            os.link(os.path.realpath(source), link)
+            try:
+                if self.stat(link) != info:
+                    raise replaced_while_open()
+                file_system.sync_file(file.fileno())
+                file_system.rename(link, path)
+            finally:
+                self.remove(link)  # A rename does nothing if the two are one file already.
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):

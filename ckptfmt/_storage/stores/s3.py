@@ -32,6 +32,25 @@ _IDLE_WHEN_ABANDONED = timedelta(hours=1)
 class S3Store(RemoteStore):
     """A bucket. Reads are pinned to an ETag, and a large file is sent in parts, in parallel."""
 
+    can_share = True
+    guards_content = True
+
+    def share(self, source: str, info: FileInfo, path: str) -> None:
+        """Have the server copy an object. S3 has no links."""
+        if source == path and self.stat(path) == info:
+            return
+        with reporting("copy", source):
+            origin = self._locate(source)
+            entry = self._system.info(path_in_system(source))
+            if info_from(entry) != info:
+                raise replaced_while_open()
+            self._system.call_s3(
+                "copy_object",
+                CopySource=origin,
+                CopySourceIfMatch=entry["ETag"],
+                **self._locate(path),
+            )
+
     def _locate(self, url: str) -> dict[str, str]:
         """Return the arguments that name an object in a request."""
         bucket, key, version = self._system.split_path(path_in_system(url))
