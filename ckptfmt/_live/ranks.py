@@ -21,9 +21,21 @@ class Ranks(Processes):
         """Return the same processes, on a channel for the owner's background thread alone."""
         return self
 
-    def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None, sharing: Sharing | None = None) -> None:
+    def write(
+        self,
+        checkpoint: Checkpoint,
+        path: str,
+        *,
+        fsync: bool,
+        shard: int | None,
+        sharing: Sharing | None = None,
+    ) -> None:
         """Save natively. `checkpoint` is this rank's view, and `shard` the maximum shard size."""
-        format = NATIVE if sharing is None else replace(NATIVE, write=partial(write_folder, sharing=sharing))
+        format = (
+            NATIVE
+            if sharing is None
+            else replace(NATIVE, write=partial(write_folder, sharing=sharing))
+        )
         io.write(checkpoint, path, format, WriteOptions(fsync=fsync, max_shard_size=shard))
 
 

@@ -84,7 +84,12 @@ def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iter
     takes_optimizers = options.carries and target.trains
     with ExitStack() as stack:
         if isinstance(source, Manager):
-            restoring = source._restoring(ranks, options.step, takes_optimizers=takes_optimizers, live_weights=target.current_weights)
+            restoring = source._restoring(
+                ranks,
+                options.step,
+                takes_optimizers=takes_optimizers,
+                live_weights=target.current_weights,
+            )
             source = stack.enter_context(restoring)
         with ranks.together() as agree:
             opening = io.opened(source, verify=options.verify, assume=options.assume)

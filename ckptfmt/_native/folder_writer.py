@@ -43,7 +43,10 @@ def enter(output: Output) -> str:
 
 
 def write(
-    checkpoint: Checkpoint, output: Output, written: Sequence[schema.ShardEntry] = (), sharing: Sharing | None = None
+    checkpoint: Checkpoint,
+    output: Output,
+    written: Sequence[schema.ShardEntry] = (),
+    sharing: Sharing | None = None,
 ) -> None:
     """Write into an output that has been entered. `written` are the shards of other processes."""
     packing = Packing(checkpoint, NATIVE_FOLDER)

@@ -51,9 +51,7 @@ class Sharing:
     digests: Mapping[Blob, str]
     found_damage: bool = field(default=False, init=False)
 
-    def put(
-        self, output: Output, label: str, pieces: Mapping[str, Tensor]
-    ) -> schema.ShardEntry:
+    def put(self, output: Output, label: str, pieces: Mapping[str, Tensor]) -> schema.ShardEntry:
         """Put a shard beside the output's main file: an earlier one, if it is equal and sound."""
         if self.earlier:
             entry = entry_for(label, pieces, self.digests)

@@ -9,12 +9,14 @@ from ckptfmt._frameworks.quantization import quantized_parts
 from ckptfmt._frameworks.torch import state_dicts
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import quote_names
+from ckptfmt._model.frozen_weights import skipped_weights
 from ckptfmt._model.tensor import Tensor
 from ckptfmt.converters.huggingface import configs
 
 NO_WEIGHTS, CONFIG_MISMATCH = "no-weights", "config-mismatch"
 
 _GATHER = "name the folder that has every rank's files, or save the weights whole, as plain tensors"
+_COMPLETE = "restore it into its base model and save that, or reset the base model's file from it"
 # What FSDP, FairScale and torch_xla call a rank's slice of a layer's parameters.
 _FLAT_SLICE = re.compile(r"(^|\.)(_?flat_param(_\d+)?$|_fsdp_shard[._])")
 _MATRIX = re.compile(
@@ -58,6 +60,9 @@ def missing_weights(checkpoint: Checkpoint) -> list[Defect]:
         Defect("hollow", f"it lacks weights: {quote_names(names)} are {kind}; {_GATHER}", names[0])
         for kind, names in names_by_kind.items()
     ]
+    if skipped := [name for name in skipped_weights(checkpoint) if name not in weights]:
+        message = f"it lacks weights: {quote_names(skipped)} were frozen, and left out; {_COMPLETE}"
+        found.append(Defect("hollow", message, skipped[0]))
     return found + list(_codes_without_scales(weights))
 
 

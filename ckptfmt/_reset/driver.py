@@ -6,6 +6,7 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.findings import Assignment, Finding, Note, Unplaced
+from ckptfmt._model.frozen_weights import skipped_weights, without_signatures
 from ckptfmt._optimizers.binding import bind_by_position
 from ckptfmt._optimizers.cross_framework import Translated, translate
 from ckptfmt._reset import graph_checks, rule_checks
@@ -13,6 +14,7 @@ from ckptfmt._reset.decision import Excuses, decide, text_of
 from ckptfmt._reset.pairing import pair
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.report import ResetReport
+from ckptfmt._reset.skipped_weights import Completed, complete
 from ckptfmt._reset.target import Plan, Target, View
 from ckptfmt._reset.undo import undone_on_error
 from ckptfmt._rules import engine
@@ -38,12 +40,16 @@ def reset_target(
         RefusedError: if anything stands in the way. The target is then as it was.
     """
     with undone_on_error() as undo:
-        view = target.view(source.checkpoint, undo)
+        skipped = skipped_weights(source.checkpoint)
+        view = target.view(without_signatures(source.checkpoint), undo)
         rule_checks.check_made_for(policy.rules, view.graph)
         outcome = engine.apply(_bind(view, policy), policy.rules)
         excuses = Excuses(policy.rules, outcome, view.optional)
         translated = _translate(view, outcome, policy)
-        plan = _plan(view, outcome, translated, policy, excuses)
+        if skipped:
+            agree(None)  # The ranks may have to gather their weights.
+        completed = complete(translated.checkpoint, skipped, view.target, target.signatures_of)
+        plan = _plan(view, outcome, translated, completed, policy, excuses)
 
         findings = [*plan.findings, *target.prepare(plan)]
         findings = _among_ranks([*_reader_notes(source, outcome, findings), *findings], agree)
@@ -76,19 +82,25 @@ def _translate(view: View, outcome: Outcome, policy: Policy) -> Translated:
 
 
 def _plan(
-    view: View, outcome: Outcome, translated: Translated, policy: Policy, excuses: Excuses
+    view: View,
+    outcome: Outcome,
+    translated: Translated,
+    completed: Completed,
+    policy: Policy,
+    excuses: Excuses,
 ) -> Plan:
     """Pair the two sides, and check the pairing against the rules and the graph."""
     target = view.target
     if view.graph is not None:
         target = graph_checks.with_merged_places(target, view.graph)
-    result, paired = pair(target, translated.checkpoint, policy)
-    findings = [*view.findings, *translated.findings, *paired]
+    result, paired = pair(target, completed.checkpoint, policy)
+    result = completed.unborrowed(result, target)
+    findings = [*view.findings, *translated.findings, *completed.findings, *paired]
     findings += rule_checks.findings_of(policy, view.source, outcome, result)
     if view.graph is not None:
         graph = view.graph.restricted(target.weights)
         findings = graph_checks.checked_against(graph, findings, outcome, excuses)
-    return Plan(view, outcome.checkpoint, result, findings)
+    return Plan(view, outcome.checkpoint, result, findings, completed.skipped)
 
 
 def _reader_notes(source: ReadResult, outcome: Outcome, findings: Sequence[Finding]) -> list[Note]:

@@ -1,14 +1,16 @@
 """The protocol of whatever a reset can give values to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.findings import Caution, Finding
+from ckptfmt._model.frozen_weights import Signatures
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.undo import Undo
+from ckptfmt._storage.checksums import signatures
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,14 @@ class Plan:
         source: the source as the rules left it. The findings use its names.
         result: the target as it would be. A weight or an optimizer that stays as it is, is the
             very same object as in the view.
+        skipped: the frozen weights that the source left out.
     """
 
     view: View
     source: Checkpoint
     result: Checkpoint
     findings: Sequence[Finding]
+    skipped: Signatures
 
     def changed_weights(self) -> dict[str, Tensor]:
         """Return the weights that get a new value."""
@@ -60,6 +64,10 @@ class Target(ABC):
     @abstractmethod
     def view(self, source: Checkpoint, undo: Undo) -> View:
         """Show the target as a checkpoint. Some can tell what they hold only given the source."""
+
+    def signatures_of(self, weights: Mapping[str, Tensor]) -> Signatures:
+        """Identify those of the view's weights that the source has left out, if it has any."""
+        return signatures(weights)
 
     def prepare(self, plan: Plan) -> list[Finding]:
         """Pair what the view doesn't show, such as a scheduler, and report. Change nothing."""

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -24,8 +24,20 @@ def digest(data: Bytes) -> str:
 
 def tensor_digest(tensor: Tensor) -> str:
     """Return a digest of dtype, shape and values. Files store it, so it may never change."""
-    form = f"{tensor.dtype.value}[{', '.join(map(str, tensor.shape))}]"
-    return digest((form + "".join(map(digest, tensor.chunks()))).encode())
+    return digest((_form(tensor) + "".join(map(digest, tensor.chunks()))).encode())
+
+
+def signatures(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return each tensor's dtype and shape, a space, and its `tensor_digest`."""
+    digests = chunk_digests(tensor._blob for tensor in tensors.values())
+    return {
+        name: f"{_form(tensor)} {digest((_form(tensor) + digests[tensor._blob]).encode())}"
+        for name, tensor in tensors.items()
+    }
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{tensor.dtype.value}[{', '.join(map(str, tensor.shape))}]"
 
 
 def chunk_digests(blobs: Iterable[Blob]) -> dict[Blob, str]:

@@ -232,7 +232,7 @@ class Output:
 
     @contextmanager
     def _adding(self, name: str) -> Iterator[str]:
-        """Yield a side file's path. If it is new, what is put there goes unless all is committed."""
+        """Yield a side file's path. A new file there is deleted unless the output is committed."""
         path = self.beside(name)
         if self._store.stat(path) is None:
             self._added[path] = None

@@ -10,6 +10,7 @@ from ckptfmt._live.arguments import warn_of_misspelt_options
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
+from ckptfmt._live.ranks import ALONE
 from ckptfmt._live.save import save_to
 from ckptfmt._live.state import OBJECTS
 from ckptfmt._model.checkpoint import Checkpoint, Origin
@@ -17,16 +18,19 @@ from ckptfmt._model.counters import shared_counter
 from ckptfmt._model.errors import UnsupportedError, UsageError, warn
 from ckptfmt._model.flat import entries
 from ckptfmt._model.pieces import Part
+from ckptfmt._reset.policy import check_choice
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
 from ckptfmt.torch import _gradients, _rng, _sharding, _wrappers
 from ckptfmt.torch._distributed.group import ranks_of
+from ckptfmt.torch._frozen import without_frozen
 from ckptfmt.torch._objects import KINDS
 from ckptfmt.torch._pipeline import has_position
 from ckptfmt.torch._run import Run
 from ckptfmt.torch._tensors import to_tree
 
 ORIGIN = "ckptfmt.torch"
+_KEEP, _SKIP = "keep", "skip"
 
 
 def capture(
@@ -37,12 +41,16 @@ def capture(
     epoch: int | None = None,
     gradients: bool = True,
     global_rng: bool = True,
+    frozen: Any = _KEEP,
     **objects: Any,
 ) -> Checkpoint:
     """Copy the run, as it is now, into CPU memory. The arguments are those of `save`."""
-    view = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
+    run = Run(model, optimizer, objects | _as_object(frozen))
+    view = _view(run, step, epoch, gradients, global_rng)
     if any(type(entry.tensor._blob) is Part for entry in entries(view)):
         raise UnsupportedError("a sharded run is in no one process; save it, and load that")
+    if _is_skip(frozen):
+        view = without_frozen(view, run.weights, ALONE)
     return Snapshots().take(view)
 
 
@@ -55,6 +63,7 @@ def save(
     epoch: int | None = None,
     gradients: bool = True,
     global_rng: bool = True,
+    frozen: Any = _KEEP,
     format: str | None = None,
     fsync: bool = True,
     max_shard_size: Size | None = None,
@@ -73,14 +82,32 @@ def save(
         step: the updates completed; by default, the count that the optimizers agree on.
         gradients: whether to save the gradients that have not been set to None.
         global_rng: whether to save Python's, NumPy's and torch's global generators.
+        frozen: "skip" leaves out the parameters that need no gradient, and records their digests.
+            The save then restores only into a model that has the same ones.
         max_shard_size: as for `ckptfmt.save`.
         process_group: the ranks that save together, if they are not the model's own.
         objects: anything with a `state_dict`, random generators, data loaders, and plain values.
     """
+    objects |= _as_object(frozen)
     ranks = ranks_of([model, *objects.values()], optimizer, process_group)
     with ranks.together():
-        view = _view(Run(model, optimizer, objects), step, epoch, gradients, global_rng)
+        run = Run(model, optimizer, objects)
+        view = _view(run, step, epoch, gradients, global_rng)
+    if _is_skip(frozen):
+        view = without_frozen(view, run.weights, ranks)
     save_to(destination, view, format, fsync, max_shard_size, ranks)
+
+
+def _as_object(frozen: Any) -> dict[str, Any]:
+    """Return `frozen=` as an object of the run, such as a module, unless it is the option."""
+    if not isinstance(frozen, str):
+        return {"frozen": frozen}
+    check_choice("frozen", frozen, (_KEEP, _SKIP))
+    return {}
+
+
+def _is_skip(frozen: Any) -> bool:
+    return isinstance(frozen, str) and frozen == _SKIP
 
 
 def _view(
@@ -112,7 +139,7 @@ def _view(
 
 def _warn_of_what_is_lost(run: Run) -> None:
     """Warn of a misspelt option, and of objects that don't show all their state."""
-    warn_of_misspelt_options(run.objects, "gradients", "process_group")
+    warn_of_misspelt_options(run.objects, "gradients", "frozen", "process_group")
     for key, value in run.objects.items():
         loaders = [part for part in KINDS.stateful_in(value) if isinstance(part, DataLoader)]
         if not all(map(has_position, loaders)):

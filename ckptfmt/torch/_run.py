@@ -10,6 +10,7 @@ from ckptfmt._live.arguments import named_optimizers
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.flat import Namer
+from ckptfmt._model.frozen_weights import FROZEN
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.roles import AVERAGING, Role, is_average_name, role_of
 from ckptfmt._model.tensor import Tensor
@@ -205,6 +206,8 @@ class Run:
         weights = {}
         for name, live in self.weights.items():
             tensor = _tensors.lazy(live, name)
+            if self._kinds.get(name) == "parameter" and not live.requires_grad:
+                tensor = tensor._tagged([FROZEN])
             weights[name] = tied.setdefault(_tensors.place_in_memory(live), tensor)
         optimizers = {
             name: optimizer.capture(gradients=gradients)

@@ -14,12 +14,13 @@ from ckptfmt._live.restore import LiveTarget
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, StorageError, quote_names, warn
 from ckptfmt._model.findings import Caution, Finding, Note
+from ckptfmt._model.frozen_weights import Signatures
 from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
 from ckptfmt._reset.undo import Undo
-from ckptfmt.torch import _gradients, _rng, _sharding, _tensors, _wrappers
+from ckptfmt.torch import _frozen, _gradients, _rng, _sharding, _tensors, _wrappers
 from ckptfmt.torch._distributed.resizing import Share, share_of
 from ckptfmt.torch._initial_slots import with_initial_slots
 from ckptfmt.torch._objects import TorchFiller, set_sharded_state
@@ -65,6 +66,9 @@ class TorchTarget(LiveTarget):
         by_keyword = any(map(_wrappers.is_optimizer, self._objects.values()))
         return by_keyword or bool(named_optimizers(self._optimizers))
 
+    def current_weights(self) -> Mapping[str, Tensor]:
+        return Run(self._model, self._optimizers, self._objects).checkpoint().weights
+
     def view(self, source: Checkpoint, undo: Undo) -> View:
         policy = self.options.policy
         self._share = share_of(source, self._objects, self.ranks)
@@ -77,6 +81,9 @@ class TorchTarget(LiveTarget):
         resumes = self.options.carries and bool(self._run.optimizers or self._objects)
         kind = Caution if resumes else Note
         return View(target, source, findings=[kind(text) for text in self._share.caveats])
+
+    def signatures_of(self, weights: Mapping[str, Tensor]) -> Signatures:
+        return _frozen.signatures_of({name: self._run.weights[name] for name in weights})
 
     def prepare(self, plan: Plan) -> list[Finding]:
         self._result = plan.result
@@ -118,6 +125,7 @@ class TorchTarget(LiveTarget):
             with suiting(keyword):
                 set_sharded_state((present.copy, module.load), entries, undo)
         self._writes = writes
+        _frozen.note_base(run.weights, plan.skipped)
         return []
 
     def commit(self) -> None:

@@ -71,7 +71,9 @@ class Manager:
         self._retention = Retention(
             last=keep_last, best=keep_best, every=keep_every, scoring=Scoring(metric, mode)
         )
-        self._writer = RunWriter(self._run, self._retention, in_bytes(max_shard_size), shares=share_frozen)
+        self._writer = RunWriter(
+            self._run, self._retention, in_bytes(max_shard_size), shares=share_frozen
+        )
         self._snapshots = Snapshots() if background else None
         self._job: BackgroundJob | None = None
         self._lock = threading.Lock()
@@ -222,7 +224,12 @@ class Manager:
 
     @contextmanager
     def _restoring(
-        self, ranks: Ranks, step: int | None, *, takes_optimizers: bool = True, live_weights: LiveWeights = dict
+        self,
+        ranks: Ranks,
+        step: int | None,
+        *,
+        takes_optimizers: bool = True,
+        live_weights: LiveWeights = dict,
     ) -> Iterator[Checkpoint]:
         """Yield the save that a resume takes, or that of `step`, and close it afterwards.
 

@@ -32,7 +32,7 @@ def on_offer(
         return None  # A bucket can't turn an object into a folder in one step.
     finished = [save for save in history.saves if save.is_finished]
     continued = [save for save in finished if parent and save.position == parent.position]
-    offered = {}
+    offered: dict[str, Earlier] = {}
     for save in {save.name: save for save in finished[-1:] + continued}.values():
         files = folder.files_of(save)
         # A disk lets a file rot without a trace in its stamp.
@@ -43,8 +43,11 @@ def on_offer(
 
 def mend(folder: ManagerFolder, weights: Mapping[str, Tensor], ranks: Ranks) -> list[str]:
     """Make the damaged shared shards of all saves anew. Return a warning if there were any."""
-    saves = ranks.from_first(folder.listed_saves)
-    paths = [folder.path_of(save.name) for save in saves if save.is_finished]
+    # The newest first: if it has just been written, the others get links to its shards.
+    names = ranks.from_first(
+        lambda: [save.name for save in reversed(folder.history().saves) if save.is_finished]
+    )
+    paths = list(map(folder.path_of, names))
     mended: set[str] = set()
     # The first rank goes first, so that the others make only what it holds no values for.
     for is_my_turn in (ranks.rank == 0, ranks.rank != 0):

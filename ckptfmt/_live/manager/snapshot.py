@@ -33,7 +33,9 @@ class Snapshots:
         values = list(_values(checkpoint))
         # Each array is kept beside its copy, so that its id is not reused.
         arrays = {id(value): (value, value.copy()) for value in values if type(value) is np.ndarray}
-        blobs = {value._identity: held_part(value._blob) for value in values if type(value) is Tensor}
+        blobs = {
+            value._identity: held_part(value._blob) for value in values if type(value) is Tensor
+        }
         buffers = self._buffers([blob.size for blob in blobs.values()])
         read_all(zip(blobs.values(), buffers, strict=True))
         return partial(_with_copies, checkpoint, dict(zip(blobs, buffers, strict=True)), arrays)

@@ -42,7 +42,9 @@ class RunWriter:
         head: the point in a run that the next save continues.
     """
 
-    def __init__(self, folder: ManagerFolder, retention: Retention, shard_size: int | None, *, shares: bool) -> None:
+    def __init__(
+        self, folder: ManagerFolder, retention: Retention, shard_size: int | None, *, shares: bool
+    ) -> None:
         self._folder, self._retention, self._shard_size = folder, retention, shard_size
         self._frozen = FrozenWeights() if shares else None
         self.head: Head | None = None
@@ -113,7 +115,9 @@ class RunWriter:
                 stack.enter_context(store_for(path).lock(path, wait=True))
             yield
 
-    def _plan(self, checkpoint: Checkpoint, step: int, faults: list[Fault], history: History) -> Save:
+    def _plan(
+        self, checkpoint: Checkpoint, step: int, faults: list[Fault], history: History
+    ) -> Save:
         """Return the name and the record of a new save, and move the head to it."""
         parent = self.head
         assert parent is not None

@@ -13,6 +13,7 @@ from ckptfmt._live.arguments import named_optimizers
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, UnsupportedError, warn
+from ckptfmt._native.sharing import Sharing
 from ckptfmt.torch._sharding import is_partitioned, is_sharded, is_under_fsdp
 
 T = TypeVar("T")
@@ -60,12 +61,28 @@ class Group(Ranks):
             channels[self.group] = Group(group, has_met=True)
         return channels[self.group]
 
-    def write(self, checkpoint: Checkpoint, path: str, *, fsync: bool, shard: int | None) -> None:
+    def write(
+        self,
+        checkpoint: Checkpoint,
+        path: str,
+        *,
+        fsync: bool,
+        shard: int | None,
+        sharing: Sharing | None = None,
+    ) -> None:
         # torch.distributed.checkpoint is slow to import, and not in every build.
         from ckptfmt.torch._distributed.views import save_view
 
         try:
-            save_view(checkpoint, path, self, self.group, fsync=fsync, max_shard_size=shard)
+            save_view(
+                checkpoint,
+                path,
+                self,
+                self.group,
+                fsync=fsync,
+                max_shard_size=shard,
+                sharing=sharing,
+            )
         except RuntimeError as error:
             raise _lost_contact(error) from error
 

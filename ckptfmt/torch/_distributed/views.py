@@ -23,6 +23,7 @@ from ckptfmt._model.pieces import Box, Part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.container import METADATA
 from ckptfmt._native.folder_writer import as_cut
+from ckptfmt._native.sharing import Sharing
 from ckptfmt._storage.checksums import tensor_digest
 from ckptfmt._storage.threads import for_each
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline
@@ -69,8 +70,13 @@ class _ViewPlanner(DefaultSavePlanner):
     It reads them while planning, since an error in that stage reaches every rank.
     """
 
-    def __init__(self, view: Checkpoint) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+    def __init__(self, view: Checkpoint, *, shares: bool) -> None:
+        # Balancing the replicas would move frozen ones to another rank, and so to another shard.
+        super().__init__(
+            flatten_state_dict=False,
+            flatten_sharded_tensors=False,
+            dedup_save_to_lowest_rank=shares,
+        )
         self.view = view
         self.offers: dict[object, _Offer] = {}
 
@@ -95,10 +101,16 @@ class _ViewWriter(PieceWriter):
     """The storage writer that goes with a `_ViewPlanner`."""
 
     def __init__(
-        self, path: str, rank_count: int, *, fsync: bool, max_shard_size: int | None
+        self,
+        path: str,
+        rank_count: int,
+        *,
+        fsync: bool,
+        max_shard_size: int | None,
+        sharing: Sharing | None,
     ) -> None:
         super().__init__(path, fsync=fsync, max_shard_size=max_shard_size)
-        self._rank_count = rank_count
+        self._rank_count, self._sharing = rank_count, sharing
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         # Without a process group, torch lets each rank go on as if it were the only one.
@@ -120,6 +132,9 @@ class _ViewWriter(PieceWriter):
         offer = planner.state_dict[item.index.fqn]
         return offer.key, offer.piece()[1], offer.digest
 
+    def _identity(self, item: WriteItem, planner: _ViewPlanner) -> object:
+        return planner.state_dict[item.index.fqn].tensor._identity
+
     def _checkpoint(self, outlines: list[bytes], assembly: Assembly) -> Checkpoint:
         return per_rank.merged(map(assembly.read, outlines), assembly.digest_of)
 
@@ -132,11 +147,15 @@ def save_view(
     *,
     fsync: bool,
     max_shard_size: int | None,
+    sharing: Sharing | None = None,
 ) -> None:
     """Write this rank's view into one folder. Every rank of the process group must call this."""
-    writer = _ViewWriter(path, ranks.size, fsync=fsync, max_shard_size=max_shard_size)
+    writer = _ViewWriter(
+        path, ranks.size, fsync=fsync, max_shard_size=max_shard_size, sharing=sharing
+    )
+    planner = _ViewPlanner(view, shares=sharing is not None)
     try:
-        save({}, storage_writer=writer, planner=_ViewPlanner(view), process_group=group)
+        save({}, storage_writer=writer, planner=planner, process_group=group)
     except CheckpointException as failure:
         raise _error_for(ranks.rank, failure) from None
     finally:

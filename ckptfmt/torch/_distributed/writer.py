@@ -21,6 +21,7 @@ from ckptfmt._model.pieces import Box
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import folder_writer, schema, shards
 from ckptfmt._native.format import FORMAT
+from ckptfmt._native.sharing import Outgoing, Sharing, write_shards
 from ckptfmt._storage.files import is_url, name_of, path_of
 from ckptfmt._storage.output import Output, WriteOptions, writing
 from ckptfmt._storage.sizes import Size, in_bytes
@@ -50,6 +51,7 @@ class PieceWriter(storage.StorageWriter):
     ) -> None:
         self._path = path_of(path) or ""
         self._options = WriteOptions(fsync=fsync, max_shard_size=in_bytes(max_shard_size))
+        self._sharing: Sharing | None = None
         # The coordinator's, from the global plan until the commit.
         self._open: tuple[ExitStack, Output] | None = None
 
@@ -64,6 +66,10 @@ class PieceWriter(storage.StorageWriter):
     @abstractmethod
     def _checkpoint(self, outlines: list[bytes], assembly: Assembly) -> Checkpoint:
         """Return the one checkpoint that the ranks' outlines make up."""
+
+    def _identity(self, item: WriteItem, planner: Any) -> object:
+        """Return the identity of an item's tensor, by which `_sharing` knows it."""
+        return None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._abandon()
@@ -137,16 +143,12 @@ class PieceWriter(storage.StorageWriter):
             if item.tensor_data is not None and 0 not in item.tensor_data.chunk.sizes:
                 key, piece, digest = self._piece(item, planner)
                 box = Box(tuple(item.tensor_data.chunk.offsets), piece.shape)
-                pieces.append((key, piece))
+                pieces.append(Outgoing(key, piece, self._identity(item, planner)))
                 placed.append(Placed(item.index.fqn, key, box, digest, ""))
-        limit = self._options.max_shard_size or shards.DEFAULT_SHARD_BYTES
-        waiting = iter(placed)
         manifest = os.path.join(folder, folder_writer.MANIFEST)
         with writing(manifest, self._options, name_of(self._path)) as output:
-            for number, shard in enumerate(shards.grouped(pieces, limit)):
-                entry = shards.write(output, f"{rank:05}-{number:03}", shard)
-                report.shards.append(entry)
-                report.placed += [next(waiting)._replace(shard=entry.name) for _ in shard]
+            report.shards, homes = write_shards(output, pieces, self._sharing, rank)
+        report.placed = [piece._replace(shard=homes[piece.key].pop(0)) for piece in placed]
         return report
 
     def _abandon(self) -> None:
