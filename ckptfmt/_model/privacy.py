@@ -11,7 +11,7 @@ _SECRET_KEY = re.compile(
 )
 # Hugging Face's tokens, a login in a URL, and a URL's signature.
 _SECRET = re.compile(
-    r"\bhf_[A-Za-z0-9]{30,}|://[^/\s:@]+:[^/\s@]+@|://\S*[?&][\w-]*(?i:token|sig|signature)="
+    r"\bhf_[A-Za-z0-9]{30,}|://[^/\s:@]+:[^/\s@]+@|[?&][\w-]{0,20}(?i:token|sig|signature)="
 )
 # Their values are a model's text, in which "/m/09x0r" is a label and "./" a token.
 _TEXT_KEY = re.compile(
@@ -24,24 +24,39 @@ _PATH_START = r"([/\\]|~[\w.-]*[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|file://)"
 _ANY_PATH = re.compile(f"{_PATH_START}|~")
 # Where the key says nothing, a lone separator or word such as "/think" is no path.
 _SURE_PATH = re.compile(rf"{_PATH_START}[\\]?[\w.@ -]+[/\\.][\w.]|(~|\.\.?|[A-Za-z]:)[/\\]\w")
+_HOME_IN_COMMAND = re.compile(r"[\s=]/(home|Users)/\w")
+_LONGEST_PATH = 4096
 
 
-def public_settings(settings: Any, key: str = "") -> Any:
-    """Return a JSON value without its private entries, at any depth. `key` is the one it has."""
+def public_settings(settings: Any, key: str = "", *, is_text: bool = False) -> Any:
+    """Return a JSON value without its private entries, at any depth.
+
+    Args:
+        key: the key that the value has.
+        is_text: whether it lies within a model's text, where nothing is taken for a path.
+    """
+    is_text = is_text or _TEXT_KEY.fullmatch(key) is not None
     if type(settings) is list:
-        return [public_settings(item, key) for item in settings if not _is_private(key, item)]
-    if type(settings) is not dict or _TEXT_KEY.fullmatch(key):
+        return [
+            public_settings(item, key, is_text=is_text)
+            for item in settings
+            if not _is_private(key, item, is_text=is_text)
+        ]
+    if type(settings) is not dict:
         return settings
     return {
-        name: public_settings(value, name)
+        name: public_settings(value, name, is_text=is_text)
         for name, value in settings.items()
-        if not _is_private(name, value) and not _SURE_PATH.match(name)
+        if not _is_private(name, value, is_text=is_text) and (is_text or not _SURE_PATH.match(name))
     }
 
 
 def public_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     """Return a header's metadata without its private entries, also within values that are JSON."""
-    return {key: _public_text(key, text) for key, text in public_settings(dict(metadata)).items()}
+    public: dict[str, str] = public_settings(
+        {key: _public_text(key, text) for key, text in metadata.items()}
+    )
+    return public
 
 
 def _public_text(key: str, text: str) -> str:
@@ -53,15 +68,15 @@ def _public_text(key: str, text: str) -> str:
         return text
 
 
-def _is_private(key: str, value: Any) -> bool:
+def _is_private(key: str, value: Any, *, is_text: bool) -> bool:
     if type(value) is not str or not value:
         return False
-    if _SECRET_KEY.search(key) or key == "token" or _FOLDER_KEY.search(key):
+    if _SECRET_KEY.search(key) or _FOLDER_KEY.search(key) or (key == "token" and not is_text):
         return True
-    if value.startswith(("{", "[")):  # It is JSON, whose entries are judged one by one.
-        return False
     if _SECRET.search(value):
         return True
-    if _TEXT_KEY.fullmatch(key):
+    # What begins like a path and is longer may be a picture in base64.
+    if is_text or _TEXT_KEY.fullmatch(key) or len(value) > _LONGEST_PATH:
         return False
-    return (_ANY_PATH if _PATH_KEY.search(key) else _SURE_PATH).match(value) is not None
+    path = _ANY_PATH if _PATH_KEY.search(key) else _SURE_PATH
+    return bool(path.match(value) or _HOME_IN_COMMAND.search(value))

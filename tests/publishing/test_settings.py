@@ -80,6 +80,14 @@ def test_private_metadata_is_not_published(tmp_path):
         assert "what is private in the metadata 'base'" in report.dropped
 
 
+def test_a_token_within_json_goes_alone(tmp_path):
+    settings = {"r": 2, "login_tokens": {"hub": "hf_" + "x" * 34}}
+    save_file(WEIGHTS, tmp_path / "a.safetensors", {"lora_adapter_metadata": json.dumps(settings)})
+    ckptfmt.convert(tmp_path / "a.safetensors", tmp_path / "b.safetensors", weights_only=True)
+    [published] = header(tmp_path / "b.safetensors").values()
+    assert json.loads(published) == {"r": 2, "login_tokens": {}}
+
+
 def test_what_is_private_goes_at_any_depth_and_the_models_text_stays(tmp_path):
     public = {
         "id2label": {"0": "/m/09x0r"},
@@ -93,6 +101,7 @@ def test_what_is_private_goes_at_any_depth_and_the_models_text_stays(tmp_path):
     private = {
         "hub_token": "secret",
         "cache_dir": "cache",
+        "command": "train.py --data=/home/ann/cats",
         "note": "hf_" + "x" * 34,
         "mirror": "https://ann:secret@example.org/a",
         "vision_tower": "/mnt/ann/clip",

@@ -149,6 +149,10 @@ def _models_under(
     if "prefix" in node and "averages" not in node:
         others = {key: value for key, value in entries.items() if is_name(key)}
         versions = getattr(node["shell"], "_metadata", {})
-        yield _Model(str(node["prefix"]), others, dict(templates.get(path, {})), dict(versions))
+        model = _Model(node["prefix"], others, dict(templates.get(path, {})), dict(versions))
+        parts = [key for entry in model.templates.values() for key in quantized.part_keys(entry)]
+        if not all(map(is_name, (model.prefix, *model.templates, *model.versions, *parts))):
+            raise TypeError("a name is not text")
+        yield model
     for _, key, child in node.get("children", ()):
         yield from _models_under(child, (*path, key), entries.get(key), templates)

@@ -92,8 +92,9 @@ def _wrapped_whole(wrapper: Record) -> Tensor | None:
         if type(table) is dict:
             attributes |= table
     tensor = attributes.get(_TRANSPARENT[cls.name])
-    if type(tensor) is not Tensor or type(description[2]) is not tuple:
+    shape = description[2]
+    if type(tensor) is not Tensor or type(shape) is not tuple or set(map(type, shape)) - {int}:
         return None
     records = (inner for _, inner in walk(state, (), atoms=False) if type(inner) is Record)
     is_summand = any(str(record.cls).endswith("Partial") for record in records)
-    return tensor if tensor.shape == description[2] and not is_summand else None
+    return tensor if tensor.shape == shape and not is_summand else None
