@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ckptfmt._live.restore import Restored
+from ckptfmt.keras._callback import Checkpointer
 from ckptfmt.keras._capture import capture, save
 from ckptfmt.keras._restore import restore, resume
 
-__all__ = ["Restored", "capture", "restore", "resume", "save"]
+__all__ = ["Checkpointer", "Restored", "capture", "restore", "resume", "save"]

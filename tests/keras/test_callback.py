@@ -1,0 +1,81 @@
+"""`fit` with a Checkpointer, against a `fit` that never stopped."""
+
+import numpy as np
+import pytest
+
+import ckptfmt
+from ckptfmt import CheckpointWarning, RefusedError
+from tests.keras import runs
+from tests.keras.runs import X, Y, keras, mlp, optimizers, run_bits
+
+import ckptfmt.keras  # isort: skip
+
+pytestmark = runs.MARKS
+callbacks = keras.callbacks
+
+
+class Killed(Exception):
+    pass
+
+
+def kill_at(step):
+    batches = iter(range(step))
+
+    def count(batch, logs):
+        if next(batches, None) is None:
+            raise Killed
+
+    return callbacks.LambdaCallback(on_train_batch_begin=count)
+
+
+def fit(*given, seed=0, epochs=4, **options):
+    """Epochs of two shuffled batches, with dropout, an average and a falling learning rate."""
+    keras.utils.set_random_seed(seed)
+    runs.RNG.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+    model = mlp(optimizers.Adam(0.05, use_ema=True), dropout=True)
+    plateau = callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=9)
+    options = {"batch_size": 4, "verbose": 0, "epochs": epochs, **options}
+    model.fit(X, Y, callbacks=[*given, plateau], **options)
+    return model
+
+
+def test_a_killed_fit_ends_as_one_that_never_stopped(tmp_path):
+    options = {"validation_data": (X, Y), "epochs": 5}
+    expected = run_bits(fit(**options))
+    with ckptfmt.Manager(tmp_path, keep_best=1, metric="val_loss", background=True) as manager:
+        for seed, step in enumerate([5, 3]):
+            with pytest.raises(Killed):
+                fit(ckptfmt.keras.Checkpointer(manager), kill_at(step), seed=seed, **options)
+    model = fit(ckptfmt.keras.Checkpointer(tmp_path), seed=2, **options)
+    assert run_bits(model) == expected
+    assert model.history.epoch == [3, 4]
+    assert ckptfmt.Manager(tmp_path).steps() == [8, 10]
+    model.compile("sgd", "mse")
+    assert model.fit(X, Y, batch_size=4, epochs=2, verbose=0).epoch == [0, 1]
+
+
+def test_a_run_that_stopped_early_stays_stopped_with_its_best_weights(tmp_path):
+    def stopper():
+        return callbacks.EarlyStopping("loss", min_delta=9, patience=1, restore_best_weights=True)
+
+    expected = run_bits(fit(ckptfmt.keras.Checkpointer(tmp_path), stopper()))
+    with pytest.warns(CheckpointWarning, match="has ended at epoch 2"):
+        assert run_bits(fit(ckptfmt.keras.Checkpointer(tmp_path), stopper(), seed=1)) == expected
+
+
+def test_an_epoch_that_is_cut_short_is_not_saved_as_a_whole_one(tmp_path):
+    class Stop(callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = int(self.model.optimizer.iterations) == 3
+
+    fit(Stop(), ckptfmt.keras.Checkpointer(tmp_path))
+    assert ckptfmt.Manager(tmp_path).steps() == [2]
+
+
+def test_what_cannot_be_resumed_exactly_is_pointed_out(tmp_path):
+    model = fit(ckptfmt.keras.Checkpointer(tmp_path), steps_per_epoch=1, epochs=1)
+    with pytest.warns(CheckpointWarning, match="part of the way through its data"):
+        fit(ckptfmt.keras.Checkpointer(tmp_path), steps_per_epoch=1, epochs=2)
+    ckptfmt.keras.save(ckptfmt.Manager(tmp_path / "other"), model)
+    with pytest.raises(RefusedError, match="no epoch"):
+        fit(ckptfmt.keras.Checkpointer(tmp_path / "other"))
