@@ -1,8 +1,14 @@
-"""Native checkpoints for Lightning, from which a run resumes exactly.
+"""Checkpoints for Lightning that are checked, and from which a run resumes exactly.
 
 `Trainer(plugins=[CheckpointIO()], callbacks=[ExactResume()])`
 """
 
+import dataclasses
+import os
+import re
+import sys
+from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +23,7 @@ except ModuleNotFoundError as error:
 import torch
 from lightning.fabric.plugins import CheckpointIO as _LightningCheckpointIO
 from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ckptfmt
@@ -32,7 +39,10 @@ _PARAMETER_NAMES = "param_names"
 
 
 class CheckpointIO(_LightningCheckpointIO):
-    """A plug-in that saves in the native format, whatever the suffix, and loads any format."""
+    """A plug-in that saves atomically and with checksums, in a file that `torch.load` reads.
+
+    It loads any format, and runs nothing from a file.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -40,10 +50,10 @@ class CheckpointIO(_LightningCheckpointIO):
         """Save Lightning's dict, straight from the live tensors."""
         if storage_options is not None:
             raise UsageError("ckptfmt's CheckpointIO takes no storage_options")
-        view = interop.checkpoint_from(checkpoint, "state_dict")
+        view = interop.checkpoint_from(_with_plain_configs(checkpoint), "state_dict")
         if not is_remote(path):
             Path(path_of(path) or "").parent.mkdir(parents=True, exist_ok=True)
-        ckptfmt.save(view, path, format="ckptfmt")
+        ckptfmt.save(view, path, format="torch")
         _forget_listings(path)
 
     def load_checkpoint(
@@ -63,6 +73,56 @@ class CheckpointIO(_LightningCheckpointIO):
         file = path_of(path) or ""
         store_for(file).remove(file)
         _forget_listings(path)
+
+
+def _with_plain_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return Lightning's dict with hyperparameters that `load_from_checkpoint` takes unasked."""
+    checkpoint = dict(checkpoint)
+    for owner in (pl.LightningModule, pl.LightningDataModule):
+        key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
+        if key in checkpoint:
+            checkpoint[key] = dict(_plain(checkpoint[key]))
+        if type_key in checkpoint:  # Lightning takes any text here for its AttributeDict.
+            checkpoint[type_key] = AttributeDict.__name__
+    return checkpoint
+
+
+def _plain(value: Any) -> Any:
+    """Return a value with each config in it made of what `torch.load` accepts by default."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is not None and omegaconf.OmegaConf.is_config(value):
+        return _resolved(value, omegaconf)
+    if isinstance(value, Namespace | AttributeDict):
+        return _with_attributes(_plain(dict(value) if isinstance(value, dict) else vars(value)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return _with_attributes(_plain(fields))
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _resolved(config: Any, omegaconf: Any) -> Any:
+    """Return an OmegaConf container's values. Text from the environment may be a secret."""
+    text = repr(config._get_root())
+    secrets = list(filter(None, map(os.environ.get, re.findall(r"oc\.env:\s*(\w+)", text))))
+    raw = omegaconf.OmegaConf.to_container(config)
+    values = dict(raw if isinstance(raw, dict) else enumerate(raw))
+    for key in values:
+        # A missing value, or one that can't be resolved, stays as it is written.
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            value = config[key]
+            if not isinstance(value, str) or not any(secret in value for secret in secrets):
+                values[key] = _plain(value)
+    return _with_attributes(values) if isinstance(raw, dict) else list(values.values())
+
+
+def _with_attributes(entries: dict[Any, Any]) -> Any:
+    """Return the one kind of dict that keeps attributes through `torch.load`'s default reader."""
+    config = OrderedDict(entries)
+    names = [key for key in entries if isinstance(key, str) and not hasattr(config, key)]
+    vars(config).update({name: entries[name] for name in names})
+    return config
 
 
 def _forget_listings(path: str | Path) -> None:

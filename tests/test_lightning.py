@@ -1,17 +1,20 @@
 """Lightning's own checkpoints and the plug-in, judged by a real Trainer."""
 
+import dataclasses
 import random
+from argparse import Namespace
 
 import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ckptfmt
 from ckptfmt.lightning import CheckpointIO, ExactResume
-from tests.converters.helpers import anatomy, assert_bound_truly, convert, there_and_back
+from tests.converters.helpers import anatomy, assert_bound_truly, there_and_back
 
 pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
 
@@ -131,10 +134,10 @@ def test_a_resumed_run_can_be_resumed_within_the_same_epoch(tmp_path):
         assert outcome(again) == expected
 
 
-def test_the_plug_in_saves_natively_with_names_and_ties(tmp_path, run):
+def test_the_plug_in_saves_with_names_and_ties(tmp_path, run):
     trainer = fit(tmp_path, native=True)
     path, model = tmp_path / "step=12.ckpt", trainer.lightning_module
-    assert "ckptfmt (from lightning)" in run("inspect", path).output
+    assert "lightning" in run("inspect", path).output
     with ckptfmt.load(path) as checkpoint:
         optimizer = checkpoint.optimizers["main"]
         assert (optimizer.binding, checkpoint.aliases) == (
@@ -142,10 +145,70 @@ def test_the_plug_in_saves_natively_with_names_and_ties(tmp_path, run):
             {"net.2.weight": "net.0.weight"},
         )
         assert_bound_truly(optimizer, trainer.optimizers[0], model.named_parameters())
-    loaded = Model.load_from_checkpoint(convert(path, tmp_path / "plain.ckpt"))
+    loaded = Model.load_from_checkpoint(path)
     assert anatomy(loaded.state_dict()) == anatomy(model.state_dict())
     CheckpointIO().remove_checkpoint(path)
     assert not path.exists()
+
+
+def test_a_native_file_of_the_plug_in_resumes_and_damage_is_found(tmp_path):
+    expected = outcome(fit(tmp_path, native=True))
+    path, native = tmp_path / "step=4.ckpt", tmp_path / "native.ckpt"
+    ckptfmt.convert(path, native, format="ckptfmt")
+    assert outcome(fit(tmp_path / "later", native, seed=5, native=True)) == expected
+    with ckptfmt.load(path) as checkpoint:
+        weight = checkpoint.weights["net.1.weight"].tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+    with pytest.raises(ckptfmt.InvalidFileError):
+        CheckpointIO().load_checkpoint(path)
+
+
+class Configured(Model):
+    def __init__(self, cfg):
+        super().__init__(cfg.net.width)
+        self.cfg = cfg
+
+
+class WhollyConfigured(pl.LightningModule):
+    training_step, configure_optimizers = Model.training_step, Model.configure_optimizers
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.save_hyperparameters(cfg)
+        self.cfg, self.net = cfg, nn.Linear(cfg.net.width, cfg["net"]["width"])
+
+
+@dataclasses.dataclass
+class Settings:
+    net: Namespace
+    sizes: list
+
+
+def hydra_config():
+    secrets = {"token": "${oc.env:TEST_TOKEN}", "url": "db://${token}", "later": "???"}
+    return OmegaConf.create({"net": {"width": "${sizes[0]}"}, "sizes": [3, 4], **secrets})
+
+
+@pytest.mark.parametrize(
+    ("module", "config"),
+    [
+        (Configured, hydra_config),
+        (WhollyConfigured, hydra_config),
+        (Configured, lambda: Settings(Namespace(width=3), [3, 4])),
+    ],
+    ids=["an argument", "all the hyperparameters", "dataclass"],
+)
+def test_configs_are_saved_and_come_back_in_load_from_checkpoint(
+    tmp_path, monkeypatch, module, config
+):
+    monkeypatch.setenv("TEST_TOKEN", "not-for-the-file")
+    options = {"native": True, "model": lambda: module(config())}
+    trainer, path = fit(tmp_path, **options), tmp_path / "step=12.ckpt"
+    loaded = module.load_from_checkpoint(path)
+    assert (loaded.cfg.net.width, loaded.cfg["sizes"]) == (3, [3, 4])
+    assert anatomy(loaded.state_dict()) == anatomy(trainer.lightning_module.state_dict())
+    assert b"not-for-the-file" not in path.read_bytes()
+    assert outcome(fit(tmp_path / "b", tmp_path / "step=4.ckpt", **options)) == outcome(trainer)
 
 
 def test_what_could_not_be_loaded_is_refused_when_it_is_saved(tmp_path):
