@@ -39,6 +39,7 @@ MODULES = {
     "keras/__init__.py": "adapter-keras.md",
     "jax/__init__.py": "adapter-jax.md",
     "lightning.py": "adapter-lightning.md",
+    "transformers/__init__.py": "../trainers.md",
 }
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")

@@ -185,8 +185,10 @@ class Settings:
 
 
 def hydra_config():
-    secrets = {"token": "${oc.env:TEST_TOKEN}", "url": "db://${token}", "later": "???"}
-    return OmegaConf.create({"net": {"width": "${sizes[0]}"}, "sizes": [3, 4], **secrets})
+    secrets = {"token": "${oc.env:TEST_TOKEN}", "url": "db://${token}"}
+    return OmegaConf.create(
+        {"net": {"width": "${sizes[0]}", "later": "???"}, "sizes": [3, 4], **secrets}
+    )
 
 
 @pytest.mark.parametrize(

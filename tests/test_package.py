@@ -28,7 +28,7 @@ PUBLIC = {
     """,
     "ckptfmt.converters": "Format Output Source",
     "ckptfmt.jax": "Restored capture restore resume save",
-    "ckptfmt.keras": "Restored capture restore resume save",
+    "ckptfmt.keras": "Checkpointer Restored capture restore resume save",
     "ckptfmt.lightning": "CheckpointIO ExactResume",
     "ckptfmt.onnx": "initializers",
     "ckptfmt.rules": """
