@@ -64,10 +64,10 @@ def _zip64_field(values: list[int]) -> bytes:
 
 
 class ZipWriter:
-    """An archive that is whole once `finish` is called."""
+    """An archive that is whole once `finish` is called. It may `start` anywhere in its file."""
 
-    def __init__(self, file: TemporaryFile) -> None:
-        self._file = file
+    def __init__(self, file: TemporaryFile, start: int = 0) -> None:
+        self._file, self._start = file, start
         self._members: list[_Member] = []
         self._end = 0
 
@@ -78,20 +78,21 @@ class ZipWriter:
             member = _Member(name.encode(), self._end, len(preamble) + blob.size)
             start = self._end + len(member.local_header(len(preamble))) + len(preamble)
             added.append(member)
-            placed.append((start, blob))
+            placed.append((self._start + start, blob))
             self._end = start + blob.size
         all_sums = pump(self._file, placed, crc32=True)
         for member, (_, preamble, blob), sums in zip(added, members, all_sums, strict=True):
             member.crc32 = zlib_ng.crc32_combine(zlib_ng.crc32(preamble), sums.crc32, blob.size)
-            self._file.write_at(member.offset, member.local_header(len(preamble)) + preamble)
+            header = member.local_header(len(preamble)) + preamble
+            self._file.write_at(self._start + member.offset, header)
         self._members += added
         return all_sums
 
     def add_bytes(self, name: str, data: bytes) -> None:
         self.add([(name, data, InMemory(b""))])
 
-    def finish(self) -> None:
-        """Write the central directory and the end records."""
+    def finish(self) -> int:
+        """Write the central directory and the end records, and return the archive's size."""
         directory = b"".join(member.central_header() for member in self._members)
         count, size, start = len(self._members), len(directory), self._end
         ending = b""
@@ -103,4 +104,5 @@ class ZipWriter:
             ending += struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1)
             count, size, start = 0xFFFF, _SEE_ZIP64, _SEE_ZIP64
         ending += struct.pack("<4sHHHHIIH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
-        self._file.write_at(self._end, directory + ending)
+        self._file.write_at(self._start + self._end, directory + ending)
+        return self._end + len(directory) + len(ending)

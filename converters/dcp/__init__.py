@@ -1,7 +1,8 @@
-"""The folders that torch.distributed.checkpoint writes, read without torch.
+"""The folders that torch.distributed.checkpoint writes, read and written without torch.
 
 `_metadata` reads the index of a folder's items, `_data` reads their values, and `_reader` hands
-those to `_frameworks.torch.flat_keys`, which knows what they mean.
+those to `_frameworks.torch.flat_keys`, which knows what they mean. `_writer` goes the other
+way, from `_frameworks.torch.flattening`.
 """
 
 from ckptfmt._storage.format import Format, deferred
@@ -25,4 +26,5 @@ FORMAT = Format(
     summary="torch.distributed.checkpoint folders",
     detect=_detect,
     read=deferred(f"{__name__}._reader", "read"),
+    write=deferred(f"{__name__}._writer", "write"),
 )

@@ -1,6 +1,5 @@
 """The values in a folder's data files: whole objects, and tensors that lie in chunks."""
 
-import io
 from collections.abc import Iterator
 from functools import cached_property
 from math import prod
@@ -16,9 +15,10 @@ from ckptfmt._model.pieces import Box, Cell, Grid, Tiled, crop
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._storage import zip_reader
-from ckptfmt._storage.source import Source, errors_at
+from ckptfmt._storage.source import errors_at
 from ckptfmt.converters.dcp._metadata import Chunk, Extent, Sharded
 from ckptfmt.converters.torch.archive import Archive
+from ckptfmt.converters.torch.saved_objects import source_of
 
 # The chunks' edges cut a tensor into cells: one for each chunk, if the sharding is regular.
 _CELLS_PER_CHUNK = 1024
@@ -26,11 +26,7 @@ _CELLS_PER_CHUNK = 1024
 
 def read_object(extent: Extent, key: str, *, verify: bool) -> Any:
     """Return the object in one torch.save archive. Errors name it by its `key`."""
-    # The zip reader takes a source, and this one stands for a part of a file that is open already.
-    source = Source(io.BytesIO(), verify=verify)
-    source.name = extent.file
-    source.blob = extent.blob
-
+    source = source_of(extent.blob, extent.file, verify=verify)
     with errors_at(extent.file):
         directory = zip_reader.directory(source)
         members = {name.partition("/")[2]: info for name, info in directory.items()}

@@ -19,7 +19,7 @@ from ckptfmt._storage.source import Source, errors_at, parsing
 from ckptfmt.converters.torch import pickle_machine
 from ckptfmt.converters.torch.pickle_tree import Resolver
 
-_METADATA = ".metadata"
+METADATA = ".metadata"
 _FIELDS = {"state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version"}
 
 
@@ -71,11 +71,11 @@ def read_metadata(source: Source) -> Metadata:
     """Read a folder's index. Its objects go by their fields, since trainers subclass them."""
     blob = _open_pickle(source)
     notes, left_out = [], []
-    with parsing(_METADATA):
+    with parsing(METADATA):
         raw, _ = pickle_machine.run(io.BytesIO(blob.read()))
         fields = Resolver(blob.size).resolve(raw).state
         if unknown := [name for name in fields if name not in _FIELDS and fields[name] is not None]:
-            left_out.append(f"the fields {quote_names(unknown)} of {_METADATA}")
+            left_out.append(f"the fields {quote_names(unknown)} of {METADATA}")
         descriptions = fields["state_dict_metadata"]
         extents = _extents(source, fields["storage_data"])
 
@@ -95,10 +95,10 @@ def read_metadata(source: Source) -> Metadata:
 def _open_pickle(source: Source) -> Blob:
     """Return the bytes of a folder's metadata, or say why it has none."""
     names = source.listing()
-    if _METADATA in names:
-        blob = source.member(_METADATA).blob
+    if METADATA in names:
+        blob = source.member(METADATA).blob
         if blob.size > limits.PICKLE_BYTES:
-            raise UnsupportedError(f"{_METADATA} is longer than {limits.PICKLE_BYTES:,} bytes")
+            raise UnsupportedError(f"{METADATA} is longer than {limits.PICKLE_BYTES:,} bytes")
         return blob
     if any(re.fullmatch(r"__\d+\.metadata", name) for name in names):
         raise UnsupportedError(
@@ -106,7 +106,7 @@ def _open_pickle(source: Source) -> Blob:
             "all of them finished; load it with torch, and save it with use_collectives=True"
         )
     raise InvalidFileError(
-        f"this distributed checkpoint is unfinished: it has no {_METADATA}, which is written "
+        f"this distributed checkpoint is unfinished: it has no {METADATA}, which is written "
         "last. If it was copied, the copy may have skipped that hidden file"
     )
 
@@ -149,16 +149,14 @@ def _check_disjoint(byte_ranges: list[tuple[str, int, int]]) -> None:
     """Refuse ranges, each a file's name with a start and an end, of which two overlap."""
     for (name, _, end), (next_name, next_start, _) in pairwise(sorted(byte_ranges)):
         if name == next_name and next_start < end:
-            raise InvalidFileError(f"{_METADATA} has two entries for the same bytes of {name!r}")
+            raise InvalidFileError(f"{METADATA} has two entries for the same bytes of {name!r}")
 
 
 def _items(
     descriptions: dict[Any, Any], paths: dict[Any, Path], extents: dict[Any, dict[Shape, Extent]]
 ) -> list[Item]:
     if lacking := [key for key in paths if key not in descriptions]:
-        raise InvalidFileError(
-            f"{_METADATA} names {quote_names(lacking)}, but has no data for that"
-        )
+        raise InvalidFileError(f"{METADATA} names {quote_names(lacking)}, but has no data for that")
     items = []
     for key in paths | descriptions:  # The paths have the order of the saved dict.
         if type(key) is not str:
@@ -173,7 +171,7 @@ def _stored(key: str, fields: Any, extents: dict[Shape, Extent]) -> Sharded | Ex
 
     def extent_at(offsets: Shape) -> Extent:
         if offsets not in extents:
-            raise InvalidFileError(f"{_METADATA} doesn't say where all of {key!r} is")
+            raise InvalidFileError(f"{METADATA} doesn't say where all of {key!r} is")
         return extents[offsets]
 
     if not fields or "chunks" not in fields:

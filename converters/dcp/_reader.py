@@ -14,7 +14,7 @@ from ckptfmt.converters.dcp._data import join_chunks, read_object
 from ckptfmt.converters.dcp._metadata import Extent, Item, Sharded, read_metadata
 
 # Where Megatron and Lightning put what is not sharded.
-_SIDE_FILES = ("common.pt", "meta.pt")
+SIDE_FILES = ("common.pt", "meta.pt")
 
 
 def read(source: Source) -> ReadResult:
@@ -23,7 +23,7 @@ def read(source: Source) -> ReadResult:
     reader = _ItemReader(source)
     values = [(item.path, reader.read(item)) for item in metadata.items]
     side_files = {}
-    for name in _SIDE_FILES:
+    for name in SIDE_FILES:
         if name in source.listing():
             extent = Extent(f"{source.name}/{name}", source.sibling(name))
             side_files[name] = reader.read(Item(name, (name,), extent))

@@ -57,8 +57,8 @@ class SaveFiles:
             raise InvalidFileError(f"this DeepSpeed checkpoint lacks rank 0's model: {lacking}")
         [first] = self._of_all_ranks(self._model_pattern, 1)
         self.model: dict[Any, Any] = self.torch_files.load(first)
-        if feature := _parallelism_of(self.model):
-            raise unread_feature(feature)
+        if parallelism := _parallelism_of(self.model):
+            raise unread_feature(parallelism)
 
     @property
     def splits_weights(self) -> bool:
@@ -191,7 +191,7 @@ def placeholders_in(model: Mapping[Any, Any]) -> list[str]:
         tensor = tensor_in(value)
         if tensor is None or tensor.shape != (0,):
             continue
-        # Without `shapes`, nothing would tell a placeholder from a weight that is really empty.
+        # Only its true shape tells a placeholder from a weight that is really empty.
         stored_name = (model.get("shared_params") or {}).get(name, name)
         if stored_name not in shapes or 0 not in shapes[stored_name].args[0]:
             names.append(name)

@@ -47,6 +47,7 @@ class Trained:
         slots: dict[str, dict[str, Any]] = {name: {} for name in parameters}
         for slot in dict.fromkeys(slot for state in states for slot in state):
             values = [state.get(slot) for state in states]
+            pieces: Mapping[str, Any]
             if slot != _STEP and _match(values, partitions):
                 pieces = cut([tensor_of(value) for value in values])
             elif all(_is_scalar(value) and same(value, values[0]) for value in values):

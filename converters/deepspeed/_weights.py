@@ -87,7 +87,7 @@ def _check_is_float(name: str, value: Tensor, placeholder: Tensor) -> None:
 
 
 def _frozen_weights(models: list[Any]) -> dict[str, Tensor]:
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, shape in shapes_in(models[0].get("frozen_param_shapes") or {}).items():
         fragments = [tensor_of(model["frozen_param_fragments"][name]) for model in models]
         weights |= cut_in_stripes({name: shape})(fragments)

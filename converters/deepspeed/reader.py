@@ -193,7 +193,10 @@ def _notes(files: SaveFiles, checkpoint: Checkpoint) -> tuple[str, ...]:
         notes.append("DeepSpeed saved it without its frozen weights, if the model has any")
     for optimizer in checkpoint.optimizers.values():
         if not any(group.hyperparameters for group in optimizer.groups):
-            notes.append("DeepSpeed saves no hyperparameters with elastic_checkpoint")
+            notes.append(
+                "DeepSpeed saves no hyperparameters with elastic_checkpoint; restore it with "
+                'hyperparameters="keep"'
+            )
         if _optimizer.PARTITIONS in optimizer.shared:
             notes.append("its optimizer's slots can't be cut by parameter, and are kept by rank")
     return tuple(notes)

@@ -103,9 +103,12 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     if "axes" in layout:
         axes = [axis.state["shape"] for axis in layout["axes"]]
     else:
-        axes = layout["shape"] if type(layout["shape"]) is tuple else [layout["shape"]]
-    sizes = [(axis,) if type(axis) is int else axis for axis in axes]
-    return checked_shape([prod(checked_shape(axis, "a mesh")) for axis in sizes], "a mesh")
+        axes = _as_list(layout["shape"])
+    return checked_shape([prod(checked_shape(_as_list(axis), "a mesh")) for axis in axes], "a mesh")
+
+
+def _as_list(sizes: Any) -> list[Any]:
+    return [sizes] if type(sizes) is int else list(sizes)
 
 
 def _placement(record: Record) -> Placement:

@@ -56,7 +56,8 @@ def family_of(file: Source, name: str) -> Family | None:
 def families_in(folder: Source) -> list[Family]:
     """Return the families of a folder's torch files."""
     names = [name for name in folder.listing() if name.endswith(torch.FORMAT.suffixes)]
-    families, taken = [], set()
+    families = []
+    taken: set[str] = set()
     for name in filter(_NUMBER.search, names):
         if name in taken:
             continue

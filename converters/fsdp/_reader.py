@@ -107,7 +107,10 @@ class _Merger:
         keys = [key for key, _ in children(first)]
         if keys and all([key for key, _ in children(other)] == keys for other in others):
             items = [
-                (key, self.merge({rank: value[key] for rank, value in values.items()}, (*path, key)))
+                (
+                    key,
+                    self.merge({rank: value[key] for rank, value in values.items()}, (*path, key)),
+                )
                 for key in keys
             ]
             return refilled(emptied(first), items)

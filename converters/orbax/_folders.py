@@ -1,5 +1,6 @@
 """The kinds of Orbax's folders: a tree, a checkpoint of several items, and a manager's run."""
 
+import json
 import os
 import re
 
@@ -16,8 +17,18 @@ COMMITTED = "commit_success.txt"
 TEMPORARY = ".orbax-checkpoint-tmp"
 # The file that describes an array → tensorstore's driver for it.
 ZARR_METADATA = {".zarray": "zarr", "zarr.json": "zarr3"}
+# The files with a tree's strings, and with what marks its random keys.
+STRINGS, ARRAY_METADATA = "_strings.json", "array_metadatas/process_0"
+SHARDING = "_sharding"
+# How the metadata tells an index from a name.
+SEQUENCE_KEY, DICT_KEY = 1, 2
+# A manager's name for an item that was given none.
+DEFAULT_ITEM = "default"
+# The key of the origin's layout that describes the folder. `_reader` defines it.
+LAYOUT_KEY = "folder"
 
-_STEP_NAME = re.compile(r"(.*_)?\d+")
+_STORE_FOLDER = re.compile(r"d|ocdbt\.process_\d+|array_metadatas")
+STEP_NAME = re.compile(r"(.*_)?\d+")
 
 
 def detect(source: Source) -> bool:
@@ -47,7 +58,7 @@ class Folder:
             return True
         if AGGREGATE not in self._files:
             return False
-        return any(self._subfolder(name)._is_array() for name in self._names)
+        return any(self.subfolder(name)._is_array() for name in self._names)
 
     def is_checkpoint(self) -> bool:
         """Tell whether it holds one checkpoint: a tree, or items."""
@@ -57,7 +68,7 @@ class Folder:
         items = [name for name in self._names if name != COMMITTED]
         if not self._files.isdisjoint(items):
             return False
-        return any(self._subfolder(name).is_tree() for name in items)
+        return any(self.subfolder(name).is_tree() for name in items)
 
     def steps(self) -> list[str]:
         """Return the names of the checkpoints in a manager's folder, finished or not."""
@@ -65,11 +76,41 @@ class Folder:
             return []
         return [name for name in self._names if self._is_step(name)]
 
+    def checkpoint_names(self) -> set[str]:
+        """Return the names of its files and sub-folders that are a checkpoint's, if it is one."""
+        if not self.is_checkpoint():
+            return set()
+        names = {CHECKPOINT_METADATA, TREE_METADATA, OCDBT_MANIFEST, AGGREGATE, COMMITTED}
+        names |= {STRINGS, SHARDING, *self._listed_items()}
+        for name in set(self._names) - self._files:
+            is_store = self.is_tree() and _STORE_FOLDER.fullmatch(name)
+            if is_store or self.subfolder(name)._holds_arrays():
+                names.add(name)
+        return names
+
+    def _listed_items(self) -> list[str]:
+        """Return the items that a checkpoint's metadata names, unless that is damaged."""
+        if CHECKPOINT_METADATA not in self._files:
+            return []
+        with Source(os.path.join(self._path, CHECKPOINT_METADATA)) as file:
+            try:
+                return list(json.loads(file.read(0, file.size))["item_handlers"].keys())
+            except (ValueError, LookupError, TypeError, AttributeError):
+                return []
+
+    def _holds_arrays(self) -> bool:
+        """Tell whether it is a tree or an array, or lies on the way to one whose name has a "/"."""
+        if self.is_tree() or self._is_array():
+            return True
+        if self._files or os.path.islink(self._path):
+            return False
+        return any(self.subfolder(name)._holds_arrays() for name in self._names)
+
     def _is_step(self, name: str) -> bool:
         final_name, mark, _ = name.partition(TEMPORARY)
-        if not _STEP_NAME.fullmatch(final_name):
+        if not STEP_NAME.fullmatch(final_name):
             return False
-        return bool(mark) or self._subfolder(name).is_checkpoint()
+        return bool(mark) or self.subfolder(name).is_checkpoint()
 
     def _is_marked_as_checkpoint(self) -> bool:
         return CHECKPOINT_METADATA in self._files or self.is_tree()
@@ -77,5 +118,5 @@ class Folder:
     def _is_array(self) -> bool:
         return not self._files.isdisjoint(ZARR_METADATA)
 
-    def _subfolder(self, name: str) -> "Folder":
+    def subfolder(self, name: str) -> "Folder":
         return Folder(os.path.join(self._path, name))

@@ -7,7 +7,7 @@ is in `_frameworks.torch`.
 - `pickle_machine`, `pickle_tree`, `_tensors`: from a pickle's opcodes to a graph of inert records,
   to a tree of bounded size, with lazy tensors. `_python2` mends the NumPy values of old files.
 - `_writer`, `_pickler`: the archive, and the pickle in it.
-- `saved_objects`: that tree alone, for the formats `dcp`, `deepspeed` and `fsdp`.
+- `saved_objects`, `plain_archive`: that tree alone, for the formats `dcp`, `deepspeed` and `fsdp`.
 """
 
 from ckptfmt._model import limits

@@ -1,24 +1,18 @@
 """The writer of torch's zip format."""
 
-from collections import Counter
 from itertools import count
-from typing import Any
 
 import numpy as np
 
 from ckptfmt._frameworks.torch import vocabulary
 from ckptfmt._frameworks.torch.assembly import assemble
-from ckptfmt._frameworks.torch.harmless_records import is_harmless
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.options import option
-from ckptfmt._model.records import Global
-from ckptfmt._model.tensor import Tensor, has_whole_rows
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._native.packing import Carrier, Packing
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.zip_writer import ZipWriter
 from ckptfmt.converters.torch import _pickler
-
-_ROOT = "archive/"
+from ckptfmt.converters.torch.plain_archive import ROOT, Censor, can_hold
 
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
@@ -26,7 +20,7 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     storage_numbers = count()
     carrier = Carrier(
         name=vocabulary.FORMAT_NAME,
-        holds=_can_hold,
+        holds=can_hold,
         key=lambda _: f"{vocabulary.STORAGE_FOLDER}{next(storage_numbers)}",
         copies=False,
     )
@@ -39,17 +33,16 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
     keys = list(dict.fromkeys([pickle_key, byte_order_key, *packing.tensors]))
 
     archive = ZipWriter(output.main_file())
-    written = archive.add([(_ROOT + key, b"", packing.tensors[key]._blob) for key in keys])
-    archive.add_bytes(_ROOT + "version", b"3\n")
+    written = archive.add([(ROOT + key, b"", packing.tensors[key]._blob) for key in keys])
+    archive.add_bytes(ROOT + "version", b"3\n")
     digests = {key: member.digests for key, member in zip(keys, written, strict=True)}
-    archive.add_bytes(_ROOT + vocabulary.MANIFEST, packing.manifest(digests))
+    archive.add_bytes(ROOT + vocabulary.MANIFEST, packing.manifest(digests))
     archive.finish()
 
 
 def _pickle(checkpoint: Checkpoint, packing: Packing, carrier: Carrier, output: Output) -> bytes:
     """Return the pickle of a checkpoint, and report each record that is withheld as a loss."""
     is_trusted = output.options.trust_records
-    withheld: Counter[str] = Counter()
 
     def locate(tensor: Tensor) -> tuple[str, Tensor]:
         key = packing.key_of(tensor)
@@ -57,23 +50,10 @@ def _pickle(checkpoint: Checkpoint, packing: Packing, carrier: Carrier, output: 
             key = packing.include(carrier.key(""), tensor)
         return key.removeprefix(vocabulary.STORAGE_FOLDER), packing.tensors[key]
 
-    def withhold(value: Any) -> bool:
-        if is_trusted or is_harmless(value):
-            return False
-        withheld[str(value if type(value) is Global else value.cls)] += 1
-        return True
-
-    pickled = _pickler.dumps(assemble(checkpoint, objects=is_trusted), locate, withhold)
-    output.lose(
-        [f"the pickled {name!r} ({times} in all)" for name, times in withheld.items()],
-        "torch.load would import and run these; if you trust the source, "
-        f"{option('trust_records', True)} writes them back.",
-    )
+    censor = Censor(output)
+    pickled = _pickler.dumps(assemble(checkpoint, objects=is_trusted), locate, censor.withholds)
+    censor.report()
     return pickled
-
-
-def _can_hold(tensor: Tensor) -> bool:
-    return tensor.dtype in vocabulary.DTYPE_NAMES and has_whole_rows(tensor)
 
 
 def _as_tensor(data: bytes) -> Tensor:

@@ -1,4 +1,4 @@
-"""One of four processes that each torch.save their own DTensors, and what those make together."""
+"""Four processes that each torch.save their own DTensors, and what those make together."""
 
 import sys
 from pathlib import Path
@@ -44,7 +44,7 @@ def trained(model, mesh):
     return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 2}
 
 
-def main(folder, rank):
+def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 4)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=4)
     line = init_device_mesh("cpu", (4,))
@@ -77,4 +77,5 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    torch.optim.AdamW([torch.zeros(1)])  # Its slow imports are then shared by the ranks.
+    torch.multiprocessing.start_processes(main, [Path(sys.argv[1])], 4, start_method="fork")

@@ -179,6 +179,12 @@ def test_tensors_of_every_kind(tmp_path):
     assert_weights(ckptfmt.load(saved(weights, tmp_path)), weights)
 
 
+def test_a_plain_run_goes_on_in_fsdp(sharded):
+    later = torch.load(sharded / "later.pt")
+    assert len(later["plain"]) == 6
+    torch.testing.assert_close(later["sequel"], later["plain"], rtol=0, atol=0)
+
+
 class Subclass(dcp.Metadata):
     pass
 

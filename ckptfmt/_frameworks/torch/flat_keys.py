@@ -1,4 +1,11 @@
-"""The flattened state dicts of torch.distributed.checkpoint, in which each value has a path."""
+"""The flattened state dicts of torch.distributed.checkpoint, in which each value has a path.
+
+A folder's layout has, under `LAYOUT_KEY`, what `flattening` needs to give it the same keys again:
+
+- "whole": the paths of the containers that were saved as one value.
+- "optimizers": path → its "kind" and, if that is `FLATTENED`, each parameter's "param_names".
+- "side_files": a file's name → its entries' keys in the root → their keys in it; None if bare.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,6 +16,7 @@ from ckptfmt._frameworks.torch import layout
 from ckptfmt._frameworks.torch.containers import value_at
 from ckptfmt._frameworks.torch.conventions import convention_of
 from ckptfmt._frameworks.torch.survey import survey
+from ckptfmt._frameworks.torch.vocabulary import tensor_in
 from ckptfmt._model import limits
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.compare import same
@@ -24,12 +32,15 @@ _MEGATRON_SLOT = re.compile(r"((?:chained_\d+\.)?optimizer)\.state\.([^.]+)\.(.+
 # Entries whose counters count for the whole run, unlike a scheduler's or a loader's.
 _PROGRESS_KEYS = ("app", "train_state", "trainer_state", "training_state", "trainer", "state")
 
+LAYOUT_KEY = "flat_keys"
+NESTED, FLATTENED, MEGATRON = "nested", "flattened", "megatron"
+
 Items = Iterable[tuple[Path, Any]]
 
 
 def checkpoint_of(items: Items) -> Checkpoint:
     """Return the checkpoint in a state dict that torch's planner has flattened."""
-    return _root_to_checkpoint(_Unflattener().unflatten(items), {}).checkpoint
+    return _root_to_checkpoint(_Unflattener().unflatten(items), {}, {}).checkpoint
 
 
 def to_checkpoint(items: Items, side_files: Mapping[str, Any]) -> ReadResult:
@@ -40,9 +51,11 @@ def to_checkpoint(items: Items, side_files: Mapping[str, Any]) -> ReadResult:
         side_files: a file's name → the object in it, for what was saved without sharding.
     """
     unflattener = _Unflattener()
-    root, extra_state = _with_megatron_optimizers(unflattener.unflatten(items))
+    saved_root = unflattener.unflatten(items)
+    root, extra_state = _with_megatron_optimizers(saved_root)
+    gathered = {(key,): {"kind": MEGATRON} for key in root if key not in saved_root}
     notes = []
-    if unflattener.has_regrouped:
+    if unflattener.flattened:
         notes.append(
             "its optimizer was flattened, so parameters with equal settings were taken for a group"
         )
@@ -50,32 +63,51 @@ def to_checkpoint(items: Items, side_files: Mapping[str, Any]) -> ReadResult:
         names = quote_names(extra_state)
         notes.append(f"optimizer entries that name no weight were kept as state: {names}")
 
+    side_keys: dict[str, dict[Any, Any]] = {name: {} for name in side_files}
     for file_name, saved in side_files.items():
         entries = saved if isinstance(saved, dict) else {file_name: saved}
         for key, value in entries.items():
-            if key in root:
-                extra_state[f"{file_name}/{key}"] = value
-            else:
-                root[key] = value
+            root_key = f"{file_name}/{key}" if key in root else key
+            (extra_state if key in root else root)[root_key] = value
+            side_keys[file_name][root_key] = key if entries is saved else None
 
-    result = _root_to_checkpoint(root, extra_state)
+    nested = {path: {"kind": NESTED} for path in survey(root, convention_of(root)).optimizers}
+    forms = nested | unflattener.flattened | gathered
+    flat_layout = {"whole": unflattener.whole, "optimizers": forms, "side_files": side_keys}
+    result = _root_to_checkpoint(root, extra_state, {LAYOUT_KEY: flat_layout})
     return replace(result, notes=(*notes, *result.notes))
 
 
-def _root_to_checkpoint(root: dict[Any, Any], extra_state: dict[str, Any]) -> ReadResult:
+def _root_to_checkpoint(
+    root: dict[Any, Any], extra_state: dict[str, Any], extra_layout: dict[str, Any]
+) -> ReadResult:
     """Read a dict as any saved object, but look for its counters inside stateful objects too."""
     result = layout.to_checkpoint(root)
-    counters = _counters_in(root)
+    paths = _counter_paths(root)
     holder_keys = root if len(root) == 1 else _PROGRESS_KEYS
     for key in holder_keys:
-        counters = _counters_in(root.get(key)) | counters
+        inner = _counter_paths(root.get(key))
+        paths = {counter: (key, *path) for counter, path in inner.items()} | paths
+    counters: dict[str, Any] = {name: as_counter(value_at(root, p)) for name, p in paths.items()}
     state = {**result.checkpoint.state, **extra_state}
-    return replace(result, checkpoint=replace(result.checkpoint, state=state, **counters))
+
+    origin = result.checkpoint.origin
+    assert origin is not None
+    deep_paths = {counter: path for counter, path in paths.items() if len(path) > 1}
+    origin = replace(origin, layout={**origin.layout, "counters": deep_paths, **extra_layout})
+    checkpoint = replace(result.checkpoint, state=state, origin=origin, **counters)
+    return replace(result, checkpoint=checkpoint)
 
 
-def _counters_in(saved: Any) -> dict[str, Any]:
-    paths = survey(saved, convention_of(saved)).counters
-    return {counter: as_counter(value_at(saved, path)) for counter, path in paths.items()}
+def _counter_paths(saved: Any) -> dict[str, Path]:
+    return survey(saved, convention_of(saved)).counters
+
+
+def is_entered(value: Any) -> bool:
+    """Tell whether torch's planner takes a value apart: a dict, or a list with one or a tensor."""
+    if type(value) is list:
+        return any(tensor_in(item) is not None or is_entered(item) for item in value)
+    return isinstance(value, dict)
 
 
 class _Branch(dict[Any, Any]):
@@ -86,11 +118,13 @@ class _Unflattener:
     """The way from paths back to the dict that was saved, with optimizers in their usual form.
 
     Attributes:
-        has_regrouped: whether the groups of a flattened optimizer had to be guessed.
+        whole: the paths of the containers that were not taken apart.
+        flattened: path → the layout of each flattened optimizer, whose groups had to be guessed.
     """
 
     def __init__(self) -> None:
-        self.has_regrouped = False
+        self.whole: list[Path] = []
+        self.flattened: dict[Path, dict[str, Any]] = {}
 
     def unflatten(self, items: Items) -> dict[Any, Any]:
         root = _Branch()
@@ -104,19 +138,26 @@ class _Unflattener:
             if type(holder) is not _Branch or path[-1] in holder:
                 raise InvalidFileError(f"it has two entries for {tree_name(path)!r}")
             holder[path[-1]] = value
-        return dict(self._to_containers(root)) if root else {}
+            if is_entered(value):
+                self.whole.append(path)
+        return dict(self._to_containers(root, ())) if root else {}
 
-    def _to_containers(self, value: Any) -> Any:
+    def _to_containers(self, value: Any, path: Path) -> Any:
         """Return a tree with a list or a dict in place of each branch."""
         if type(value) is not _Branch:
             return value
-        items = {key: self._to_containers(child) for key, child in value.items()}
+        items = {key: self._to_containers(child, (*path, key)) for key, child in value.items()}
         # Only lists give int keys. An empty dict in one leaves a gap.
         if all(type(key) is int and 0 <= key < 8 * len(items) for key in items):
             return [items.get(index) for index in range(max(items) + 1)]
         optimizer = _unflattened_optimizer(items)
         if optimizer is not None:
-            self.has_regrouped = True
+            param_names = {
+                key.removeprefix("param_groups.").removesuffix(".param_names"): names
+                for key, names in items.items()
+                if key.startswith("param_groups.") and key.endswith(".param_names")
+            }
+            self.flattened[path] = {"kind": FLATTENED, "param_names": param_names}
             return optimizer
         return _with_integer_ids(items)
 
