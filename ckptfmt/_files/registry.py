@@ -21,6 +21,7 @@ _BUILT_IN = (
     "dcp",
     "snnlab",
     "deepspeed",
+    "fsdp",
     "torch",
     "keras",
     "npz",
