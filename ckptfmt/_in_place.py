@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptfmt._files import io
+from ckptfmt._files.merging import AdapterLike, with_adapter
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
 from ckptfmt._reset.arrays import ArraysTarget
@@ -25,6 +26,7 @@ def reset_weights(
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
+    adapter: AdapterLike = None,
     assume: io.Assume = None,
 ) -> ResetReport:
     """Give an `onnx.ModelProto`, a torch or Keras model or a dict of arrays the source's values.
@@ -35,7 +37,7 @@ def reset_weights(
         optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
     )
     in_place = _target_for(target, policy)
-    with io.opened(source, assume=assume) as values:
+    with io.opened(source, assume=assume) as base, with_adapter(base, adapter) as values:
         return reset_target(in_place, values, policy)
 
 

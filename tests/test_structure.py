@@ -24,6 +24,7 @@ LAYERS = [
     ["_match"],
     ["_reset"],
     ["_files"],
+    ["_lora"],
     ["_publishing"],
     ["converters", "_optimizers"],
     ["_rules"],
@@ -166,7 +167,16 @@ def test_there_is_no_import_cycle():
 
 
 def test_only_adapters_import_a_framework():
-    frameworks = {"torch", "keras", "tensorflow", "jax", "flax", "optax", "lightning", "transformers"}
+    frameworks = {
+        "torch",
+        "keras",
+        "tensorflow",
+        "jax",
+        "flax",
+        "optax",
+        "lightning",
+        "transformers",
+    }
     for name in modules().keys() - within("torch", "keras", "jax", "lightning", "transformers"):
         libraries = {dotted.split(".")[0] for dotted in names_imported(modules()[name], name)}
         assert not libraries & frameworks, name

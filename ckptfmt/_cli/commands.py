@@ -40,6 +40,7 @@ def cli(context: click.Context) -> None:
 )
 @options.flag("--weights-only", "Publish: keep only the weights and the settings that they need.")
 @options.flag("--ema", "Publish the averaged weights in place of the trained ones.")
+@options.adapter
 @options.rules
 @click.option("--dtype", help="Round the floating-point weights to this type, such as bf16.")
 @options.dry_run
@@ -63,6 +64,7 @@ def convert(
 @click.argument("target")
 @click.argument("source")
 @click.option("-o", "--output", metavar="OUT", help="Where to write the result.")
+@options.adapter
 @options.reset_policy
 @options.dry_run
 @options.reading

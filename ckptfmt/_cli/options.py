@@ -102,6 +102,7 @@ writing = together(
 )
 
 rules = click.option("--rules", metavar="FILE", help="Apply these rules to the source first.")
+adapter = click.option("--adapter", metavar="PATH", help="Merge this LoRA into the source.")
 dry_run = flag("--dry-run", "Print the whole account, and write nothing.")
 
 reset_policy = together(

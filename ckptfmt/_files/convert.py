@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ckptfmt._files import io, registry
+from ckptfmt._files.merging import AdapterLike, input_paths, with_adapter
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import RefusedError, quote_names
+from ckptfmt._model.errors import RefusedError, UsageError, quote_names
 from ckptfmt._model.options import option
 from ckptfmt._model.report import Change, Progress, Report, counting
 from ckptfmt._publishing.settings import float_dtype, lost_metadata
@@ -60,6 +61,7 @@ def convert(
     weights_only: bool = False,
     ema: bool = False,
     rules: RulesLike = None,
+    adapter: AdapterLike = None,
     dtype: Any = None,
     allow_loss: bool = False,
     trust_records: bool = False,
@@ -77,6 +79,7 @@ def convert(
             all else. A Hugging Face folder keeps its config and tokenizer, and stays a folder
             unless the destination's suffix or `format` says otherwise.
         ema: publish likewise, with the weights' averages in their place.
+        adapter: a LoRA to merge into the source, before the rules apply.
         rules: a rules file, or `ckptfmt.rules` objects.
         dtype: round the floating-point weights to this. Slots and quantized weights keep theirs.
         dry_run: read and check all that would be written, and write nothing.
@@ -88,11 +91,21 @@ def convert(
     apply_rules, dtype = _rule_applier(rules), float_dtype(dtype)
     is_published = weights_only or ema
     output_format = registry.for_output(destination, format)
+    if ema and adapter is not None:
+        raise UsageError(f"the averages lack the adapter; convert with {option('ema', True)} first")
     file = io.read(source, format=source_format, ignore_manifest=ignore_manifest, assume=assume)
-    with file.checkpoint, errors_at(file.name):
+    merging = with_adapter(file.result, adapter, dtype=dtype, ignore_manifest=ignore_manifest)
+    with file.checkpoint, errors_at(file.name), merging as merged:
+        if adapter is not None and file.checkpoint.optimizers and not (is_published or allow_loss):
+            raise RefusedError(
+                "its optimizer state would not fit the merged weights; pass "
+                f"{option('weights_only', True)} or {option('allow_loss', True)}"
+            )
+        file = replace(file, result=merged)
         if file.result.left_out and _is_same_file(file.source.path, path_of(destination)):
             raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
-        if is_published and _needs_its_folder(file) and _may_be_folder(destination):
+        is_for_loading = is_published or adapter is not None
+        if is_for_loading and _needs_its_folder(file) and _may_be_folder(destination):
             output_format = registry.for_output(destination, format, default=file.format)
         outcome = Outcome(file.checkpoint)
         if is_published or rules is not None or dtype is not None:
@@ -113,7 +126,6 @@ def convert(
         if outcome.stranded and not (is_published or allow_loss):
             raise _stranded_slots_error(outcome)
         checkpoint, dropped = outcome.checkpoint, [*outcome.stranded, *outcome.dropped]
-        source_path = path_of(source)
         options = WriteOptions(
             fsync=fsync,
             dry_run=dry_run,
@@ -121,7 +133,7 @@ def convert(
             allow_loss=allow_loss,
             trust_records=trust_records,
             max_shard_size=in_bytes(max_shard_size),
-            sources=() if source_path is None else (source_path,),
+            sources=input_paths(source, adapter),
             progress=counting(progress, checkpoint),
         )
         losses = io.write(checkpoint, destination, output_format, options)

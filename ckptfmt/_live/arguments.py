@@ -1,11 +1,14 @@
 """The arguments that every adapter's `save` and `restore` take."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any, Literal, get_args
 
 from ckptfmt._files import io
+from ckptfmt._files.merging import AdapterLike
+from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError, warn
 from ckptfmt._model.tree import ATOMS
 from ckptfmt._optimizers.binding import Bind, BindChoice
@@ -32,6 +35,7 @@ class RestoreOptions:
     global_rng: bool = False
     verify: bool = True
     assume: io.Assume = None
+    adapter: AdapterLike = None
     moves_state: bool = True
 
     @property
@@ -47,6 +51,7 @@ def restore_options(
     missing: MissingPolicy,
     map: NameMap,
     rules: RulesLike,
+    adapter: AdapterLike,
     hyperparameters: HyperparameterPolicy,
     step: int | None,
     global_rng: bool | None,
@@ -71,8 +76,21 @@ def restore_options(
     if global_rng is None:
         global_rng = policy.optimizer == "carry"
     return RestoreOptions(
-        policy=policy, step=step, global_rng=global_rng, verify=verify, assume=assume
+        policy=policy,
+        step=step,
+        global_rng=global_rng,
+        verify=verify,
+        assume=assume,
+        adapter=adapter,
     )
+
+
+def passed_adapter(adapter: Any, objects: dict[str, Any]) -> tuple[AdapterLike, dict[str, Any]]:
+    """Return the LoRA to merge and the objects to restore, of which `adapter=` may be either."""
+    is_file = hasattr(adapter, "read") and hasattr(adapter, "close")
+    if is_file or isinstance(adapter, str | os.PathLike | Checkpoint | None):
+        return adapter, objects
+    return None, {**objects, "adapter": adapter}
 
 
 def passed_optimizers(optimizers: Any, optimizer: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfmt._files import io
+from ckptfmt._files.merging import with_adapter
 from ckptfmt._files.runs.sightings import note_restored
 from ckptfmt._live.arguments import RestoreOptions
 from ckptfmt._live.manager.manager import Manager
@@ -95,7 +96,8 @@ def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iter
             opening = io.opened(source, verify=options.verify, assume=options.assume)
             read = stack.enter_context(opening)
             _check_steps(agree(read.checkpoint.step), options.step)
-        yield read
+            merged = stack.enter_context(with_adapter(read, options.adapter, verify=options.verify))
+        yield merged
     if not isinstance(source, Checkpoint) and (takes_optimizers or not read.checkpoint.optimizers):
         note_restored(source)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptfmt._files import io, registry
+from ckptfmt._files.merging import AdapterLike, input_paths, with_adapter
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.findings import Assignment, Caution, Finding, Note
@@ -14,7 +15,7 @@ from ckptfmt._reset.target import Plan, Target, View
 from ckptfmt._reset.undo import Undo
 from ckptfmt._rules.files import RulesLike, as_rules
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location, path_of
+from ckptfmt._storage.files import Location
 from ckptfmt._storage.output import WriteOptions
 from ckptfmt._storage.parallel_reads import read_through
 
@@ -29,6 +30,7 @@ def reset(
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
+    adapter: AdapterLike = None,
     trust_records: bool = False,
     ignore_manifest: bool = False,
     assume: io.Assume = None,
@@ -45,6 +47,7 @@ def reset(
         extra: whether a source's tensor that has no place is an "error", or one to "ignore".
         missing: whether a target's tensor that gets no value is an "error", or one to "keep".
         map: the flat name of a source's tensor → that of its place in the target.
+        adapter: a LoRA to merge into the source, before the rules apply.
         rules: a rules file, or `ckptfmt.rules` objects, to apply to the source first.
 
     Raises:
@@ -53,15 +56,15 @@ def reset(
     policy = Policy(
         optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
     )
-    source_path = None if isinstance(source, Checkpoint) else path_of(source)
     options = WriteOptions(
-        fsync=fsync, trust_records=trust_records, sources=(source_path,) if source_path else ()
+        fsync=fsync, trust_records=trust_records, sources=input_paths(source, adapter)
     )
     assumed = Assumptions(assume)
     file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
     with (
         file.checkpoint,
-        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as values,
+        io.opened(source, ignore_manifest=ignore_manifest, assume=assumed) as base,
+        with_adapter(base, adapter, ignore_manifest=ignore_manifest) as values,
     ):
         assumed.check_all_used()
         return reset_target(_FileTarget(file, destination, options, progress), values, policy)

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfmt._files import io
-from ckptfmt._live.arguments import HyperparameterPolicy, passed_optimizers, restore_options
+from ckptfmt._live.arguments import (
+    HyperparameterPolicy,
+    passed_adapter,
+    passed_optimizers,
+    restore_options,
+)
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.restore import Restored as _Restored
 from ckptfmt._live.restore import has_saves, restore_into
@@ -41,6 +46,7 @@ def restore(
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
+    adapter: Any = None,
     hyperparameters: HyperparameterPolicy = "restore",
     assume: io.Assume = None,
     global_rng: bool | None = None,
@@ -59,10 +65,12 @@ def restore(
         optimizer: "carry" (the default), "ignore" or "fresh", as for `ckptfmt.reset`. The
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
+        adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
         hyperparameters: "keep" leaves those of `optax.inject_hyperparams` as the template has them.
         assume: the template's algorithm and settings, as for `save`, and the source's "order".
         global_rng: whether to restore the global generators; by default, only with "carry".
     """
+    adapter, keywords = passed_adapter(adapter, keywords)
     # A template's parameters have names, so an order can only be the source's.
     of_template = dict(assume or {})
     of_source = {key: of_template.pop(key) for key in assume or {} if key.split(".")[0] == ORDER}
@@ -72,6 +80,7 @@ def restore(
         missing=missing,
         map=map,
         rules=rules,
+        adapter=adapter,
         hyperparameters=hyperparameters,
         step=step,
         global_rng=global_rng,

@@ -3,7 +3,12 @@
 from typing import Any, Literal
 
 from ckptfmt._files import io
-from ckptfmt._live.arguments import HyperparameterPolicy, passed_optimizers, restore_options
+from ckptfmt._live.arguments import (
+    HyperparameterPolicy,
+    passed_adapter,
+    passed_optimizers,
+    restore_options,
+)
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.restore import Restored, has_saves, restore_into
 from ckptfmt._model.checkpoint import Checkpoint
@@ -25,6 +30,7 @@ def restore(
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
+    adapter: Any = None,
     hyperparameters: HyperparameterPolicy = "restore",
     bind: Literal["position"] | None = None,
     global_rng: bool | None = None,
@@ -43,17 +49,20 @@ def restore(
         optimizer: "carry" (the default), "ignore" or "fresh", as for `ckptfmt.reset`. The
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
+        adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
         hyperparameters: "keep" leaves the live learning rate and the like alone.
         bind: for a Keras file that doesn't tell whose slots it holds: "position" pairs them with
             the live ones in order, as Keras does.
         global_rng: whether to restore the global generators; by default, only with "carry".
     """
+    adapter, objects = passed_adapter(adapter, objects)
     options = restore_options(
         optimizer=optimizer,
         extra=extra,
         missing=missing,
         map=map,
         rules=rules,
+        adapter=adapter,
         hyperparameters=hyperparameters,
         step=step,
         global_rng=global_rng,

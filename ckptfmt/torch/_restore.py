@@ -3,7 +3,12 @@
 from typing import Any, Literal
 
 from ckptfmt._files import io
-from ckptfmt._live.arguments import HyperparameterPolicy, passed_optimizers, restore_options
+from ckptfmt._live.arguments import (
+    HyperparameterPolicy,
+    passed_adapter,
+    passed_optimizers,
+    restore_options,
+)
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.restore import Restored, has_saves, restore_into
 from ckptfmt._model.checkpoint import Checkpoint
@@ -25,6 +30,7 @@ def restore(
     missing: MissingPolicy = "error",
     map: NameMap = (),
     rules: RulesLike = None,
+    adapter: Any = None,
     hyperparameters: HyperparameterPolicy = "restore",
     bind: Literal["position", "inferred"] | None = None,
     global_rng: bool | None = None,
@@ -44,12 +50,14 @@ def restore(
         optimizer: "carry" (the default), "ignore" or "fresh", as for `ckptfmt.reset`. The
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
+        adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
         hyperparameters: "keep" leaves the live learning rate and the like alone.
         bind: for a file without parameter names: "position" pairs slots with the live
             parameters in order, as torch does; "inferred" trusts the names worked out by shape.
         global_rng: whether to restore the global generators; by default, only with "carry".
         process_group: as for `save`. Each rank reads its own part, and all succeed or none.
     """
+    adapter, objects = passed_adapter(adapter, objects)
     optimizers = passed_optimizers(optimizers, optimizer)
     ranks = ranks_of([model, *objects.values()], optimizers, process_group)
     with ranks.together():
@@ -59,6 +67,7 @@ def restore(
             missing=missing,
             map=map,
             rules=rules,
+            adapter=adapter,
             hyperparameters=hyperparameters,
             step=step,
             global_rng=global_rng,

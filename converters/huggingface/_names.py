@@ -34,6 +34,10 @@ _PUBLIC = re.compile(
     r"|(.*[-_])?vocab([-_].*)?\.(json|txt)|merges\.txt|(LICEN[CS]E|NOTICE)(\.txt|\.md)?"
     r"|.*\.(jinja|model(\.v\d+)?|spm|tiktoken|bpe|codes|vocab|tokenizer)"
 )
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+)
 _MODELLING_CODE = re.compile(
     r"(modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_.*\.py"
 )
@@ -68,6 +72,10 @@ def is_config(name: str) -> bool:
 def is_public(name: str) -> bool:
     """Tell whether a file is a config, a tokenizer's or a licence."""
     return is_config(name) or _PUBLIC.fullmatch(base_name(name)) is not None
+
+
+def is_tokenizer(name: str) -> bool:
+    return _TOKENIZER_FILE.fullmatch(name) is not None
 
 
 def is_modelling_code(name: str) -> bool:

@@ -12,10 +12,6 @@ from ckptfmt.converters.safetensors import model_folder, shards
 _NUMBERED_STEM = re.compile(r"model_\d+")
 _ACCELERATE_MARK = "random_states_0.pkl"
 _GENERATION_CONFIG = "generation_config.json"
-_TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
-    r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|sentencepiece\.bpe)\.model"
-)
 
 
 class OldFolder:
@@ -68,8 +64,8 @@ class OldFolder:
         """Tell whether a file belongs with documents that the new checkpoint brings anew."""
         if name == _GENERATION_CONFIG:
             return model_folder.CONFIG in self._new_files
-        if _TOKENIZER_FILE.fullmatch(name):
-            return any(map(_TOKENIZER_FILE.fullmatch, self._new_files))
+        if _names.is_tokenizer(name):
+            return any(map(_names.is_tokenizer, self._new_files))
         return False
 
 
