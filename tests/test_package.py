@@ -39,7 +39,8 @@ PUBLIC = {
     "ckptfmt.transformers": "Checkpointer latest",
     "ckptfmt.testing": "assert_exact_resume assert_same assert_valid",
     "ckptfmt.torch": """
-        Restored ResumableLoader StorageReader StorageWriter capture restore resume save
+        Restored ResumableLoader StorageReader StorageWriter capture dump load restore resume save
+        to_torch
     """,
 }
 

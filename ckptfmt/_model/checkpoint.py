@@ -11,6 +11,7 @@ from ckptfmt._model.frozen import ReadOnlyDict, assign, assign_copied
 from ckptfmt._model.optimizer import Group, Optimizer, checked_counter, checked_name
 from ckptfmt._model.roles import ELEMENTWISE, role_of
 from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._model.torch_arrays import tie_key
 from ckptfmt._model.tree import rebuild
 
 KINDS = ("parameter", "buffer")
@@ -218,17 +219,18 @@ def rename_parameters(optimizer: Optimizer, renamed: Mapping[str, str]) -> Optim
 def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
     """Wrap arrays as tensors. One array under several names becomes one tensor."""
     tensors = {}
-    wrapped: dict[int, Tensor] = {}
+    wrapped: dict[object, Tensor] = {}
     # Arrays are kept so that no id is reused, should the mapping make them on demand.
     arrays = []
     for name, value in weights.items():
         if type(value) is not Tensor:
-            if id(value) not in wrapped:
+            key = tie_key(value)
+            if key not in wrapped:
                 try:
-                    wrapped[id(value)] = Tensor(value)
+                    wrapped[key] = Tensor(value)
                 except UsageError as error:
                     raise UsageError(f"weight {name!r}: {error.message}") from None
                 arrays.append(value)
-            value = wrapped[id(value)]
+            value = wrapped[key]
         tensors[checked_name(name, "a weight")] = value
     return tensors

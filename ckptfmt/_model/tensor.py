@@ -13,13 +13,14 @@ from ckptfmt._model.dtypes import Array, DType, from_numpy, pack_bits, unpack_bi
 from ckptfmt._model.errors import InvalidFileError, UsageError
 from ckptfmt._model.pieces import Box, crop
 from ckptfmt._model.strides import Shape, blocks, c_strides, strided
+from ckptfmt._model.torch_arrays import as_array, is_torch_tensor
 
 
 class Tensor:
     """An array whose dtype and shape are known, and whose values are read on demand.
 
-    `Tensor(array)` wraps an array without copying it. `numpy.asarray(tensor)` reads all
-    the values, and `tensor[2:4]` reads only those that it selects.
+    `Tensor(array)` wraps an array, or a tensor of torch's, without copying it.
+    `numpy.asarray(tensor)` reads all the values, and `tensor[2:4]` only those that it selects.
     """
 
     __slots__ = ("_blob", "_dtype", "_identity", "_shape", "_tags")
@@ -34,7 +35,7 @@ class Tensor:
 
     def __init__(self, array: ArrayLike) -> None:
         try:
-            values = np.asarray(array)
+            values = as_array(array) if is_torch_tensor(array) else np.asarray(array)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"a {type(array).__name__} is not an array: {error}") from None
         dtype = from_numpy(values.dtype)

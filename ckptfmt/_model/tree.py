@@ -12,6 +12,7 @@ from ckptfmt._model.frozen import ReadOnlyDict
 from ckptfmt._model.plain import from_record, label, to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._model.torch_arrays import is_torch_tensor
 
 Path = tuple[Any, ...]
 
@@ -102,6 +103,8 @@ def rebuild(
 
     def visit_plain_data(value: Any, path: Path) -> Any:
         parts = to_record(value)
+        if parts is None and is_torch_tensor(value):
+            return Tensor(value)
         if parts is None:
             raise unstorable(value, path)
         # The classes that describe plain data are no part of the content.

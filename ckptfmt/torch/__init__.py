@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
 
 from ckptfmt._live.restore import Restored
 from ckptfmt.torch._capture import capture, save
+from ckptfmt.torch._dump import dump, load, to_torch
 from ckptfmt.torch._loader import ResumableLoader
 from ckptfmt.torch._restore import restore, resume
 
@@ -25,9 +26,12 @@ __all__ = [
     "StorageReader",
     "StorageWriter",
     "capture",
+    "dump",
+    "load",
     "restore",
     "resume",
     "save",
+    "to_torch",
 ]
 
 # torch.distributed.checkpoint is slow to import, and not in every build.

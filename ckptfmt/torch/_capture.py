@@ -11,7 +11,7 @@ from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
 from ckptfmt._live.ranks import ALONE
-from ckptfmt._live.save import save_to
+from ckptfmt._live.save import format_of, published, save_to
 from ckptfmt._live.state import OBJECTS
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.counters import shared_counter
@@ -21,13 +21,14 @@ from ckptfmt._model.pieces import Part
 from ckptfmt._reset.policy import check_choice
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
-from ckptfmt.torch import _gradients, _rng, _sharding, _wrappers
+from ckptfmt.converters.safetensors import FORMAT as SAFETENSORS
+from ckptfmt.torch import _gradients, _rng, _sharding, _tensors, _wrappers
 from ckptfmt.torch._distributed.group import ranks_of
+from ckptfmt.torch._dump import view_of
 from ckptfmt.torch._frozen import without_frozen
 from ckptfmt.torch._objects import KINDS
 from ckptfmt.torch._pipeline import has_position
 from ckptfmt.torch._run import Run
-from ckptfmt.torch._tensors import to_tree
 
 ORIGIN = "ckptfmt.torch"
 _KEEP, _SKIP = "keep", "skip"
@@ -46,7 +47,7 @@ def capture(
 ) -> Checkpoint:
     """Copy the run, as it is now, into CPU memory. The arguments are those of `save`."""
     run = Run(model, optimizer, objects | _as_object(frozen))
-    view = _view(run, step, epoch, gradients, global_rng)
+    view, _ = _view(run, step, epoch, gradients, global_rng)
     if any(type(entry.tensor._blob) is Part for entry in entries(view)):
         raise UnsupportedError("a sharded run is in no one process; save it, and load that")
     if _is_skip(frozen):
@@ -62,8 +63,10 @@ def save(
     step: int | None = None,
     epoch: int | None = None,
     gradients: bool = True,
-    global_rng: bool = True,
+    global_rng: bool | None = None,
     frozen: Any = _KEEP,
+    weights_only: bool = False,
+    dtype: Any = None,
     format: str | None = None,
     fsync: bool = True,
     max_shard_size: Size | None = None,
@@ -81,9 +84,11 @@ def save(
         optimizer: an optimizer, or a list or dict of them.
         step: the updates completed; by default, the count that the optimizers agree on.
         gradients: whether to save the gradients that have not been set to None.
-        global_rng: whether to save Python's, NumPy's and torch's global generators.
+        global_rng: whether to save Python's, NumPy's and torch's global generators. By default
+            they are saved, except with a model alone in safetensors, which holds only weights.
         frozen: "skip" leaves out the parameters that need no gradient, and records their digests.
             The save then restores only into a model that has the same ones.
+        weights_only, dtype: publish the model, as for `ckptfmt.convert`.
         max_shard_size: as for `ckptfmt.save`.
         process_group: the ranks that save together, if they are not the model's own.
         objects: anything with a `state_dict`, random generators, data loaders, and plain values.
@@ -92,10 +97,26 @@ def save(
     ranks = ranks_of([model, *objects.values()], optimizer, process_group)
     with ranks.together():
         run = Run(model, optimizer, objects)
-        view = _view(run, step, epoch, gradients, global_rng)
+        is_bare = (
+            not (run.optimizers or run.objects) and format_of(destination, format) is SAFETENSORS
+        )
+        if global_rng is None:
+            global_rng = not is_bare
+        view, is_trusted = _view(run, step, epoch, gradients and not is_bare, global_rng)
+        if weights_only and (state_dict := run.special_state_dict()):
+            view, is_trusted = view_of(state_dict)
+        if weights_only or dtype is not None:
+            view = published(
+                view,
+                destination,
+                format,
+                weights_only=weights_only,
+                dtype=dtype,
+                trust_records=is_trusted,
+            )
     if _is_skip(frozen):
         view = without_frozen(view, run.weights, ranks)
-    save_to(destination, view, format, fsync, max_shard_size, ranks)
+    save_to(destination, view, format, fsync, max_shard_size, ranks, trust_records=is_trusted)
 
 
 def _as_object(frozen: Any) -> dict[str, Any]:
@@ -112,8 +133,8 @@ def _is_skip(frozen: Any) -> bool:
 
 def _view(
     run: Run, step: int | None, epoch: int | None, gradients: bool, global_rng: bool
-) -> Checkpoint:
-    """Return the run as a checkpoint whose tensors are the live ones."""
+) -> tuple[Checkpoint, bool]:
+    """Return the run as a checkpoint of the live tensors, and whether to trust its records."""
     if taken := run.objects.keys() & {_gradients.KEY, per_rank.KEY}:
         raise UsageError(f"the keyword {taken.pop()!r} is taken; choose another")
     _warn_of_what_is_lost(run)
@@ -128,18 +149,20 @@ def _view(
         steps = (optimizer.step for optimizer in checkpoint.optimizers.values())
         step = shared_counter(count for count in steps if count is not None)
     stateful = [key for key, value in run.objects.items() if KINDS.stateful_in(value)]
-    return replace(
+    storer = _tensors.storer(("state",))
+    view = replace(
         checkpoint,
         step=step,
         epoch=epoch,
-        state=to_tree(state, ("state",)),
+        state=storer.store(state, ("state",)),
         origin=Origin(ORIGIN, {OBJECTS: stateful}),
     )
+    return view, storer.is_trusted
 
 
 def _warn_of_what_is_lost(run: Run) -> None:
     """Warn of a misspelt option, and of objects that don't show all their state."""
-    warn_of_misspelt_options(run.objects, "gradients", "frozen", "process_group")
+    warn_of_misspelt_options(run.objects, "gradients", "frozen", "weights_only", "process_group")
     for key, value in run.objects.items():
         loaders = [part for part in KINDS.stateful_in(value) if isinstance(part, DataLoader)]
         if not all(map(has_position, loaders)):

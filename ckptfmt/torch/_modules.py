@@ -18,17 +18,18 @@ class LiveModule:
 
     Attributes:
         live: the module.
+        entries: name → each entry.
         tensors: name → dense tensor. Most are parameters and buffers, but a hook may derive one.
         others: name → any other entry, such as extra state.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.live = module
-        wrappers = _find_wrappers(module)
+        self._wrappers = wrappers = _find_wrappers(module)
         state_dict = module.state_dict(keep_vars=True)
         self._metadata = getattr(state_dict, "_metadata", None)
         self._keys = {_without_wrappers(key, wrappers): key for key in state_dict}
-        entries = {name: state_dict[key] for name, key in self._keys.items()}
+        self.entries = entries = {name: state_dict[key] for name, key in self._keys.items()}
         self.tensors = {name: value for name, value in entries.items() if is_dense(value)}
         self.others = {name: value for name, value in entries.items() if name not in self.tensors}
         self._parameters = {id(parameter) for parameter in module.parameters()}
@@ -43,6 +44,13 @@ class LiveModule:
     def shapes(self) -> dict[str, torch.Size]:
         """Return the shape of each tensor but the scalars, such as an average's count."""
         return {name: tensor.shape for name, tensor in self.tensors.items() if tensor.ndim}
+
+    def versions(self) -> dict[str, Any]:
+        """Return the state dict's `_metadata`: each submodule's path → its version and the like."""
+        return {
+            _without_wrappers(path, self._wrappers): facts
+            for path, facts in (self._metadata or {}).items()
+        }
 
     def treat_as_state(self, name: str) -> None:
         """Move a tensor that is no weight to `others`."""

@@ -1,5 +1,6 @@
 """The live objects of a torch training run, sorted by what they are, and seen as a checkpoint."""
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -199,6 +200,20 @@ class Run:
                 seen.add(id(weight))
                 loose[name] = weight
         return loose
+
+    def special_state_dict(self) -> dict[str, Any] | None:
+        """Return the models as one state dict, if they need more in it than their weights."""
+        models = [model for key, model in self.modules.items() if key not in self.averages]
+        if not any(module.others for module, _ in models):
+            return None
+        state_dict: Any = OrderedDict()
+        state_dict._metadata = OrderedDict()
+        for module, prefix in models:
+            for name, value in module.entries.items():
+                state_dict[prefix + name] = value.detach() if torch.is_tensor(value) else value
+            for path, version in module.versions().items():
+                state_dict._metadata[(prefix + path).removesuffix(".")] = version
+        return state_dict or None
 
     def checkpoint(self, *, gradients: bool = True) -> Checkpoint:
         """Return the weights and optimizers, as views of the live tensors."""

@@ -16,12 +16,12 @@ from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, UnsupportedError
 from ckptfmt._model.pieces import Part
-from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.tree import ATOMS, Path, is_leaf, path_text, rebuild
+from ckptfmt._model.tree import Path, path_text
 from ckptfmt._storage.parallel_reads import read_all, read_through
-from ckptfmt.torch import _sharding
+from ckptfmt.torch import _sharding, _subclasses
 from ckptfmt.torch._memory import blob_of, is_plain, memory_of, using_device
+from ckptfmt.torch._trees import Builder, Storer
 
 # The tag of a tensor that was on a device.
 ON_ACCELERATOR = "accelerator"
@@ -40,17 +40,14 @@ _TORCH_DTYPES: dict[DType, torch.dtype] = {
 }
 _DTYPES = {torch_type: dtype for dtype, torch_type in _TORCH_DTYPES.items()}
 
-# As torch pickles them, so that a torch file written here loads in torch, and the other way round.
-_SIZE = Global("torch", "Size")
-_DEVICE = Global("torch", "device")
-_SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
-_LAYOUT = Global("torch.serialization", "_get_layout")
-_COO = "torch.sparse_coo"
-_TORCH_VALUES = (torch.Tensor, torch.Size, torch.device, torch.dtype)
-
 
 def is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+    """Tell whether a value is a tensor whose elements lie in its own memory, or its ranks'."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    if _subclasses.is_ordinary(value):
+        return not value.is_quantized
+    return not _subclasses.is_wrapper(value)
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -101,16 +98,18 @@ def same_values(a: Any, b: Any) -> bool:
 
 def lazy(live: torch.Tensor, name: str) -> Tensor:
     """Return a view of a live tensor, which is copied from its device only as it is read."""
-    is_ordinary = type(live) is torch.Tensor or type(live) is torch.nn.Parameter
+    is_ordinary = _subclasses.is_ordinary(live)
     if live.is_meta or (not is_ordinary and torch.nn.parameter.is_lazy(live)):
         raise UnsupportedError(f"{name!r} has no storage yet; materialise the model first")
     if not is_ordinary and _sharding.is_sharded(live):
         return _lazy_sharded(live, name)
-    dtype, shape = _DTYPES.get(live.dtype), tuple(live.shape)
-    if dtype is None or not (is_ordinary or type(live.detach()) is torch.Tensor):
+    dtype = _DTYPES.get(live.dtype)
+    if dtype is None or live.is_nested or not _subclasses.is_ordinary(_subclasses.plain_view(live)):
         raise UnsupportedError(
             f"{name!r} is a {type(live).__name__} of {live.dtype}, which can't be stored"
         )
+    live = _subclasses.plain_view(live)
+    shape = tuple(live.shape)
     if dtype.bits == 4:  # torch counts pairs.
         shape = (*shape[:-1], 2 * shape[-1])
     return Tensor._unchecked(dtype, shape, blob_of(live))
@@ -140,42 +139,39 @@ def to_tree(
     value: Any, path: Path, tags_of: Callable[[torch.Tensor], list[str]] = placement_tags
 ) -> Any:
     """Return a live value as a checkpoint holds it. Its tensors are views, tagged by `tags_of`."""
+    return storer(path, tags_of).store(value, path)
+
+
+def storer(path: Path, tags_of: Callable[[torch.Tensor], list[str]] = placement_tags) -> Storer:
+    """Return what `to_tree` stores a value with."""
     name = path_text(path)
 
-    def stored(value: Any) -> Any:
-        if type(value) in ATOMS:
-            return value
-        if is_dense(value):
-            tensor, tags = lazy(value, name), tags_of(value)
-            return tensor._tagged(tags) if tags else tensor
-        if isinstance(value, torch.Tensor) and value.is_sparse:
-            parts = (value._indices(), value._values(), value.shape, value.is_coalesced())
-            return Record(_SPARSE, (Record(_LAYOUT, (_COO,)), parts))
-        if isinstance(value, torch.Size):
-            return Record(_SIZE, (tuple(value),))
-        if isinstance(value, torch.device):
-            return Record(_DEVICE, (str(value),))
-        if isinstance(value, torch.dtype):
-            return Global("torch", str(value).removeprefix("torch."))
-        return value
+    def view(live: torch.Tensor) -> Tensor:
+        tensor, tags = lazy(live, name), tags_of(live)
+        return tensor._tagged(tags) if tags else tensor
 
-    return rebuild(value, path, stored, atoms=False)
+    return Storer(view)
 
 
 # Into new tensors
 
 
-def read(tensor: Tensor) -> torch.Tensor:
-    """Read a tensor into new CPU memory, in C order."""
+def allocate(tensor: Tensor) -> torch.Tensor:
+    """Return new CPU memory for a tensor, in C order."""
     shape = tensor.shape
     if tensor.dtype.bits < 8:  # torch counts pairs.
         shape = (*shape[:-1], shape[-1] // 2)
-    live = torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=CPU)
+    return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=CPU)
+
+
+def read(tensor: Tensor) -> torch.Tensor:
+    """Read a tensor into new CPU memory, in C order."""
+    live = allocate(tensor)
     tensor._blob.read_into(memory_of(live), 0)
     return live
 
 
-def _read_onto(tensor: Tensor, device: torch.device, order: AxisOrder | None) -> torch.Tensor:
+def read_onto(tensor: Tensor, device: torch.device, order: AxisOrder | None) -> torch.Tensor:
     """Read a tensor into new memory on a device, in this memory order or else in C order."""
     live = read(tensor)
     if order is not None and order != memory_order.c_order(live.ndim):
@@ -214,7 +210,7 @@ def read_like(tensor: Tensor, parameter: torch.Tensor, device: torch.device) -> 
         live = torch.empty_like(parameter, dtype=torch_dtype(tensor.dtype), device=device)
         assign(live, read(tensor))
         return live
-    return _read_onto(tensor, device, order)
+    return read_onto(tensor, device, order)
 
 
 def from_tree(
@@ -238,45 +234,10 @@ def from_tree(
             return device
         return CPU if ON_HOST in tensor._tags else default_device
 
-    def convert(inner: Any) -> Any:
-        return from_tree(inner, path, device, default_device=default_device)
+    def read_one(tensor: Tensor) -> torch.Tensor:
+        return read_onto(tensor, device_for(tensor), memory_order.axis_order(tensor))
 
-    def live(value: Any) -> Any:
-        if type(value) is Tensor:
-            return _read_onto(value, device_for(value), memory_order.axis_order(value))
-        if type(value) not in (Global, Record):
-            return value
-        try:
-            return _torch_value(value, convert)
-        except (TypeError, ValueError, RuntimeError):
-            if keep_records:
-                return value
-        raise RefusedError(f"{path_text(path)} holds {value!r}, which is never instantiated")
-
-    def is_final(value: Any) -> bool:
-        return is_leaf(value) or type(value) is Record or isinstance(value, _TORCH_VALUES)
-
-    return rebuild(tree, path, live, is_final=is_final, atoms=False)
-
-
-def _torch_value(value: Global | Record, convert: Callable[[Any], Any]) -> Any:
-    """Build the dtype, size, device or sparse tensor that a record describes; else ValueError."""
-    if isinstance(value, Global):
-        attribute = vars(torch).get(value.name)
-        if value == Global("torch", value.name) and isinstance(attribute, torch.dtype):
-            return attribute
-    elif value.cls == _SIZE:
-        return torch.Size(*value.args)
-    elif value.cls == _DEVICE:
-        return torch.device(*value.args)
-    elif value.cls == _SPARSE:
-        layout, parts = value.args
-        if getattr(layout, "args", None) == (_COO,):
-            indices, values, shape, coalesced = convert(parts)
-            return torch.sparse_coo_tensor(
-                indices, values, shape, is_coalesced=coalesced, check_invariants=True
-            )
-    raise ValueError
+    return Builder(read_one, keep_records=keep_records).build(tree, path)
 
 
 def sharded_like(live: Any, state: Any) -> Any:

@@ -36,7 +36,7 @@ def _with_ties(state_dict: Mapping[str, Any]) -> Any:
 
 def as_loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
     """Return what `torch.load` would. The tensors that were on an accelerator go to `device`."""
-    return _tensors.from_tree(assemble(checkpoint), (), device)
+    return _tensors.from_tree(assemble(checkpoint), (), device, keep_records=True)
 
 
 def using_device_of(tensor: torch.Tensor) -> AbstractContextManager[None]:

@@ -18,6 +18,7 @@ from ckptfmt._model.checkpoint import Checkpoint, layout_of
 from ckptfmt._model.counters import counter_like
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.records import Record
 from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.tensor import Tensor, filled
 from ckptfmt._model.tree import rebuild
@@ -179,6 +180,8 @@ class _Assembler:
         unplaced = dict(state) if isinstance(state, dict) else {}
         items = list(self._tensor_items(node))
         for position, key, child in node["children"]:
+            if type(key) is Record:  # The state has a copy, which equals only itself.
+                key = next((other for other in unplaced if type(other) is Record), key)
             value = self._value(child, unplaced.pop(key, _ABSENT))
             if value is not _ABSENT:
                 items.insert(position, (key, value))

@@ -11,11 +11,11 @@ from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import walk
 
-_REBUILD_WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
-_REBUILD_SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
+REBUILD_WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
+REBUILD_SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
 _DISTRIBUTED = "torch.distributed."
 # The name of a class that only wraps a tensor → the attribute that has the tensor.
-_TRANSPARENT = {
+TRANSPARENT = {
     "DTensor": "_local_tensor",
     "WeightWithDynamicFloat8CastTensor": "_tensor",
     "AsyncCollectiveTensor": "elem",
@@ -26,7 +26,7 @@ def wrapper_class(value: Any) -> Global | None:
     """Return the class of a wrapper subclass's instance, or None for any other value."""
     match value:
         case Record(cls=vocabulary.FROM_TYPE, args=(rebuild, Global() as cls, _, _)):
-            return cls if type(rebuild) is Global and rebuild == _REBUILD_WRAPPER else None
+            return cls if type(rebuild) is Global and rebuild == REBUILD_WRAPPER else None
     return None
 
 
@@ -54,7 +54,7 @@ def parts_of(value: Any) -> dict[str, Tensor]:
 
 
 def is_sparse(value: Any) -> bool:
-    return type(value) is Record and value.cls == _REBUILD_SPARSE
+    return type(value) is Record and value.cls == REBUILD_SPARSE
 
 
 def why_unreadable(value: Any) -> str | None:
@@ -84,14 +84,14 @@ def _lacks_values(value: Any) -> bool:
 def _wrapped_whole(wrapper: Record) -> Tensor | None:
     """Return the one tensor that has all of a wrapper's values as they are, if there is one."""
     _, cls, description, state = wrapper.args
-    if cls.name not in _TRANSPARENT or type(description) is not tuple or len(description) < 3:
+    if cls.name not in TRANSPARENT or type(description) is not tuple or len(description) < 3:
         return None
     # A class with __slots__ has a pair of dicts for its state.
     attributes: dict[Any, Any] = {}
     for table in state if type(state) is tuple else (state,):
         if type(table) is dict:
             attributes |= table
-    tensor = attributes.get(_TRANSPARENT[cls.name])
+    tensor = attributes.get(TRANSPARENT[cls.name])
     shape = description[2]
     if type(tensor) is not Tensor or type(shape) is not tuple or set(map(type, shape)) - {int}:
         return None
