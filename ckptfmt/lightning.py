@@ -30,7 +30,7 @@ import ckptfmt
 from ckptfmt._model.errors import UsageError, warn
 from ckptfmt._storage.files import is_remote, path_of
 from ckptfmt._storage.stores import store_for
-from ckptfmt.torch import interop
+from ckptfmt.torch import ResumableLoader, interop
 
 __all__ = ["CheckpointIO", "ExactResume"]
 
@@ -252,6 +252,11 @@ class ExactResume(pl.Callback):
                 "without that epoch's validation and hooks; if those draw random numbers, as a "
                 "DataLoader does, the resume is not exact. Save at the end of the epoch instead"
             )
+        if not used:  # Lightning counts the batches, so the loader has not seen its pass end.
+            for loader in loaders:
+                if isinstance(loader, ResumableLoader):
+                    loader.end_epoch()
+            loaders = [loader for loader in loaders if not isinstance(loader, ResumableLoader)]
         if any(hasattr(loader, "load_state_dict") for loader in loaders):
             return  # Lightning has restored their positions.
         if any(getattr(loader, "persistent_workers", False) for loader in loaders):

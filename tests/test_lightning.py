@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ckptfmt
 from ckptfmt.lightning import CheckpointIO, ExactResume
+from ckptfmt.torch import ResumableLoader
 from tests.converters.helpers import anatomy, assert_bound_truly, there_and_back
 
 pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
@@ -54,6 +55,7 @@ def fit(
     validate=None,
     own_rng=False,
     model=Model,
+    wrap=lambda loader: loader,
 ):
     """Three epochs of four batches. `every` and `validate` are intervals, in batches."""
     pl.seed_everything(seed, verbose=False)
@@ -70,7 +72,7 @@ def fit(
         plugins=[CheckpointIO()] if native else None,
     )
     generator = torch.Generator().manual_seed(2) if own_rng else None
-    loaders = [DataLoader(data, 4, shuffle=True, generator=generator)]
+    loaders = [wrap(DataLoader(data, 4, shuffle=True, generator=generator))]
     trainer.fit(model(), *loaders, *[DataLoader(data, 8)] * bool(validate), ckpt_path=resume)
     return trainer
 
@@ -99,12 +101,14 @@ def test_a_run_resumes_from_its_checkpoint_after_a_trip_through_the_native_forma
     ("options", "steps"),
     [
         ({"every": 2}, (2, 4, 6)),
+        ({"every": 2, "wrap": ResumableLoader}, (2, 4, 6)),
+        ({"wrap": ResumableLoader}, (8,)),
         ({"every": 2, "own_rng": True}, (2, 4, 6)),
         ({"every": 3, "validate": 4, "model": Hooked}, (3, 6)),
         ({"model": Hooked}, (4,)),
         ({"validate": 2}, (2, 4, 6)),
     ],
-    ids=["mid-epoch", "own generator", "hooks", "epochs", "after validation"],
+    ids=["mid-epoch", "own generator", "hooks", "epochs", "after validation", "wrapped", "wrapped epochs"],
 )
 def test_the_plug_in_resumes_as_if_the_run_had_not_stopped(tmp_path, options, steps):
     expected = outcome(fit(tmp_path / "plain", **options))

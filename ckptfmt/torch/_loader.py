@@ -92,8 +92,10 @@ class ResumableLoader(Generic[Batch]):
         return last.position if goes_on and last is not None else 0
 
     def end_epoch(self) -> None:
-        """Count the passes that were left early as finished, so that no resume continues one."""
+        """Count the pass that was left early, or restored, as finished, so that none continues it."""
         self._iterators, self._last_pass = [], None
+        if _is_mid_pass(self._restored):
+            self._restored = {**(self._restored or {}), "epoch_start": None}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, and the generators' states now and as the pass began."""
