@@ -72,8 +72,8 @@ class SaveFiles:
             model = self.torch_files.load(name)
             if model.get("global_steps") != self.model.get("global_steps"):
                 raise InvalidFileError(f"{name!r} is of another step than rank 0's file")
-            # The rest is the same for every rank, and there may be thousands.
-            models.append({"frozen_param_fragments": model.get("frozen_param_fragments")})
+            # These are large and the same for every rank, of which there may be thousands.
+            models.append({k: v for k, v in model.items() if k not in ("module", "param_shapes")})
         return models
 
     def partitions(self) -> list[dict[str, Any]]:

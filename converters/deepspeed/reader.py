@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ckptfmt._frameworks.torch.optimizers import ParsedOptimizer
 from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.compare import same
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.flat import entries
@@ -103,11 +104,12 @@ def _read_partitioned(files: SaveFiles) -> _Parts:
         trained = _partitions.read(buffers, partitions, splits_weights=files.splits_weights)
 
     module = _weights.stored_in(model)
-    stored = dict(module.weights)
+    stored, models = dict(module.weights), [model]
     if files.splits_weights:
         for name in _files.placeholders_in(model):
             del stored[name]
-        module = _weights.gathered(files.models(_files.rank_count(wrapper)), trained.masters)
+        models = files.models(_files.rank_count(wrapper))
+        module = _weights.gathered(models, trained.masters)
     else:
         _check_has_values(model)
         trained = _without_round_robin(trained, _files.rank_count(wrapper), module)
@@ -117,11 +119,22 @@ def _read_partitioned(files: SaveFiles) -> _Parts:
     state = {key: wrapper[key] for key in (_SCALER, _CLIPPING) if key in wrapper}
     if type(state.get(_SCALER)) is Record:  # As an object, torch.load would need DeepSpeed for it.
         state[_SCALER] = state[_SCALER].state
-    return _Parts(module, optimizer, state)
+    return _Parts(module, optimizer, state | _state_of_other_ranks(models))
+
+
+def _state_of_other_ranks(models: list[Any]) -> dict[str, Any]:
+    """Return the entries of the program's state in which the ranks of stage 3 differ."""
+    first, *others = models
+    differing = {
+        key: {rank: model.get(key) for rank, model in enumerate(others, 1)}
+        for key, value in first.items()
+        if key not in _LAYOUT_KEYS and not all(same(value, model.get(key)) for model in others)
+    }
+    return {"other_ranks": differing} if differing else {}
 
 
 def _check_has_values(model: Mapping[Any, Any]) -> None:
-    if model.get("param_shapes") and _files.placeholders_in(model):
+    if _files.placeholders_in(model):
         raise ValueError("its model file is of stage 3, and is not named so")
 
 

@@ -10,6 +10,9 @@ from typing import Any
 from ckptfmt._frameworks.torch.optimizers import ParsedOptimizer
 from ckptfmt._model.checkpoint import Checkpoint, rename_parameters
 from ckptfmt._model.errors import quote_names
+from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.roles import Role, role_of
+from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.source import Source
 from ckptfmt.converters.deepspeed import masters, reader, tags
@@ -110,10 +113,24 @@ class Engines:
             if stored_key is None:
                 lacking.append(name)
             elif name in slots and model.weights[stored_key] is not weights[name]:
-                pair = (weights[name], model.weights[stored_key])
-                slots[name] = masters.checked(slots[name], name, *pair, self._folder.name)
-        bound = rename_parameters(replace(optimizer, slots=slots), renamed)
+                slots[name] = self._checked_slots(
+                    optimizer, name, weights[name], model.weights[stored_key]
+                )
+        in_use = {slot for values in slots.values() for slot in values}
+        roles = {slot: role for slot, role in optimizer.roles.items() if slot in in_use}
+        bound = rename_parameters(replace(optimizer, slots=slots, roles=roles), renamed)
         return ParsedOptimizer(bound, {}, save.binding_notes), lacking
+
+    def _checked_slots(
+        self, optimizer: Optimizer, name: str, weight: Tensor, stored: Tensor
+    ) -> dict[str, Any]:
+        """Return a parameter's slots, which can be read only if the folder's weight is that one."""
+        slots = dict(optimizer.slots[name])
+        for slot, value in optimizer.slots[name].items():
+            # zero_to_fp32.py puts the masters themselves into the folder.
+            if role_of(optimizer, slot) == Role.MASTER and value.dtype == stored.dtype:
+                weight = slots.pop(slot)
+        return masters.checked(slots, name, weight, stored, self._folder.name)
 
     def state(self) -> dict[str, Any]:
         """Return the saves' other state, by the names of files that the folder could hold it in."""

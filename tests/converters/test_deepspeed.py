@@ -229,6 +229,13 @@ def test_the_tag_is_the_one_that_latest_names(copy, samples):
         ckptfmt.load(folder)
 
 
+def test_what_each_rank_saved_of_its_own_is_kept(copy):
+    for rank, file in enumerate(sorted(copy("stage3").glob("*/*model_states.pt"))):
+        torch.save(torch.load(file) | {"seed": 10 + rank}, file)
+    state = ckptfmt.load(file.parent).state
+    assert (state["seed"], state["other_ranks"]) == (10, {"seed": {1: 11}})
+
+
 def test_damage_is_found(copy, samples):
     folder = copy("stage3")
     flip_bit_in(
@@ -259,11 +266,12 @@ def as_trainers(folder, weights):
     return folder
 
 
-@pytest.mark.parametrize("model_file", ["whole", "hollow", "absent"])
+@pytest.mark.parametrize("model_file", ["whole", "hollow", "absent", "masters"])
 def test_inside_a_trainers_folder(copy, samples, tmp_path, model_file):
     live = truth_of(samples, "stage3-bf16", "live")
     del live["tags.weight"]
     files = {"whole": live, "hollow": {name: torch.ones(0) for name in live}, "absent": None}
+    files["masters"] = live | truth_of(samples, "stage3-bf16", "master")
     folder = as_trainers(copy("stage3-bf16"), files[model_file])
     (tmp_path / "output").mkdir()
     folder.rename(tmp_path / "output/checkpoint-3")
@@ -276,9 +284,8 @@ def test_inside_a_trainers_folder(copy, samples, tmp_path, model_file):
         assert checkpoint.state["scheduler.pt"]["last_epoch"] == STEPS
         assert_has_true_slots(checkpoint, samples, "stage3-bf16")
     ckptfmt.convert(tmp_path / "output", tmp_path / "public", weights_only=True)
-    assert torch.equal(
-        load_file(tmp_path / "public/model.safetensors")["wide.bias"], live["wide.bias"]
-    )
+    published = load_file(tmp_path / "public/model.safetensors")["wide.bias"]
+    assert torch.equal(published.bfloat16(), live["wide.bias"])
 
 
 def test_a_trainers_model_of_another_step_gets_no_slots(copy, samples):
@@ -316,6 +323,7 @@ def test_accelerates_two_models(samples, tmp_path):
     assert_is_torch_tensor(moment, truth_of(samples, "stage3", "exp_avg")["wide.bias"])
 
 
+@pytest.mark.filterwarnings("ignore:scheduler has its saved")
 def test_an_elastic_save_is_not_given_hyperparameters(samples):
     folder = samples / "stage2-elastic/run"
     assert "no hyperparameters" in notes_on(folder)
