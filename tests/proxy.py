@@ -23,6 +23,7 @@ class Proxy:
 
     Attributes:
         fetched: the bytes that the server sent, headers included.
+        sent: likewise, those that the clients sent.
         requests: the method and path of each request.
     """
 
@@ -35,7 +36,7 @@ class Proxy:
         self.reset()
 
     def reset(self):
-        self.fetched, self.requests, self.cuts, self._cut = 0, [], 0, None
+        self.fetched, self.sent, self.requests, self.cuts, self._cut = 0, 0, [], 0, None
 
     def cut(self, request, side, after=0, times=math.inf):
         """Hang up so many bytes into each "request" that matches, or into its "response"."""
@@ -65,8 +66,10 @@ class Proxy:
                 with self._lock:
                     if side == "response":
                         self.fetched += len(data)
-                    elif match := _REQUEST.match(data):
-                        self._begin(match[1].decode(), left)
+                    else:
+                        self.sent += len(data)
+                        if match := _REQUEST.match(data):
+                            self._begin(match[1].decode(), left)
                     left[side] -= len(data)
                     is_cut = left[side] < 0
                     self.cuts += is_cut

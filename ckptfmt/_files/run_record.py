@@ -43,11 +43,13 @@ class Health(msgspec.Struct, frozen=True, omit_defaults=True):
         diverged: how many weights have turned NaN or infinite.
         example: the name of one of those.
         tolerated: the weights that are not finite by design, such as masks.
+        counts: how many such values each of those has.
     """
 
     diverged: int = 0
     example: str = ""
     tolerated: dict[str, NonFinite] = {}
+    counts: dict[str, int] = {}
 
 
 class SaveRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

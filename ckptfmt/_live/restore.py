@@ -79,16 +79,19 @@ def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iter
     """Open the same checkpoint on every rank.
 
     If the block ends well, a Manager of the source's folder learns that its run continues from
-    there, unless the optimizers were left behind, as for an evaluation or a warm start.
+    there, unless optimizers were left behind or begun anew, as for an evaluation or a warm start.
     """
     options, ranks = target.options, target.ranks
-    takes_optimizers = options.carries and target.trains
+
+    def continues(saved: Checkpoint) -> bool:
+        return options.carries and (target.trains or not saved.optimizers)
+
     with ExitStack() as stack:
         if isinstance(source, Manager):
             restoring = source._restoring(
                 ranks,
                 options.step,
-                takes_optimizers=takes_optimizers,
+                continues=continues,
                 live_weights=target.current_weights,
             )
             source = stack.enter_context(restoring)
@@ -98,7 +101,7 @@ def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iter
             _check_steps(agree(read.checkpoint.step), options.step)
             merged = stack.enter_context(with_adapter(read, options.adapter, verify=options.verify))
         yield merged
-    if not isinstance(source, Checkpoint) and (takes_optimizers or not read.checkpoint.optimizers):
+    if not isinstance(source, Checkpoint) and continues(read.checkpoint):
         note_restored(source)
 
 

@@ -1,6 +1,7 @@
 """What a Manager makes of a run's history: rollbacks, other runs, NaN, damage and old folders."""
 
 import os
+import shutil
 import uuid
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import ckptfmt
 import ckptfmt.torch
 from ckptfmt import Checkpoint, CheckpointWarning, DType, Manager, Origin
 from ckptfmt._files.runs.health import find_faults
+from ckptfmt._native import folder_writer
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
 
@@ -106,8 +108,6 @@ def test_the_best_of_another_run_is_warned_of(tmp_path):
 
 RESTARTS = {
     "load": lambda manager, *live: manager.load(),
-    "load a path": lambda manager, *live: ckptfmt.load(manager.path(2)),
-    "load the folder": lambda manager, *live: ckptfmt.load(manager.folder),
     "restore": ckptfmt.torch.restore,
     "resume": ckptfmt.torch.resume,
     "restore a path": lambda manager, *live: ckptfmt.torch.restore(manager.path(2), *live),
@@ -157,8 +157,73 @@ def test_a_look_or_a_failed_restore_continues_nothing(tmp_path, live):
     assert manager.load_best().step == 1
     with pytest.raises(ckptfmt.RefusedError):
         ckptfmt.torch.restore(manager, torch.nn.Linear(3, 3), live[1])
-    manager.save(at(3))
+    with pytest.warns(CheckpointWarning, match="never pruned"):
+        manager.save(at(3))
     assert manager.steps() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["", "step-00000002.ckptfmt"])
+def test_a_load_by_path_adopts_no_run_and_says_so_once(tmp_path, name):
+    filled(tmp_path, [1, 2])
+    manager = Manager(tmp_path, keep_last=1)
+    ckptfmt.load(tmp_path / name).close()
+    with pytest.warns(CheckpointWarning, match=r"never pruned.*load\(\)"):
+        manager.save(at(2, 7))
+    manager.save(at(3, 7))
+    assert manager.steps() == [1, 2, 3]
+    assert ckptfmt.load(manager.path(2)).weights["w"][0] == 1
+
+
+@pytest.mark.parametrize("by_path", [False, True])
+@pytest.mark.parametrize("use", ["fresh", "ignore", "teacher", "wider", "deeper"])
+def test_a_warm_start_or_a_student_leaves_a_run_of_bare_weights_alone(tmp_path, live, use, by_path):
+    model, optimizer = live
+    ckptfmt.torch.save(Manager(tmp_path), model, step=1)
+    manager = Manager(tmp_path, keep_last=1)
+    options = {"optimizer": use} if use in ("fresh", "ignore") else {}
+    ckptfmt.torch.restore(tmp_path if by_path else manager, model, **options)
+    students = {
+        "teacher": (model, optimizer),
+        "wider": (torch.nn.Linear(2, 3),),
+        "deeper": (torch.nn.Sequential(model),),
+    }
+    for step in (2, 3):
+        ckptfmt.torch.save(manager, *students.get(use, (model,)), step=step)
+    assert manager.steps() == [1, 3]
+
+
+@pytest.mark.parametrize("steps", [[1], [1, 2, 3]])
+def test_saves_that_lost_their_manifests_are_neither_ignored_nor_deleted(tmp_path, live, steps):
+    manager = Manager(tmp_path, max_shard_size=100)
+    for step in steps:
+        ckptfmt.torch.save(manager, *live, step=step)
+    for manifest in tmp_path.glob("*/ckptfmt.json"):
+        manifest.unlink()
+    shards = set(tmp_path.glob("*/*"))
+    manager = Manager(tmp_path, keep_last=1, max_shard_size=100)
+    with pytest.warns(CheckpointWarning, match="skipped"), pytest.raises(ckptfmt.InvalidFileError):
+        ckptfmt.torch.resume(manager, *live)
+    for step in (1, 4):
+        manager.save(at(step))
+    assert shards < set(tmp_path.glob("*/*"))
+
+
+def test_a_first_save_that_was_killed_before_its_manifest_is_no_loss(tmp_path, live, monkeypatch):
+    def copy_and_stop(*arguments):
+        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        raise KeyboardInterrupt
+
+    manager = Manager(tmp_path / "run", max_shard_size=100)
+    with monkeypatch.context() as patch:
+        patch.setattr(folder_writer, "_describe_pieces", copy_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            manager.save(at(1))
+    assert not os.listdir(manager.folder)
+    manager = Manager(tmp_path / "killed")
+    assert list(manager.path(1).glob("shard-*"))
+    assert ckptfmt.torch.resume(manager, *live) is None
+    manager.save(at(2))
+    assert os.listdir(manager.folder) == [manager.path(2).name]
 
 
 def test_an_evaluation_is_no_rollback(tmp_path, live):
@@ -207,6 +272,15 @@ def test_what_is_not_finite_by_design_stays_healthy(tmp_path):
     assert manager.steps() == [3]
     with pytest.warns(CheckpointWarning, match="'mask' has turned"):
         manager.save(masked(4, mask=np.array([np.nan, -np.inf])))
+
+
+def test_a_mask_does_not_excuse_more_infinities(tmp_path):
+    manager, weight = Manager(tmp_path, keep_last=1), np.array([-np.inf, 0, 0])
+    manager.save(Checkpoint(weights={"w": weight}, step=1))
+    weight[1] = np.inf
+    with pytest.warns(CheckpointWarning, match="'w' has turned"):
+        manager.save(Checkpoint(weights={"w": weight}, step=2))
+    assert manager.steps() == [1, 2]
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.inexact], ids=str)
@@ -281,8 +355,9 @@ def test_a_save_that_couldnt_be_read_for_a_while_doesnt_become_the_newest(tmp_pa
     assert manager.load().step == 5
 
 
-def test_saves_without_records_are_judged_when_they_are_read(tmp_path):
-    without_records(tmp_path, [at(1, loss=2), at(2, loss=3), at(3, np.nan, loss=1)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_saves_without_records_are_judged_when_they_are_read(tmp_path, value):
+    without_records(tmp_path, [at(1, loss=2), at(2, loss=3), at(3, value, loss=1)])
     manager = Manager(tmp_path, keep_best=1, metric="loss")
     with pytest.warns(CheckpointWarning, match="skipped.*00003"):
         assert manager.load().step == 2

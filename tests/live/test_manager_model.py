@@ -15,16 +15,23 @@ import pytest
 
 import ckptfmt
 from ckptfmt import Checkpoint, Manager
+from ckptfmt._model.frozen_weights import FROZEN
 
 HISTORIES = int(os.environ.get("CKPTFMT_HISTORIES", "8"))
 EVENTS = 50
+BASE_LENGTH = 2**14
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptfmt.CheckpointWarning")
 
 
 @dataclass(eq=False)
 class Made:
-    """A save as the model knows it."""
+    """A save as the model knows it.
+
+    Attributes:
+        base: the value of its frozen weight, if it has one.
+        has_bad_base: whether the shard with that weight is damaged, which can be mended.
+    """
 
     number: int
     run: int
@@ -32,9 +39,15 @@ class Made:
     step: int
     loss: float | None
     is_nan: bool
+    base: int | None
     name: str | None = None
-    is_damaged: bool = False
+    is_broken: bool = False
+    has_bad_base: bool = False
     was_killed: bool = False
+
+    @property
+    def is_damaged(self):
+        return self.is_broken or self.has_bad_base
 
     @property
     def is_healthy(self):
@@ -45,13 +58,17 @@ class Made:
         weights[7] = np.nan if self.is_nan else self.number
         state = {"number": self.number, "loss": self.loss}
         mask = np.array([0, -np.inf], "f4")
-        return Checkpoint(weights={"mask": mask, "w": weights}, step=self.step, state=state)
+        tensors = {"mask": mask, "w": weights}
+        if self.base is not None:
+            tensors["base"] = ckptfmt.Tensor(np.full(BASE_LENGTH, self.base))._tagged([FROZEN])
+        return Checkpoint(weights=tensors, step=self.step, state=state)
 
 
 class Simulation:
     """The model is `made`, which has each save's parent, and `kept`, which is on the disk."""
 
-    def __init__(self, folder, seed, shard_size):
+    def __init__(self, folder, seed, shard_size, base):
+        self.base = base
         self.folder, self.chance, self.shard_size = folder / "run", random.Random(seed), shard_size
         self.keep_last = self.chance.choice([1, 2, 3])
         self.numbers = itertools.count(1)
@@ -128,7 +145,7 @@ class Simulation:
             step = (self.head.step if self.head else 1) + self.chance.choice([0, 1, 1, 2])
         loss = self.chance.choice([None, self.chance.random(), self.chance.random()])
         is_nan = self.chance.random() < 0.2
-        return Made(next(self.numbers), self.run, self.head, step, loss, is_nan)
+        return Made(next(self.numbers), self.run, self.head, step, loss, is_nan, self.base)
 
     def save(self, step=None):
         new = self.next_save(step)
@@ -136,13 +153,43 @@ class Simulation:
         self.manager.wait()
         self.take_stock(new)
         assert new in self.kept
+        assert not new.has_bad_base
+        if self.head is not None and self.head in self.kept and self.head.base == new.base:
+            self.check_shared(self.head, new)
         self.head = new
         line = [save for save in self.kept if save.run == self.run and self.is_live(save)]
         if self.best(line) is not None:  # Nothing is pruned until a save has the metric.
             assert sum(save.is_healthy for save in line) <= self.keep_last + 1
 
+    def base_shard(self, save):
+        return next((self.folder / save.name).glob("shard-00000-000-000-*"), None)
+
+    def check_shared(self, old, new):
+        """A base that has not changed is one file, and has been mended if it was damaged."""
+        if not old.is_broken and self.base_shard(old) and self.base_shard(new):
+            assert self.base_shard(old).samefile(self.base_shard(new))
+
+    def edit_base(self):
+        if self.base is not None:
+            self.base = self.chance.randrange(3)
+
+    def damage_base(self):
+        """This reaches every save that has a link to the file."""
+        if (save := self.victim()) is None or (shard := self.base_shard(save)) is None:
+            return
+        written = shard.stat().st_mtime
+        shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+        os.utime(shard, (written + 1, written + 1))
+        self.look_at_bases(self.kept)
+
+    def look_at_bases(self, saves):
+        for save in saves:
+            if (shard := self.base_shard(save)) is not None:
+                save.has_bad_base = shard.read_bytes().endswith(b"?")
+
     def kill_during_a_save(self):
-        new, calls = self.next_save(), iter(range(self.chance.randrange(10)))
+        most_calls = 10 if self.base is None else 25
+        new, calls = self.next_save(), iter(range(self.chance.randrange(most_calls)))
         new.was_killed = True
         if (child := os.fork()) == 0:
 
@@ -155,7 +202,7 @@ class Simulation:
                 return call
 
             try:
-                for name in ("replace", "unlink", "fsync", "rmdir"):
+                for name in ("replace", "unlink", "fsync", "rmdir", "link"):
                     setattr(os, name, deadly(getattr(os, name)))
                 self.manager.save(new.checkpoint())
                 self.manager.wait()
@@ -181,6 +228,7 @@ class Simulation:
             self.made.append(new)
             before.append(new)
         self.kept = [save for save in before if save.number in names]
+        self.look_at_bases(self.kept)
         line = [save for save in before if save.run == self.run and self.is_live(save)]
         recent = {save.step: save for save in line if not save.is_nan}
         needed = [self.to_resume(before), self.best(before), self.best(line)]
@@ -198,8 +246,10 @@ class Simulation:
     def damage(self):
         if (save := self.victim()) is None:
             return
-        save.is_damaged, path = True, self.folder / save.name
-        file = max(path.glob("shard-*")) if path.is_dir() else path
+        save.is_broken, path = True, self.folder / save.name
+        file = path
+        if path.is_dir():
+            file = max(set(path.glob("shard-*")) - set(path.glob("shard-*-*-*-*")))
         data, written = file.read_bytes(), file.stat().st_mtime
         match self.chance.randrange(3):
             case 0:
@@ -225,13 +275,21 @@ class Simulation:
         if (expected := self.to_resume(self.kept)) is not None:
             with self.new_manager().load() as loaded:
                 assert (loaded.weights["w"].numpy() == expected.number).all()
+                if expected.base is not None:
+                    assert (loaded.weights["base"].numpy() == expected.base).all()
 
 
-@pytest.mark.parametrize("shard_size", [None, 200], ids=["files", "shards"])
+@pytest.mark.parametrize(
+    ("shard_size", "base"),
+    [(None, None), (200, None), (None, 0)],
+    ids=["files", "shards", "shared"],
+)
 @pytest.mark.parametrize("seed", range(HISTORIES))
-def test_the_save_to_resume_and_the_best_are_never_lost(tmp_path, monkeypatch, seed, shard_size):
+def test_the_save_to_resume_and_the_best_are_never_lost(
+    tmp_path, monkeypatch, seed, shard_size, base
+):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    simulation = Simulation(tmp_path, seed, shard_size)
+    simulation = Simulation(tmp_path, seed, shard_size, base)
     frequencies = {
         simulation.save: 16,
         simulation.go_back: 2,
@@ -244,6 +302,8 @@ def test_the_save_to_resume_and_the_best_are_never_lost(tmp_path, monkeypatch, s
         simulation.delete_by_hand: 1,
         simulation.evaluate: 2,
     }
+    if base is not None:
+        frequencies |= {simulation.edit_base: 2, simulation.damage_base: 3}
     for event in simulation.chance.choices(list(frequencies), frequencies.values(), k=EVENTS):
         event()
         simulation.check_resume()

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ckptfmt._files.opened import Opened, open_checkpoint
-from ckptfmt._files.run_record import SaveRecord
+from ckptfmt._files.run_record import Health, SaveRecord
 from ckptfmt._files.runs import health
 from ckptfmt._files.runs.history import History, Problem, Save, Scoring
 from ckptfmt._model.checkpoint import Checkpoint
@@ -213,9 +214,25 @@ class RunFolder(ABC):
         self._verdicts[save.name] = _Verdict(files, None)
         header = self._headers.get(save.name)
         if save.health is None and header is not None and header.stamp == save.stamp:
-            verdict = health.judge_alone(fault for share in faults for fault in share)
+            verdict = self._judge_unrecorded(save, [fault for share in faults for fault in share])
             self._headers[save.name] = replace(header, health=verdict)
         return opened
+
+    def _judge_unrecorded(self, save: Save, faults: list[health.Fault]) -> Health:
+        """Judge a save without a record by the first such save, as the nearest to the start."""
+        unrecorded = [other for other in self._headers.values() if other.record is None]
+        first = min(unrecorded, key=lambda other: other.step, default=save)
+        if first.step >= save.step:
+            return health.judge_alone(faults)
+        return health.judge(faults, Health(), partial(self.faults_since, first))
+
+    def faults_since(self, baseline: Save, faults: list[health.Fault]) -> list[health.Fault]:
+        """Return those of some faults that have arisen or grown since an earlier save."""
+        try:
+            with self.open(self.path_of(baseline.name)).checkpoint as earlier:
+                return health.worse_than(earlier, faults)
+        except CheckpointError:  # In doubt, the later save is not to displace an older one.
+            return faults
 
 
 def _damage(error: CheckpointError) -> Problem:

@@ -1,7 +1,7 @@
 """Whether a save's weights have turned NaN or infinite."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,47 +10,83 @@ from ckptfmt._files.run_record import Health, NonFinite
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
-from ckptfmt._model.pieces import held_part
+from ckptfmt._model.pieces import Part, held_part
+from ckptfmt._model.strides import Shape
 from ckptfmt._storage.threads import for_each
 
 
 class Fault(NamedTuple):
-    """A weight with values that are not finite. If it has both kinds, it counts as NaN."""
+    """A weight with values that are not finite. If it has both kinds, it counts as NaN.
+
+    Attributes:
+        amount: how many such values it has.
+        corner: where the part that was read begins, if the weight is sharded.
+    """
 
     weight: str
     kind: NonFinite
     is_buffer: bool
+    amount: int
+    corner: Shape = ()
 
 
 def judge(
     faults: Iterable[Fault],
-    tolerated: Mapping[str, NonFinite],
+    earlier: Health,
     were_sound: Callable[[list[Fault]], Collection[Fault]],
 ) -> Health:
     """Tell the faults that a model has by design from those that training has brought about.
 
     Args:
-        tolerated: the faults that an earlier save had by design.
-        were_sound: returns those of some faults whose weights that save has, without the fault.
+        faults: those that any rank has found.
+        earlier: the verdict on an earlier save.
+        were_sound: returns those of some faults whose weights were better in that save.
     """
-    faults = sorted(set(faults))
+    faults = _merged(faults)
     diverged, doubtful = set(), []
     for fault in faults:
         if fault.kind == "nan" and not fault.is_buffer:
             diverged.add(fault.weight)
         elif fault.kind == "inf" and fault.is_buffer:
             continue  # Masks and running extremes turn infinite in the ordinary course of things.
-        elif tolerated.get(fault.weight) != fault.kind:
+        elif earlier.tolerated.get(fault.weight) != fault.kind or fault.amount > earlier.counts.get(
+            fault.weight, 0
+        ):
             doubtful.append(fault)
     if doubtful:
         diverged.update(fault.weight for fault in were_sound(doubtful))
-    by_design = {fault.weight: fault.kind for fault in faults if fault.weight not in diverged}
-    return Health(len(diverged), min(diverged, default=""), by_design)
+    by_design = [fault for fault in faults if fault.weight not in diverged]
+    return Health(
+        len(diverged),
+        min(diverged, default=""),
+        tolerated={fault.weight: fault.kind for fault in by_design},
+        counts={fault.weight: fault.amount for fault in by_design},
+    )
+
+
+def _merged(faults: Iterable[Fault]) -> list[Fault]:
+    """Return one fault for each weight. Parts of it add up, and replicas don't."""
+    by_weight: dict[str, list[Fault]] = defaultdict(list)
+    for fault in sorted(faults, key=lambda fault: fault.amount):
+        by_weight[fault.weight].append(fault)
+    merged = []
+    for name, found in sorted(by_weight.items()):
+        amount = sum({fault.corner: fault.amount for fault in found}.values())
+        merged.append(Fault(name, max(fault.kind for fault in found), found[0].is_buffer, amount))
+    return merged
+
+
+def worse_than(earlier: Checkpoint, faults: list[Fault]) -> list[Fault]:
+    """Return the faults of weights that an earlier save has, with a lesser fault or none."""
+    shared = [fault for fault in faults if fault.weight in earlier.weights]
+    old = find_faults(earlier, [fault.weight for fault in shared])
+    amounts = {(fault.weight, fault.kind): fault.amount for fault in old}
+    return [fault for fault in shared if fault.amount > amounts.get((fault.weight, fault.kind), 0)]
 
 
 def judge_alone(faults: Iterable[Fault]) -> Health:
     """Judge a save that there is no earlier one to compare with."""
-    return judge(faults, {}, lambda doubtful: ())
+    return judge(faults, Health(), lambda doubtful: ())
 
 
 class _Bits(NamedTuple):
@@ -103,7 +139,7 @@ def find_faults(checkpoint: Checkpoint, names: Iterable[str] | None = None) -> l
 
     Of a sharded weight, only this process's part is read.
     """
-    seen: list[tuple[str, NonFinite]] = []
+    seen: list[tuple[str, NonFinite, int]] = []
 
     def scan(batch: _Batch) -> None:
         if len(batch.parts) > 1:
@@ -111,14 +147,27 @@ def find_faults(checkpoint: Checkpoint, names: Iterable[str] | None = None) -> l
             if _worst_kind(joined, batch.dtype) is None:
                 return
         for name, blob in batch.parts:
-            kinds = (_worst_kind(chunk, batch.dtype) for chunk in blob.chunks())
-            seen.extend([(name, kind) for kind in kinds if kind is not None])
+            for chunk in blob.chunks():
+                if (kind := _worst_kind(chunk, batch.dtype)) is not None:
+                    seen.append((name, kind, _count_non_finite(chunk, batch.dtype)))
 
     for_each(scan, _batches(checkpoint, checkpoint.weights if names is None else names))
-    worst = dict(sorted(seen))  # "nan" sorts after "inf", and takes its place.
-    return [
-        Fault(name, kind, checkpoint.kinds.get(name) == "buffer") for name, kind in worst.items()
-    ]
+    faults: dict[str, Fault] = {}
+    for name, kind, amount in sorted(seen):  # "nan" sorts after "inf", and takes its place.
+        blob = checkpoint.weights[name]._blob
+        faults[name] = Fault(
+            name,
+            kind,
+            is_buffer=checkpoint.kinds.get(name) == "buffer",
+            amount=amount + faults[name].amount if name in faults else amount,
+            corner=blob.box.corner if type(blob) is Part else (),
+        )
+    return list(faults.values())
+
+
+def _count_non_finite(data: Bytes, dtype: DType) -> int:
+    with np.errstate(invalid="ignore"):
+        return int(np.count_nonzero(~np.isfinite(np.frombuffer(data, dtype.numpy()))))
 
 
 def _batches(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[_Batch]:

@@ -9,12 +9,12 @@ from ckptfmt._files import run_record
 from ckptfmt._files.opened import Opened, open_checkpoint
 from ckptfmt._files.runs.folder import RunFolder
 from ckptfmt._files.runs.history import Problem, Save, as_metric
-from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME
+from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME, marker_name
 from ckptfmt._model.errors import MissingFileError
 from ckptfmt._native import folder_reader, shards
 from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.format import FORMAT as NATIVE
-from ckptfmt._storage.source import Source
+from ckptfmt._storage.source import Source, accessing
 from ckptfmt._storage.stores import FileInfo, store_for
 from ckptfmt._storage.temporary import is_draft
 
@@ -42,7 +42,17 @@ class ManagerFolder(RunFolder):
         files = list(self.files_of(save))
         if any(is_draft(name, shards.DRAFTS) for name in files):
             return False  # A killed save is no more missed than the draft of a single file.
-        return MANIFEST not in files and folder_reader.is_folder(files)
+        if MANIFEST in files or not folder_reader.is_folder(files):
+            return False
+        with accessing(self.name, "list"):
+            marker = store_for(path).stat(self.path_of(marker_name(save.name)))
+        # The marker goes last, so the work that it marked may have ended since the first look.
+        return marker is None and files == list(self.files_of(save))
+
+    def has_saves(self) -> bool:
+        """Return whether there is a save, even one that has lost its manifest."""
+        saves = self.listed_saves()
+        return any(save.is_finished for save in saves) or any(map(self.may_be_lost, saves))
 
     def _find_saves(self, listing: Mapping[str, FileInfo]) -> list[Save]:
         saves = []

@@ -118,10 +118,7 @@ def _bytes_of(tensors: list[Tensor]) -> int:
 
 
 def _groups(checkpoint: Checkpoint, frozen: Collection[str]) -> dict[object, int]:
-    """Number the frozen weights by their place among all, so that unfreezing one moves no other.
-
-    Buffers get numbers of their own, since they are the likelier to change.
-    """
+    """Number the frozen weights by their place among all, so that unfreezing one moves no other."""
     total = _bytes_of(list(checkpoint.weights.values()))
     group_size = max(_SMALLEST_GROUP, min(total // _GROUP_COUNT, _LARGEST_GROUP))
     groups, aliases, offset = {}, checkpoint.aliases, 0
@@ -129,8 +126,14 @@ def _groups(checkpoint: Checkpoint, frozen: Collection[str]) -> dict[object, int
         if name in aliases:
             continue
         if name in frozen:
-            number = 2 * (offset // group_size)
-            is_buffer = checkpoint.kinds.get(name) == "buffer"
-            groups[tensor._identity] = number + 1 if is_buffer else number
+            doubt = _doubt_about(tensor, checkpoint.kinds.get(name))
+            groups[tensor._identity] = 3 * (offset // group_size) + doubt
         offset += tensor.nbytes
     return groups
+
+
+def _doubt_about(weight: Tensor, kind: str | None) -> int:
+    """Rate from 0 to 2 how likely a weight is to change after all, and so spoil its shard."""
+    if FROZEN in weight._tags:
+        return 0
+    return 2 if kind == "buffer" or weight.nbytes < _LEAST_BYTES else 1

@@ -1,13 +1,15 @@
 """What a new save continues, and where it goes. Nothing here touches a file."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ckptfmt._files.run_record import Gap, Health, Position, SaveRecord
 from ckptfmt._files.runs.history import History, Save, Scoring
 from ckptfmt._files.runs.names import save_name
 from ckptfmt._files.runs.sightings import Sighting
+from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.frozen_weights import skipped_weights
 
 _START = Position(-1, 0)
 # Every record has this list, so it is given up in a folder where it would be long.
@@ -34,15 +36,25 @@ def head_at(save: Save, *, is_restored: bool = False) -> Head:
 
 
 def parent_of(
-    step: int, history: History, head: Head | None, sightings: Iterable[Sighting]
+    step: int,
+    history: History,
+    head: Head | None,
+    sightings: Iterable[Sighting],
+    may_precede: Callable[[Save], bool],
 ) -> Head | None:
     """Return the point that a save of this step continues, or None if it starts a new run.
 
     Args:
         head: what the Manager last saved or restored.
         sightings: the saves that the process has since opened by path. That may have been for an
-            evaluation, so they count only where `head` can't explain the step.
+            evaluation, so they count only where `head` can't explain the step. One that was merely
+            loaded can show a rollback within the head's run, and nothing more.
+        may_precede: whether the new save can have come of training on from this one.
     """
+    if head is not None and head.is_restored:
+        restored = [save for save in history.usable if save.position == head.position]
+        if not all(map(may_precede, restored)):
+            head = None
     if head is not None and head.position.step <= step:
         return head
     newest = next(iter(history.resume_order()), None)
@@ -53,7 +65,8 @@ def parent_of(
         save = newest if sighting.name is None else by_name.get(sighting.name)
         if save is None or save.step > step:
             continue
-        if sighting.is_restored or save is newest or (head is not None and save.run == head.run):
+        is_of_head = head is not None and save.run == head.run
+        if may_precede(save) if sighting.is_restored else is_of_head:
             return head_at(save)
     if head is None or head.is_restored:
         # A counter that starts again after a restore is a warm start.
@@ -61,6 +74,25 @@ def parent_of(
     line = [save for save in history.usable if save.run == head.run and not save.is_abandoned]
     earlier = [save for save in line if save.step < step]
     return head_at(earlier[-1]) if earlier else Head(head.run)
+
+
+def is_successor(new: Checkpoint, old: Checkpoint, *, is_whole: bool) -> bool:
+    """Tell whether a checkpoint may be of the same training as an older one, or is another's.
+
+    Args:
+        is_whole: False if `new` is one rank's view, which may lack the weights of others.
+    """
+    if new.optimizers and not old.optimizers:
+        return False
+    new_names, old_names = ({*side.weights, *skipped_weights(side)} for side in (new, old))
+    if not (new_names == old_names if is_whole else new_names <= old_names):
+        return False
+    # A buffer may grow, as an observer's does.
+    return all(
+        tensor.shape == old.weights[name].shape or new.kinds.get(name) == "buffer"
+        for name, tensor in new.weights.items()
+        if name in old.weights
+    )
 
 
 def record_for(
@@ -96,11 +128,16 @@ def record_for(
     )
 
 
-def name_for(new: Save, history: History, parent: Head, scoring: Scoring) -> str:
+def name_for(
+    new: Save, history: History, parent: Head, scoring: Scoring, may_be_lost: Callable[[Save], bool]
+) -> str:
     """Return the name of a save that the new one may replace, or else one that is free."""
     same_step = {save.name: save for save in history.saves if save.step == new.step}
     for name in (save_name(new.step, copy) for copy in range(1, len(same_step) + 1)):
-        if name in same_step and _may_replace(same_step[name], new, parent, scoring):
+        old = same_step.get(name)
+        if old is None or (not old.is_finished and parent.position == _START and may_be_lost(old)):
+            continue
+        if _may_replace(old, new, parent, scoring):
             return name
     names = (save_name(new.step, copy) for copy in itertools.count(1))
     return next(name for name in names if name not in same_step)

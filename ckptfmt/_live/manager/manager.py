@@ -77,7 +77,6 @@ class Manager:
         self._snapshots = Snapshots() if background else None
         self._job: BackgroundJob | None = None
         self._lock = threading.Lock()
-        self._created = sightings.now()
 
     def path(self, step: int) -> Path | str:
         """Return where a step's save is, or will be. Of several, it is the one a resume prefers."""
@@ -173,7 +172,7 @@ class Manager:
                         "a Manager saves a Checkpoint that has a step, by which it is numbered"
                     )
                 step = checkpoint.step
-                name = agree(self._begin(checkpoint, step) if ranks.rank == 0 else None)[0]
+                name = agree(self._begin(checkpoint, step, ranks) if ranks.rank == 0 else None)[0]
                 # Once Python is exiting, nothing would wait for a new thread.
                 snapshots = self._snapshots if threading.main_thread().is_alive() else None
                 build_copy = None if snapshots is None else snapshots.copy_values(checkpoint)
@@ -189,15 +188,9 @@ class Manager:
                 warn(message)
         return self._path_of(name)
 
-    def _begin(self, checkpoint: Checkpoint, step: int) -> str:
+    def _begin(self, checkpoint: Checkpoint, step: int, ranks: Ranks) -> str:
         self._retention.check_metric(checkpoint)
-        # A mere `load` before this Manager was made is too little to tie it to another's run.
-        seen = [
-            sighting
-            for sighting in sightings.take(self._run.path)
-            if sighting.is_restored or sighting.moment > self._created
-        ]
-        return self._writer.begin(checkpoint, step, seen)
+        return self._writer.begin(checkpoint, step, sightings.take(self._run.path), ranks)
 
     def _write(
         self, build: Callable[[], Checkpoint], step: int, ranks: Ranks
@@ -228,24 +221,23 @@ class Manager:
         ranks: Ranks,
         step: int | None,
         *,
-        takes_optimizers: bool = True,
-        live_weights: LiveWeights = dict,
+        continues: Callable[[Checkpoint], bool],
+        live_weights: LiveWeights,
     ) -> Iterator[Checkpoint]:
         """Yield the save that a resume takes, or that of `step`, and close it afterwards.
 
-        If the block ends well, the run continues from that save, unless its optimizers were left
-        behind, as they are for an evaluation or a warm start.
+        If the block ends well, the run goes on from that save if `continues` says so.
         """
         save, checkpoint = self._open(_wanted(step), ranks, live_weights)
         with checkpoint:
             yield checkpoint
-        if takes_optimizers or not checkpoint.optimizers:
+        if continues(checkpoint):
             self._continue_from(save)
 
     def _has_saves(self, ranks: Ranks) -> bool:
         """Return whether there is anything to restore. Every rank gets the first one's answer."""
         with self._turn(ranks):
-            return bool(ranks.from_first(self._run.steps))
+            return ranks.from_first(self._run.has_saves)
 
 
 def _wanted(step: int | None) -> choice.ForResume:

@@ -41,6 +41,10 @@ class Retention:
         if self.scoring.mode not in ("min", "max"):
             raise UsageError(f"mode is {self.scoring.mode!r}, not 'min' or 'max'")
 
+    @property
+    def keeps_all(self) -> bool:
+        return self.last is None and self.best is None and self.every is None
+
     def check_metric(self, checkpoint: Checkpoint) -> None:
         """Refuse a checkpoint whose metric is there, but is no number."""
         metric = self.scoring.metric
@@ -55,7 +59,7 @@ class Retention:
         saves of the live line, so no diverged or abandoned save takes the place of one.
         """
         saves = [save for save in history.usable if save.run == run]
-        if not saves or (self.last is None and self.best is None and self.every is None):
+        if not saves or self.keeps_all:
             return Pruning([], [], [])
         least_diverged = min(save.diverged for save in saves)
         healthy = [save for save in saves if save.diverged == least_diverged]

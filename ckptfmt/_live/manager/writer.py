@@ -1,10 +1,9 @@
 """Adding a save to a Manager's folder, and deleting what that makes needless."""
 
 import os
-import re
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,22 +14,20 @@ from ckptfmt._files.runs.choice import fault_of
 from ckptfmt._files.runs.health import Fault
 from ckptfmt._files.runs.history import History, Save, as_metric
 from ckptfmt._files.runs.manager_folder import ManagerFolder
-from ckptfmt._files.runs.names import ROLLBACK_NAME, SAVE_NAME, rollback_name, save_name
+from ckptfmt._files.runs.names import rollback_name, save_name
 from ckptfmt._files.runs.sightings import Sighting
-from ckptfmt._live.manager import lineage, shared_shards
+from ckptfmt._live.manager import leftovers, lineage, shared_shards
 from ckptfmt._live.manager.frozen import FrozenWeights, Survey
 from ckptfmt._live.manager.lineage import Head
 from ckptfmt._live.manager.retention import Pruning, Retention
-from ckptfmt._live.ranks import Ranks
+from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import CheckpointError, InvalidFileError, warn
+from ckptfmt._model.errors import InvalidFileError, MissingFileError, warn
 from ckptfmt._native import folder_writer
 from ckptfmt._native.sharing import Sharing
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import store_for
-
-_MANAGED_NAME = re.compile(f"{SAVE_NAME.pattern}|{ROLLBACK_NAME.pattern}", re.ASCII)
 
 
 class RunWriter:
@@ -49,25 +46,47 @@ class RunWriter:
         self._frozen = FrozenWeights() if shares else None
         self.head: Head | None = None
 
-    def begin(self, checkpoint: Checkpoint, step: int, sightings: list[Sighting]) -> str:
+    def begin(
+        self, checkpoint: Checkpoint, step: int, sightings: list[Sighting], ranks: Ranks
+    ) -> str:
         """Settle what a save continues, and return the name that it will have if it is healthy.
 
         This is the first rank's, and comes before `write`. As a rule it only lists the folder,
         since a background save keeps training waiting for it.
         """
-        is_next = self.head is not None and self.head.position.step <= step
+        head = self.head
+        is_next = head is not None and not head.is_restored and head.position.step <= step
         if is_next and not self._folder.names_of(step):
             return save_name(step)
         history = self._folder.history()
-        parent = lineage.parent_of(step, history, self.head, sightings)
-        furthest = max((save.step for save in history.usable), default=-1)
-        if parent is None and step < furthest:
-            warn(
-                f"step {step} starts a new run in {self._folder.name}, which has saves up to step "
-                f"{furthest}. They are kept, but a resume will take the new run's"
-            )
+        may_precede = partial(self._may_precede, checkpoint, ranks)
+        parent = lineage.parent_of(step, history, head, sightings, may_precede)
+        if parent is None:
+            self._warn_of_new_run(step, history, sightings)
         self.head = parent or Head(run=os.urandom(8).hex())
         return self._name_for(checkpoint, step, history, self.head, Health())
+
+    def _may_precede(self, checkpoint: Checkpoint, ranks: Ranks, save: Save) -> bool:
+        try:
+            with self._folder.open(self._folder.path_of(save.name)).checkpoint as old:
+                return lineage.is_successor(checkpoint, old, is_whole=ranks.size == 1)
+        except (InvalidFileError, MissingFileError):  # It was sound when it was restored.
+            return True
+
+    def _warn_of_new_run(self, step: int, history: History, sightings: list[Sighting]) -> None:
+        """Warn if the user may have meant to continue the saves that are there."""
+        start = f"step {step} starts a new run in {self._folder.name}"
+        furthest = max((save.step for save in history.usable), default=-1)
+        if step < furthest:
+            warn(
+                f"{start}, which has saves up to step {furthest}. They are kept, but a resume will "
+                "take the new run's"
+            )
+        elif not self._retention.keeps_all and any(not seen.is_restored for seen in sightings):
+            warn(
+                f"{start}, so the older saves there are never pruned. To continue their run, open "
+                "them with the Manager's load(), and not by their path"
+            )
 
     def write(self, checkpoint: Checkpoint, step: int, ranks: Ranks) -> tuple[str, list[str]]:
         """Add a save and prune the run. Return the save's name, and any warnings."""
@@ -83,6 +102,8 @@ class RunWriter:
                     new = self._plan(checkpoint, step, faults, history)
                     if any(has_frozen for _, has_frozen in reports):
                         earlier = shared_shards.on_offer(self._folder, history, parent, new)
+                    if earlier is not None or self._shard_size or ranks is not ALONE:
+                        stack.enter_context(leftovers.marked(self._folder, new.name))
                 new, earlier = agree((new, earlier))[0]
                 stored = run_record.with_record(checkpoint, new.record)
             sharing = None if earlier is None else Sharing(survey.groups, earlier, survey.digests)
@@ -121,7 +142,7 @@ class RunWriter:
         """Return the name and the record of a new save, and move the head to it."""
         parent = self.head
         assert parent is not None
-        self._clear_leftovers(history)
+        leftovers.clear(self._folder, history)
         verdict = self._judge(faults, history, parent)
         scoring = self._retention.scoring
         new_record = lineage.record_for(step, history, parent, verdict, scoring, time.time())
@@ -144,7 +165,7 @@ class RunWriter:
         value = as_metric(checkpoint.state.get(scoring.metric))
         if scoring.metric is not None and value is not None:
             new = replace(new, metrics={scoring.metric: value})
-        return lineage.name_for(new, history, parent, scoring)
+        return lineage.name_for(new, history, parent, scoring, self._folder.may_be_lost)
 
     def _judge(self, faults: list[Fault], history: History, parent: Head) -> Health:
         """Judge a save's faults by the last healthy save, which is of its own run if it has one."""
@@ -153,34 +174,9 @@ class RunWriter:
         baseline = next(iter(same_run or candidates), None)
         if baseline is None:
             return health.judge_alone(faults)
-        tolerated = {} if baseline.health is None else baseline.health.tolerated
-        return health.judge(faults, tolerated, partial(self._absent_from, baseline))
-
-    def _absent_from(self, baseline: Save, faults: list[Fault]) -> list[Fault]:
-        """Return the faults of weights that an earlier save has, and has without them."""
-        try:
-            with self._folder.open(self._folder.path_of(baseline.name)).checkpoint as earlier:
-                shared = [fault for fault in faults if fault.weight in earlier.weights]
-                old = health.find_faults(earlier, [fault.weight for fault in shared])
-        except CheckpointError:  # In doubt, the new save is not to displace an older one.
-            return faults
-        known = {(fault.weight, fault.kind) for fault in old}
-        return [fault for fault in shared if (fault.weight, fault.kind) not in known]
-
-    def _clear_leftovers(self, history: History) -> None:
-        """Delete what killed saves have left: the next may need the room."""
-        store = store_for(self._folder.path)
-        last_step = max((save.step for save in history.saves if save.is_finished), default=-1)
-        with accessing(self._folder.name, "manage the folder"):
-            store.remove_abandoned(self._folder.path, _MANAGED_NAME)
-            for save in history.saves:
-                path = self._folder.path_of(save.name)
-                if save.is_finished or os.path.islink(path):
-                    continue
-                with suppress(FileNotFoundError), store.lock(path) as is_free:
-                    # Where no lock tells, only a later save shows that this one was given up.
-                    if is_free or (is_free is None and save.step < last_step):
-                        folder_writer.remove_unfinished(path)
+        return health.judge(
+            faults, baseline.health or Health(), partial(self._folder.faults_since, baseline)
+        )
 
     def _prune(self, new: Save, ranks: Ranks) -> list[str]:
         """Delete the surplus, once the saves that are kept in its place are known to be sound."""
@@ -252,6 +248,7 @@ class RunWriter:
             info = store_for(path).stat(path)
             # What a link leads to belongs to someone else.
             if info is not None and info.is_folder and not os.path.islink(path):
-                folder_writer.remove(path)
+                with leftovers.marked(self._folder, save.name):
+                    folder_writer.remove(path)
             else:
                 store_for(path).remove(path)
