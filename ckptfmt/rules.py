@@ -5,6 +5,7 @@ from ckptfmt._rules.layouts import Layout
 from ckptfmt._rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
 from ckptfmt._rules.steps import (
     Add,
+    BatchNormAsAffine,
     Broadcast,
     Cast,
     Concatenate,
@@ -25,6 +26,7 @@ from ckptfmt._rules.steps import (
 __all__ = [
     "Add",
     "AddPrefix",
+    "BatchNormAsAffine",
     "Broadcast",
     "Cast",
     "Concatenate",

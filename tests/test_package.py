@@ -33,7 +33,8 @@ PUBLIC = {
     "ckptfmt.onnx": "initializers",
     "ckptfmt.rules": """
         AddPrefix Drop Move Rules Select StripPrefix dumps read
-        Add Broadcast Cast Concatenate Exp Flip FoldBatchNorm FoldWeightNorm Layout Pad Reorder
+        Add BatchNormAsAffine Broadcast Cast Concatenate Exp Flip FoldBatchNorm FoldWeightNorm
+        Layout Pad Reorder
         Reshape Scale Slice Split Take Transpose
     """,
     "ckptfmt.transformers": "Checkpointer latest",

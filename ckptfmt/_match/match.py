@@ -83,7 +83,7 @@ def _match(target: ReadResult, source: Checkpoint, assumed: Assumptions) -> Matc
             return report
     eps = assumed.number("eps")
     assumed.check_all_used()
-    return match_graph(_graph_of(target), source.weights, eps)
+    return match_graph(_graph_of(target), source, eps)
 
 
 def _graph_of(target: ReadResult) -> Graph:

@@ -9,7 +9,20 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ckptfmt._model.regularity import is_fill, is_neutral
 from ckptfmt._model.tensor import Tensor
+
+# An operator → the inputs at which it takes what is learnt.
+_WEIGHT_INPUTS = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
+    **dict.fromkeys(("LayerNormalization", "GroupNormalization"), (1, 2)),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2, 3)),
+    "BatchNormalization": (1, 2, 3, 4),
+    "MatMul": (0, 1),
+    "Gather": (0,),
+    "PRelu": (1,),
+}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 
 
 @dataclass(frozen=True)
@@ -18,7 +31,8 @@ class Use:
 
     Attributes:
         op, index: the ONNX operator, and which of its inputs this is.
-        inputs: the places among all the node's inputs, by position.
+        inputs: the places among all the node's inputs, by position. A spare one stands for a
+            bias that the node lacks.
         scope: the path of the module that the node came from.
         parameters: the parameters that the exporter says went into the node, in order.
         owner: which of those this input stands for.
@@ -26,6 +40,9 @@ class Use:
         eps: that of the BatchNorm which the exporter says it folded into the node.
         ordinal: how many nodes of this operator and scope came before.
         bias: the place that is added to the node's result.
+        node: the node's number in the graph.
+        follows: the number of the MatMul whose result this input is added to.
+        spare: the name of the spare place that can take over this input, if there is one.
     """
 
     op: str
@@ -38,6 +55,19 @@ class Use:
     eps: float | None = None
     ordinal: int = 0
     bias: str | None = None
+    node: int = 0
+    follows: int | None = None
+    spare: str | None = None
+
+    @property
+    def is_learnt(self) -> bool:
+        """Whether this is an input at which layers have their weights."""
+        return self.index in _WEIGHT_INPUTS.get(self.op, ())
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether this is an operand of plain arithmetic, as a gate or a scale is."""
+        return self.op in _ARITHMETIC
 
     def place_at(self, index: int) -> str | None:
         """Return the place that the node takes at one of its inputs, if it takes one there."""
@@ -76,7 +106,12 @@ class Graph:
         digest: of its structure. A reset doesn't change it.
         parameters: the names of all that the exporter was given to store, where it says.
         doubts: the name of a place → why no new value for it can be right.
-        is_optimized: whether onnxruntime has rewritten it, folding and merging without a record.
+        is_optimized: whether an optimizer has rewritten it, or its metadata is gone, so that it
+            may have been folded and merged without a record.
+        exporter: which of torch's exporters made it, if either did.
+        deleted: the tensors with which arithmetic may have been deleted for having no effect.
+        spares: places that the graph gets only if rules fill them: one for each bias that a layer
+            lacks, and one for each further use of a tensor that has several.
         scalars: the floating-point numbers that are written into its nodes, and are no places.
     """
 
@@ -86,6 +121,32 @@ class Graph:
     doubts: Mapping[str, str] = field(default_factory=dict)
     is_optimized: bool = False
     scalars: frozenset[float] = frozenset()
+    deleted: Literal["none", "scalars", "any"] = "none"
+    spares: Mapping[str, Place] = field(default_factory=dict)
+    exporter: Literal["dynamo", "legacy"] | None = None
+
+    def may_have_deleted(self, tensor: Tensor) -> bool:
+        """Tell whether arithmetic with a tensor of this size and value may have been deleted."""
+        is_in_reach = self.deleted == "any" or (self.deleted == "scalars" and tensor.size == 1)
+        return is_in_reach and is_neutral(tensor)
+
+    def may_hide_arithmetic(self, place: Place) -> bool:
+        """Tell whether a gate may have had another use, as `a` has in a deleted `(1 - a) * x`."""
+        is_gate = any(use.is_arithmetic for use in place.uses)
+        return is_gate and self.may_have_deleted(place.tensor)
+
+    def may_serve_another(self, place: Place) -> bool:
+        """Tell whether a fill may stand for an equal weight, or a constant, at one of its uses."""
+        if len(place.uses) > 1:
+            return (self.is_optimized or bool(self.parameters)) and is_fill(place.tensor)
+        if place.kind != "weight" or not place.uses or not self.may_have_deleted(place.tensor):
+            return False
+        # Its own use may have been deleted, unless it is at an input that outlasts any optimizer.
+        [use] = place.uses
+        if use.op == "LayerNormalization":
+            # Only the legacy exporter, which names modules, gives one a constant bias.
+            return use.place_at(2) is None or use.scope is not None
+        return not use.is_learnt or (use.op in ("Conv", "ConvTranspose", "Gemm") and use.index == 2)
 
     def restricted(self, weights: Container[str]) -> "Graph":
         """Return the graph without the places that hold an optimizer's state."""

@@ -9,7 +9,7 @@ from ckptfmt._model.findings import Assignment, Finding, Note, Unplaced
 from ckptfmt._model.frozen_weights import skipped_weights, without_signatures
 from ckptfmt._optimizers.binding import bind_by_position
 from ckptfmt._optimizers.cross_framework import Translated, translate
-from ckptfmt._reset import graph_checks, rule_checks
+from ckptfmt._reset import graph_checks, rule_checks, source_forms
 from ckptfmt._reset.decision import Excuses, decide, text_of
 from ckptfmt._reset.pairing import pair
 from ckptfmt._reset.policy import Policy
@@ -43,6 +43,7 @@ def reset_target(
         skipped = skipped_weights(source.checkpoint)
         view = target.view(without_signatures(source.checkpoint), undo)
         rule_checks.check_made_for(policy.rules, view.graph)
+        view, policy = source_forms.conformed(view, policy)
         outcome = engine.apply(_bind(view, policy), policy.rules)
         excuses = Excuses(policy.rules, outcome, view.optional)
         translated = _translate(view, outcome, policy)
@@ -90,16 +91,19 @@ def _plan(
     excuses: Excuses,
 ) -> Plan:
     """Pair the two sides, and check the pairing against the rules and the graph."""
-    target = view.target
-    if view.graph is not None:
-        target = graph_checks.with_merged_places(target, view.graph)
-    result, paired = pair(target, completed.checkpoint, policy)
+    target, source, graph = view.target, completed.checkpoint, view.graph
+    if graph is not None:
+        graph = graph_checks.with_spares(graph, source, policy.rules)
+        target = graph_checks.with_merged_places(target, graph)
+        source = source_forms.in_dtypes_of(graph, source, policy.rules)
+    result, paired = pair(target, source, policy)
     result = completed.unborrowed(result, target)
     findings = [*view.findings, *translated.findings, *completed.findings, *paired]
-    findings += rule_checks.findings_of(policy, view.source, outcome, result)
-    if view.graph is not None:
-        graph = view.graph.restricted(target.weights)
-        findings = graph_checks.checked_against(graph, findings, outcome, excuses)
+    findings += rule_checks.findings_of(policy, outcome, result)
+    findings += rule_checks.changed_since_export(policy.rules, view.source)
+    if graph is not None:
+        graph = graph.restricted(target.weights)
+        findings = graph_checks.checked_against(graph, findings, outcome, policy.rules, excuses)
     return Plan(view, outcome.checkpoint, result, findings, completed.skipped)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, is_bookkeeping, is_running_variance
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.checkpoint import Checkpoint
@@ -18,11 +20,40 @@ from ckptfmt._model.findings import (
 )
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.options import Spelling, option
-from ckptfmt._model.tensor import same_bits
+from ckptfmt._model.statistics import runs
+from ckptfmt._model.tensor import Tensor, same_bits
 from ckptfmt._reset.decision import Excuses
 from ckptfmt._rules.outcome import Outcome
+from ckptfmt._rules.patterns import literal
+from ckptfmt._rules.rules import Rules, listed
 
+_MOST_LISTED = 12
 _MATCH = Spelling("`ckptfmt match TARGET SOURCE -o rules.toml`", "ckptfmt.match(target, source)")
+
+
+def export_advice(graph: Graph) -> str:
+    """Say how to make a graph that keeps every weight under its own name."""
+    steps = []
+    if graph.exporter == "dynamo":
+        steps.append("export with optimize=False")
+    elif graph.exporter == "legacy":
+        steps.append("export with do_constant_folding=False and keep_initializers_as_inputs=True")
+    else:
+        return "export it again from trained weights, or with constant folding turned off"
+    if graph.is_optimized:
+        steps.append("run the optimizer after each reset, not before")
+    return ", and ".join(steps)
+
+
+def with_spares(graph: Graph, source: Checkpoint, rules: Rules) -> Graph:
+    """Add the spare places that the rules fill, or that they hold at the old value by name."""
+    held = set(listed(rules.keep_missing))
+    wanted = {
+        name: place
+        for name, place in graph.spares.items()
+        if name in source.weights or literal(name) in held
+    }
+    return replace(graph, places={**graph.places, **wanted})
 
 
 def with_merged_places(target: Checkpoint, graph: Graph) -> Checkpoint:
@@ -32,7 +63,7 @@ def with_merged_places(target: Checkpoint, graph: Graph) -> Checkpoint:
 
 
 def checked_against(
-    graph: Graph, paired: Sequence[Finding], outcome: Outcome, excuses: Excuses
+    graph: Graph, paired: Sequence[Finding], outcome: Outcome, rules: Rules, excuses: Excuses
 ) -> list[Finding]:
     """Return a pairing's findings with the graph's constants told apart, and its objections."""
     constants = {name for name, place in graph.places.items() if place.kind == "constant"}
@@ -42,15 +73,21 @@ def checked_against(
         else finding
         for finding in paired
     ]
-    return [*findings, *_GraphCheck(graph, findings, outcome, excuses).findings()]
+    return [*findings, *_GraphCheck(graph, findings, outcome, rules, excuses).findings()]
 
 
 class _GraphCheck:
     """A pairing as a graph sees it. Names that the rules excuse are left to the user's word."""
 
     def __init__(
-        self, graph: Graph, paired: Sequence[Finding], outcome: Outcome, excuses: Excuses
+        self,
+        graph: Graph,
+        paired: Sequence[Finding],
+        outcome: Outcome,
+        rules: Rules,
+        excuses: Excuses,
     ) -> None:
+        self._rules, self._chosen = rules, outcome.chosen
         self._graph, self._places, self._excuses = graph, graph.places, excuses
         self._weights = outcome.checkpoint.weights
         # A place → the name of the source's tensor that it takes.
@@ -88,20 +125,28 @@ class _GraphCheck:
 
     def findings(self) -> list[Finding]:
         """Return the objections, followed by the way out of them."""
+        doubts = self._doubts()
         findings: list[Finding] = [
-            Conflict(f"{name!r} can't be renewed: {self._graph.doubts[name]}")
-            for name in self._feeders
-            if name in self._graph.doubts
-            and not self._excuses.may_keep(name)
-            and self._changes(name)
+            Conflict(f"{name!r} can't be renewed: {doubt}")
+            for name, doubt in list(doubts.items())[:_MOST_LISTED]
         ]
-        suspects = {reason: names for reason, names in self._suspects().items() if names}
+        findings += self._not_finite()
+        suspects = {
+            reason: undoubted
+            for reason, names in self._suspects().items()
+            if (undoubted := [name for name in names if name not in doubts])
+        }
         findings += [Conflict(_listing(reason, names)) for reason, names in suspects.items()]
         if stale := self._stale_quantized():
             remedy = Remedy("reset the graph that it was quantized from, and quantize that again")
             reason = _listing("are quantized in the graph", stale)
             findings.append(Conflict(reason, (remedy,), explains_leftovers=True))
-        elif suspects:
+        elif self._rules.graph is not None and (suspects or doubts):
+            remedy = Remedy(f"add one, or {export_advice(self._graph)}")
+            findings.append(
+                Conflict("No rule accounts for this", (remedy,), explains_leftovers=True)
+            )
+        elif suspects or doubts:
             remedy = Remedy(f"works out the rules for {option('rules')}", (_MATCH,))
             reason = "Pairing by name would give a wrong graph"
             findings.append(Conflict(reason, (remedy,), explains_leftovers=True))
@@ -110,6 +155,46 @@ class _GraphCheck:
                 Caution(f"the source has no {quote_names(named)}, taken to be constant")
             )
         return findings
+
+    def _doubts(self) -> dict[str, str]:
+        """Return the places whose new or old value may be wrong, each with the reason."""
+        doubts = {
+            name: reason
+            for name, reason in self._rules.unmatched.items()
+            if name not in self._chosen and not self._excuses.may_keep(name)
+        }
+        for name in self._feeders:
+            doubt = None if self._excuses.may_keep(name) else self._doubt(name)
+            if doubt is not None and self._changes(name):
+                doubts[name] = doubt
+        return doubts
+
+    def _doubt(self, name: str) -> str | None:
+        """Return why a place can't take another value, if there is a reason."""
+        graph, place = self._graph, self._places[name]
+        if name in graph.doubts:
+            return graph.doubts[name]
+        if graph.may_hide_arithmetic(place):
+            return "a tool may have deleted arithmetic that had no effect only at its value"
+        is_parted = name in self._chosen or any(use.spare in self._places for use in place.uses)
+        is_accounted = graph.parameters and all(name in use.parameters for use in place.uses)
+        if graph.may_serve_another(place) and not is_parted and not is_accounted:
+            return "a tool may have merged it with another tensor of the same value"
+        return None
+
+    def _not_finite(self) -> list[Conflict]:
+        """Object to new values that are NaN, or infinite where the graph had none such."""
+        names = [
+            feeder
+            for name, feeder in self._feeders.items()
+            if feeder in self._weights
+            and (kinds := _non_finite(self._weights[feeder]))
+            and not kinds <= _non_finite(self._places[name].tensor)
+        ]
+        if not names:
+            return []
+        remedy = Remedy("take a checkpoint from before the run diverged")
+        return [Conflict(_listing("would bring NaN or infinity into the graph", names), (remedy,))]
 
     def _suspects(self) -> dict[str, list[str]]:
         """Return each thing that an exporter does, with the tensors that it may have hit."""
@@ -132,9 +217,8 @@ class _GraphCheck:
             "itself": [
                 name for name in self._unvouched_constants if self._equals_a_changing_weight(name)
             ],
-            "may have been merged or folded when onnxruntime optimized the graph": (
-                self._optimized_away()
-            ),
+            "may have been merged or folded when the graph was optimized": self._optimized_away(),
+            "may belong in tensors that the rules keep as they are": self._kept_out(),
         }
 
     def _changes(self, name: str) -> bool:
@@ -201,6 +285,23 @@ class _GraphCheck:
         weights = [name for name in self._unfilled if self._places[name].kind == "weight"]
         return [*weights, *self._unused]
 
+    def _kept_out(self) -> list[str]:
+        """Return the unused weights, if the rules of `match` hold a tensor that was computed."""
+        places = self._places.items()
+        holds = any(
+            place.kind == "derived" and self._excuses.may_keep(name) for name, place in places
+        )
+        return list(self._unused) if holds and self._rules.graph is not None else []
+
+
+def _non_finite(tensor: Tensor) -> set[str]:
+    """Return the kinds of value in a tensor that are not finite."""
+    kinds = set()
+    for run in runs(tensor) if tensor.dtype.inexact else ():
+        if not np.isfinite(run).all():
+            kinds |= {str(value) for value in np.unique(run[~np.isfinite(run)])}
+    return kinds
+
 
 def _listing(reason: str, names: list[str]) -> str:
-    return f"Tensors that {reason}: {quote_names(names, 100)}"
+    return f"Tensors that {reason}: {quote_names(names, _MOST_LISTED)}"

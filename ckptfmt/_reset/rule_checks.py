@@ -1,12 +1,18 @@
 """What a reset has to say of its rules: what they left behind, and whether they still hold."""
 
+from contextlib import suppress
 from dataclasses import replace
 
+from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import RefusedError
+from ckptfmt._model.dtypes import DType
+from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy, Unplaced
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.options import command
+from ckptfmt._model.regularity import is_real
+from ckptfmt._model.tensor import Tensor, same_bits
+from ckptfmt._reset import model_settings
 from ckptfmt._reset.policy import Policy
 from ckptfmt._rules import engine
 from ckptfmt._rules.outcome import Outcome
@@ -36,9 +42,7 @@ def origins(source: Checkpoint, rules: Rules) -> dict[str, str | None]:
     return made_from
 
 
-def findings_of(
-    policy: Policy, source: Checkpoint, outcome: Outcome, result: Checkpoint
-) -> list[Finding]:
+def findings_of(policy: Policy, outcome: Outcome, result: Checkpoint) -> list[Finding]:
     """Report what the rules dropped, what they could not move, and what they don't vouch for."""
     rules = policy.rules
     findings: list[Finding] = [
@@ -55,19 +59,68 @@ def findings_of(
         )
     if result.optimizers:
         findings += map(Caution, rules._caveats())
-    return [*findings, *_changed_since_export(rules, source)]
+    return [*findings, *_disagreements(rules, outcome)]
 
 
-def _changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
-    remedy = Remedy(
-        "export again or, if the graph doesn't use it, take it out of the rules' [unchanged]"
-    )
-    return [
-        Conflict(
-            f"{name!r} has changed since the export, and the graph may hold it in a form that "
-            "can't be renewed",
-            (remedy,),
+def changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
+    """Object to each weight or setting that the rules pin, and that the source has otherwise."""
+    conflicts = [
+        Conflict(f"The graph was made with other settings: {change}", (Remedy("export it again"),))
+        for change in model_settings.changes(
+            rules.config, model_settings.settings_of(source) if rules.config else {}
         )
-        for name, digest in rules.unchanged.items()
-        if name not in source.weights or tensor_digest(source.weights[name]) != digest
     ]
+    changed = [
+        name
+        for name, digest in rules.unchanged.items()
+        if name in source.weights and not _has_digest(source.weights[name], digest)
+    ]
+    if changed:
+        remedy = Remedy(
+            "export again or, if the graph doesn't use it, take it out of the rules' [unchanged]"
+        )
+        subject = f"{quote_names(changed)} {'has' if len(changed) == 1 else 'have'}"
+        reason = (
+            f"{subject} changed since the export, and the graph may hold "
+            f"{'it' if len(changed) == 1 else 'them'} in a form that can't be renewed"
+        )
+        conflicts.append(Conflict(reason, (remedy,)))
+    return conflicts
+
+
+def _has_digest(tensor: Tensor, digest: str) -> bool:
+    """Tell whether a tensor has a digest, in its dtype or in another that holds the same values."""
+    if tensor_digest(tensor) == digest:
+        return True
+    for dtype in (DType.FLOAT32, DType.BFLOAT16, DType.FLOAT16) if is_real(tensor) else ():
+        with suppress(RefusedError):  # It overflows.
+            other = cast(tensor, dtype)
+            if tensor_digest(other) == digest and same_bits(cast(other, tensor.dtype), tensor):
+                return True
+    return False
+
+
+def _disagreements(rules: Rules, outcome: Outcome) -> list[Finding]:
+    """Object where the results that could each be the graph's tensor have come to differ."""
+    weights = outcome.checkpoint.weights
+    made_from = {target: change.sources for change in outcome.changes for target in change.targets}
+
+    def sources(name: str) -> set[str]:
+        # A result may have waited under a spare name.
+        earlier = made_from.get(name, [name])
+        return {
+            first for each in earlier for first in made_from.get(each, [each]) if "~" in each
+        } or set(earlier)
+
+    findings: list[Finding] = []
+    for names in rules.same:
+        present = [name for name in names if name in weights]
+        odd = [name for name in present[1:] if not same_bits(weights[name], weights[present[0]])]
+        if odd or 0 < len(present) < len(names):
+            rivals = sorted(set().union(*map(sources, names)))
+            reason = (
+                f"The graph's {names[0]!r} could be any of {quote_names(rivals)}, which were equal "
+                "at the export and now differ"
+            )
+            findings.append(Conflict(reason, (Remedy("export again"),)))
+    return findings

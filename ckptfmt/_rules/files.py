@@ -30,7 +30,8 @@ _SIMPLE_RULES: dict[str, type[Rule]] = {
 }
 _SIMPLE_KEYS = {rule_class: key for key, rule_class in _SIMPLE_RULES.items()}
 _MOVE_KEYS = ["from", *(field.name for field in fields(Move)[1:])]
-_SETTINGS = ["graph", "proven", "ignore_extra", "keep_missing"]
+_SETTINGS = ["graph", "proven", "ignore_extra", "keep_missing", "same", "tied"]
+_TABLES = ["unmatched", "unchanged"]
 # The fields whose text is a keyword, and so may be typed in any case.
 _KEYWORD_FIELDS = ("slots", "value")
 _RULE_HEADER = re.compile(r"^[ \t]*\[\[\s*rule\s*\]\]", re.IGNORECASE | re.MULTILINE)
@@ -49,7 +50,7 @@ def read(path: str | os.PathLike[str]) -> Rules:
     """Read a rules file."""
     text, file_name = toml.read_text(path), name_of(path)
     with errors_at(file_name):
-        table = toml.keywords(toml.parse(text), [*_SETTINGS, "rule", "unchanged"])
+        table = toml.keywords(toml.parse(text), [*_SETTINGS, *_TABLES, "config", "rule"])
         if not table:
             raise InvalidFileError("this file has no rules")
         entries = table.pop("rule", [])
@@ -148,8 +149,9 @@ def dumps(rules: Rules) -> str:
     sections = []
     if settings := {key: given[key] for key in _SETTINGS if key in given}:
         sections.append(_statements(settings))
-    if rules.unchanged:
-        sections.append("[unchanged]\n" + _statements(dict(rules.unchanged)))
+    tables = {key: getattr(rules, key) for key in _TABLES}
+    tables |= {f"config.{toml.text_of(name)}": table for name, table in rules.config.items()}
+    sections += [f"[{key}]\n{_statements(dict(table))}" for key, table in tables.items() if table]
     sections += ["[[rule]]\n" + _statements(_rule_table(rule)) for rule in rules.rules]
     return "\n\n".join(sections) + "\n"
 

@@ -84,6 +84,11 @@ class Rules:
         keep_missing: patterns of the target's tensors that may get no value.
         unchanged: name → digest, for weights that the graph holds in a form that can't be
             renewed. A reset is refused once such a weight has changed.
+        same: lists of the rules' results that must be equal, since the graph's tensor could be
+            any of them.
+        tied: lists of the source's names for one weight. Any of them serves for those it lacks.
+        config: a config file's name → the settings that shaped the graph, each as JSON.
+        unmatched: the name of a target's tensor → why `match` found no rule for it.
         graph: the digest of the one graph that these rules are for.
         proven: whether they were seen to rebuild all of that graph's weights.
     """
@@ -94,6 +99,10 @@ class Rules:
     unchanged: Mapping[str, str] = field(default_factory=dict)
     graph: str | None = None
     proven: bool | None = None
+    same: Sequence[Sequence[str]] = ()
+    tied: Sequence[Sequence[str]] = ()
+    config: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    unmatched: Mapping[str, str] = field(default_factory=dict)
     # Where each rule is written, for messages.
     _positions: Sequence[str] = field(default=(), compare=False, repr=False)
 

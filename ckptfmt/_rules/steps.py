@@ -359,16 +359,20 @@ class FoldBatchNorm(_Arithmetic):
     """The weight and the bias of a layer and its BatchNorm, as one layer.
 
     It takes the layer's weight and optional bias, the norm's optional weight and bias, and then
-    the mean and the variance. `axis` counts output channels.
+    the mean and the variance. `axis` counts output channels: those of one of several `groups`, in
+    a transposed convolution.
     """
 
     eps: float
     axis: int = 0
+    groups: int = 1
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         weight, *vectors = tensors
         axis = _axis(self.axis, weight)
-        channels = (weight.shape[axis],)
+        if self.groups != 1 and (self.groups < 1 or axis != 1 or weight.shape[0] % self.groups):
+            raise UsageError(f"{describe(weight)} has no {self.groups} groups of axis {axis}")
+        channels = (weight.shape[axis] * self.groups,)
         if not 2 <= len(vectors) <= 5 or any(vector.shape != channels for vector in vectors):
             raise UsageError(
                 f"it takes a weight, and 2 to 5 vectors as long as its axis {axis}, not "
@@ -382,7 +386,9 @@ class FoldBatchNorm(_Arithmetic):
         spread = [-1 if each == axis else 1 for each in range(weight.ndim)]
 
         def folded_weight(weight: Array, gamma: Array, variance: Array) -> Any:
-            return weight * (gamma / np.sqrt(variance + self.eps)).reshape(spread)
+            scales = np.split(gamma / np.sqrt(variance + self.eps), self.groups)
+            groups = zip(np.split(weight, self.groups), scales, strict=True)
+            return np.concatenate([group * scale.reshape(spread) for group, scale in groups])
 
         def folded_bias(
             beta: Array, gamma: Array, mean: Array, variance: Array, bias: Any = 0
@@ -393,3 +399,16 @@ class FoldBatchNorm(_Arithmetic):
             self._compute(weight, folded_weight, weight, gamma, variance),
             self._compute(beta, folded_bias, beta, gamma, mean, variance, *bias),
         ]
+
+
+@dataclass(frozen=True)
+class BatchNormAsAffine(_Arithmetic):
+    """The scale and the shift that a BatchNorm comes to, from what `FoldBatchNorm` takes of it."""
+
+    eps: float
+
+    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        if len(tensors) not in (2, 4):
+            raise UsageError("it takes an optional weight and bias, a mean and a variance")
+        ones = filled(tensors[0].dtype, tensors[0].shape, 1)
+        return FoldBatchNorm(self.eps)._apply([ones, *tensors], name)

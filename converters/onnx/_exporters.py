@@ -1,9 +1,9 @@
 """What torch's two exporters leave in a graph about where its parts came from."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
-from onnx import ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from ckptfmt._frameworks.torch.exported_calls import (
     Call,
@@ -18,11 +18,23 @@ _CALL = "pkg.torch.onnx.fx_node"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
+# The key under which onnxsim lists the first few nodes that it removed.
+_REMOVED_NODES = "onnxsim.removed_nodes"
 
 # A line of the signature, such as "p_fc_weight: PARAMETER target='fc.weight'".
 _SIGNATURE_LINE = re.compile(r"(?m)^(\w+): (\w+) target='(.*?)'(.*)$")
+_OPERATOR = re.compile(r"[A-Z][A-Za-z]*(_\d+)?|")
+_FUSION = re.compile(r"/\w+Fusion")
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 _ARITHMETIC = re.compile(r"(add|r?sub|mul|div)(_\d+)?")
+# The result of a node that was folded keeps its name, which has that of the function.
+_ONNX_RESULT = re.compile(r".*/(?P<function>[A-Z][A-Za-z0-9]*)(_\d+)?_output_\d+")
+_TORCH_RESULT = re.compile(
+    r"_?(?P<function>add|r?sub|mul|div|neg|pow|r?sqrt|reciprocal|exp|log|cos|sin|tanh|sigmoid|relu"
+    r"|abs|sign|round|clamp(_min|_max)?|clip|m(ax|in)imum|soft(plus|max)|where|masked_fill|tri[lu]"
+    r"|sum|mean|matmul|cat|stack|slice|select|getitem|view|reshape|expand|repeat|(un)?squeeze|t"
+    r"|transpose|permute|clone|to(_copy)?|type_as|embedding|index|(zeros|ones|full)(_like)?)(_\d+)?"
+)
 
 
 class Provenance:
@@ -32,7 +44,9 @@ class Provenance:
         stored: the names of the parameters and persistent buffers that the exporter was given.
         transient: the names of its other tensors, which no checkpoint has.
         is_torch: whether either of torch's exporters made the graph.
-        is_optimized: whether onnxruntime saved the graph, which lists its private domains then.
+        exporter: which of them it was.
+        is_stripped: whether the dynamo exporter made it, and its metadata is gone.
+        is_optimized: whether an optimizer has been at it, or may have been.
     """
 
     def __init__(self, model: ModelProto) -> None:
@@ -51,8 +65,26 @@ class Provenance:
         self.transient = frozenset(self._transient_names.values())
 
         self.is_torch = is_torch_exporter(model.producer_name)
-        self.is_optimized = model.producer_name == "onnxruntime.transformers" or any(
+        self.is_stripped = (
+            self.is_torch
+            and not lines
+            and any(str(node.name).startswith("node_") for node in model.graph.node)
+        )
+        # onnxruntime lists its private domains in what it saves.
+        self._is_from_onnxruntime = model.producer_name == "onnxruntime.transformers" or any(
             opset.domain == "com.microsoft.nchwc" for opset in model.opset_import
+        )
+        self._removed_by_onnxsim = _metadata(model).get(_REMOVED_NODES)
+        is_legacy_export = self.is_torch and not lines and not self.is_stripped
+        self.exporter: Literal["dynamo", "legacy"] | None = None
+        if self.is_torch:
+            self.exporter = "legacy" if is_legacy_export else "dynamo"
+        self.is_optimized = (
+            self._is_from_onnxruntime
+            or self._removed_by_onnxsim is not None
+            or self.is_stripped
+            or (is_legacy_export and _has_lifted_constants(model.graph))
+            or model.producer_name == "tf2onnx"
         )
         self._value_metadata = {value.name: _metadata(value) for value in model.graph.value_info}
         self._marks_originals = any(
@@ -69,8 +101,12 @@ class Provenance:
     def operations(self, name: str) -> tuple[str, ...]:
         """Return the torch functions that a tensor was computed from parameters with.
 
-        A folded tensor, and each step on the way to it, is named for its function.
+        A folded tensor, and each step on the way to it, is named for its function. Without
+        metadata, only the last is known.
         """
+        if self.folded_from(name) is None:
+            function = self.last_function(name)
+            return () if function is None else (function,)
         if not self.folded_from(name):
             return ()
         functions = [
@@ -86,7 +122,39 @@ class Provenance:
             return (functions[-1],) if is_last_step_named else ()
         return tuple(dict.fromkeys(functions))
 
-    def has_deleted_arithmetic(self) -> bool:
+    def last_function(self, name: str) -> str | None:
+        """Return the function whose result a tensor is named as, in a graph that was optimized."""
+        if not self.is_optimized or name in self.stored:
+            return None
+        match = (_TORCH_RESULT if self.stored or self.is_stripped else _ONNX_RESULT).fullmatch(name)
+        if match is None or match["function"].startswith("Constant"):
+            return None
+        return match["function"].lower()
+
+    def deleted(self) -> Literal["none", "scalars", "any"]:
+        """Say with which tensors of zeros or ones a sum or a product may have been deleted.
+
+        The dynamo exporter and onnxruntime delete only those with a scalar, though onnxruntime
+        folds any into a convolution.
+        """
+        if self._removed_by_onnxsim is not None:
+            if re.search(
+                r"\b(Add|Sub|Mul|Div|BatchNormalization) \(| more\)", self._removed_by_onnxsim
+            ):
+                return "any"
+            if not self._is_from_onnxruntime and not self.stored:
+                return "scalars" if self.is_stripped else "none"
+        if self._is_from_onnxruntime:
+            names = (str(tensor.name) for tensor in self._graph.initializer)
+            if any(re.search("(ConvMul|ConvAdd|Bn)Fusion", name) for name in names):
+                return "any"
+            if not self.stored:
+                return "scalars"
+        elif self.is_optimized and not self.stored:
+            return "any"
+        return "scalars" if self._has_deleted_arithmetic() else "none"
+
+    def _has_deleted_arithmetic(self) -> bool:
         """Tell whether the graph speaks of a sum or a product that it doesn't have."""
         present = {tensor.name for tensor in self._graph.initializer}
         mentioned: set[str] = set()
@@ -113,13 +181,25 @@ def scope(node: NodeProto) -> str | None:
         return scopes[-1]
     if not isinstance(node.name, str) or not node.name.startswith("/"):
         return None
+    path = node.name.split("/")[1:-1]
+    # onnxruntime adds the name of its fusion after the operator's.
+    while path and _OPERATOR.fullmatch(path[-1]) and _FUSION.search(node.name):
+        path.pop()
     parts: list[str] = []
-    for part in node.name.split("/")[1:-1]:
+    for part in path:
         # A Sequential's child repeats its parent: "/layer1/layer1.0/conv1/Conv".
         if parts and part.startswith(f"{parts[-1]}."):
             parts.pop()
         parts.append(part)
     return ".".join(parts)
+
+
+def _has_lifted_constants(graph: GraphProto) -> bool:
+    """Tell whether a graph of the legacy exporter has the form that onnxslim leaves.
+
+    The exporter records no shapes of values, and keeps constants in nodes.
+    """
+    return bool(graph.value_info) and not any(node.op_type == "Constant" for node in graph.node)
 
 
 def _metadata(proto: Any) -> dict[str, str]:

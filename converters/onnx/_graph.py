@@ -16,29 +16,26 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import parsing
 from ckptfmt.converters.onnx._document import Document
 from ckptfmt.converters.onnx._exporters import scope
-from ckptfmt.converters.onnx._merged_weights import Wiring
+from ckptfmt.converters.onnx._merged_weights import Wiring, original_name
 from ckptfmt.converters.onnx._tensors import DTYPES
 
 Kind = Literal["weight", "derived", "constant", "quantized"]
 
-# The inputs at which operators take what is learnt.
-_WEIGHT_INPUTS = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
-    **dict.fromkeys(("LayerNormalization", "GroupNormalization"), (1, 2)),
-    **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2, 3)),
-    "BatchNormalization": (1, 2, 3, 4),
-    "MatMul": (0, 1),
-    "Gather": (0,),
-    "PRelu": (1,),
-}
 _QUANTIZED_OP = re.compile("Quantize|Integer|^Q[A-Z]|NBits|Bnb4")
 _FOLDED_NAME = re.compile(r"onnx::\w+_\d+(~.*)?")
 _CONSTANT_WORD = r"((?<![A-Za-z])(const|CONST)|Const)(ant|ANT)?s?(?![a-z])"
 _MADE_UP_NAME = re.compile(rf"(val_)?\d+|.*{_CONSTANT_WORD}.*|scalar_tensor\w*")
-# onnxruntime's names for what it fused, and for the result of a node that it folded.
-_OPTIMIZED_NAME = re.compile(r"\w+Fusion_.*|(?!.*Constant[^/]*$).*_output_\d+")
+# The optimizers' names for what they fused, and for the result of a node that they folded.
+_OPTIMIZED_NAME = re.compile(
+    r"\w+Fusion_.*|(?!.*Constant[^/]*$).*_output_\d+(_weight|_bias)?|val_\d+_\w+|_v_\d+"
+    r"|.*_token_\d+(_out\d+)?|\w+_(weight|bias)_fused"
+)
+# What tf2onnx made, and the result of a TensorFlow operation that reads no variable.
+_TENSORFLOW_RESULT = re.compile(
+    r".*__\d+(:0)?|.*/(Squeeze|Reshape|ExpandDims|mul|sub|merged_input)(_\d+)?:0"
+)
 _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
-_FUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
+_FUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm", "FusedMatMul": "MatMul"}
 # Beyond their first input, these take shapes and axes, which no value of a weight affects.
 _SHAPING_OP = re.compile("Reshape|Expand|Slice|Tile|Pad|Resize|Split|Squeeze|Unsqueeze|Reduce.*")
 _SETTING_TYPES = (
@@ -81,29 +78,40 @@ class _Describer:
             )
             for name, tensor in tensors.items()
         }
-        doubts = {
-            name: doubt
-            for name, place in places.items()
-            if name in provenance.stored and (doubt := self._doubt(name, place))
+        spares = {
+            name: Place(spare.tensor, "derived", tuple(uses[name]), is_merged=True)
+            for name, spare in self._wiring.spares.items()
         }
+        doubt = "the exporter may have merged it with a constant of the same value"
         return Graph(
             digest=self._digest(tensors),
             places=places,
             parameters=provenance.stored,
-            doubts=doubts,
+            doubts={name: doubt for name in places if self._stands_in_for_a_transient(name)},
             is_optimized=provenance.is_optimized,
             scalars=frozenset(self._scalars()),
+            deleted=provenance.deleted(),
+            spares=spares,
+            exporter=provenance.exporter,
         )
 
     def _uses(self) -> dict[str, list[Use]]:
         """Return the nodes that use each place."""
         biases = self._places_added_to_values()
+        products = {
+            node.output[0]: number
+            for number, (node, _) in enumerate(self._wiring.nodes)
+            if node.op_type == "MatMul" and node.output
+        }
         uses: dict[str, list[Use]] = defaultdict(list)
         earlier_nodes: Counter[tuple[str, str | None]] = Counter()
-        for node, places in self._wiring.nodes:
+        for number, (node, places) in enumerate(self._wiring.nodes):
             call, module = self._provenance.call(node), scope(node)
             op = _FUSED_OPS.get(node.op_type, node.op_type)
             has_folded_batch_norm = call.function == "batch_norm" and op != "BatchNormalization"
+            if absent_bias := self._wiring.spare(node, len(places)):
+                places = [*places, absent_bias]
+            operands = node.input if op == "Add" else ()
             for index, name in enumerate(places):
                 if name is None:
                     continue
@@ -120,8 +128,13 @@ class _Describer:
                     eps=call.last_number if has_folded_batch_norm else None,
                     ordinal=earlier_nodes[op, module],
                     bias=biases.get(node.output[0]) if node.output else None,
+                    node=number,
+                    follows=next((products[each] for each in operands if each in products), None),
+                    spare=self._wiring.spare(node, index),
                 )
                 uses[name].append(use)
+                if use.spare not in (None, name):
+                    uses[use.spare].append(use)
             earlier_nodes[op, module] += 1
         return uses
 
@@ -139,6 +152,8 @@ class _Describer:
         provenance, dtype = self._provenance, tensor.dtype
         if self._is_quantized and dtype.bits <= 8 and dtype.kind != "bool" and tensor.size > 1:
             return "quantized"
+        if original_name(name) != name:  # It was a spare place.
+            return "derived"
         if name in provenance.stored:
             has_folded_batch_norm = any(use.eps is not None for use in uses)
             is_changed = has_folded_batch_norm or provenance.was_rewritten(name)
@@ -160,36 +175,32 @@ class _Describer:
     def _kind_of_floats(self, name: str, tensor: Tensor, uses: list[Use]) -> Kind:
         """Classify a floating-point place that is neither a listed parameter nor folded of one."""
         provenance, is_initializer = self._provenance, self._is_initializer(name)
-        if any(use.owner for use in uses) or (is_initializer and _OPTIMIZED_NAME.fullmatch(name)):
+        if any(use.owner for use in uses):
             return "derived"
         if provenance.folded_from(name) is not None:  # It was folded from constants alone.
             return "constant"
+        if provenance.last_function(name) or (is_initializer and _OPTIMIZED_NAME.fullmatch(name)):
+            return "derived"
         # The legacy exporter makes Constant nodes of the tensors that are in no state dict.
         if provenance.is_torch and not is_initializer and "Constant" in name:
             return "constant"
         if provenance.stored or _MADE_UP_NAME.fullmatch(name):
-            is_learnt = any(use.index in _WEIGHT_INPUTS.get(use.op, ()) for use in uses)
+            is_learnt = any(use.is_learnt for use in uses)
             return "constant" if not is_learnt and _is_plain(tensor) else "derived"
         is_setting = tensor.ndim == 0 and not provenance.is_torch and "." not in name
-        return "constant" if is_setting else "weight"
+        if is_setting:
+            return "constant"
+        return "derived" if _TENSORFLOW_RESULT.fullmatch(name) else "weight"
 
     def _is_initializer(self, name: str) -> bool:
         """Tell whether a place is an initializer, or is a merged weight that would become one."""
         site = self._document.sites.get(name)
         return site is None or site.is_initializer
 
-    def _doubt(self, name: str, place: Place) -> str | None:
-        """Return why no new value for a parameter can be right, if there is a reason."""
-        if _serves_as_a_constant(name, place) or self._stands_in_for_a_transient(name):
-            return "the exporter may have merged it with a constant of the same value"
-        tensor = place.tensor
-        is_neutral = tensor.size == 1 and tensor.dtype.inexact and tensor.numpy().item() in (0, 1)
-        if is_neutral and self._provenance.has_deleted_arithmetic():
-            return "the exporter deleted arithmetic that may have had no effect only at this value"
-        return None
-
     def _stands_in_for_a_transient(self, name: str) -> bool:
         """Tell whether a parameter feeds a node in the place of a tensor that isn't stored."""
+        if name not in self._provenance.stored:
+            return False
         for node, _ in self._wiring.consumers.get(name, ()):
             call = self._provenance.call(node)
             if name not in call.parameters and not set(call.transients) <= set(node.input):
@@ -213,14 +224,19 @@ class _Describer:
         """Hash the graph as it is with its merged weights separated, which a reset may do."""
         hasher = xxhash.xxh3_128()
         for node, places in self._wiring.nodes:
-            inputs = [name or node.input[index] for index, name in enumerate(places)]
+            names = [name or node.input[index] for index, name in enumerate(places)]
+            inputs = [name for name in map(original_name, names) if name is not None]
             settings = [
                 attribute.SerializeToString()
                 for attribute in node.attribute
                 if attribute.type in _SETTING_TYPES
             ]
             hasher.update(repr((node.op_type, inputs, list(node.output), settings)).encode())
-        forms = sorted((name, tensor.dtype.value, tensor.shape) for name, tensor in tensors.items())
+        forms = sorted(
+            (name, tensor.dtype.value, tensor.shape)
+            for name, tensor in tensors.items()
+            if original_name(name) == name
+        )
         hasher.update(repr(forms).encode())
         return hasher.hexdigest()
 
@@ -264,9 +280,3 @@ def _is_plain(tensor: Tensor) -> bool:
         if len(distinct) > 2:
             return False
     return True
-
-
-def _serves_as_a_constant(name: str, place: Place) -> bool:
-    """Tell whether a fill also feeds a node that, by the exporter's account, had no parameter."""
-    accounted = [name in use.parameters for use in place.uses if use.scope is not None]
-    return any(accounted) and not all(accounted) and is_uniform(place.tensor)

@@ -14,7 +14,10 @@ from ckptfmt.converters.onnx._tensors import CODES
 
 # These take weights as their inputs 1 to 3.
 _WEIGHTED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU", "RNN")
+_BIASED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "FusedConv", "FusedGemm")
 _BIAS_INPUT = 2
+# A spare place is named for the result of its node: "RESULT~bias", or "PLACE~for~RESULT~INPUT".
+_SPARE_BIAS, _SPARE_USE = "~bias", "~for~"
 
 # A node, and which of its inputs.
 NodeInput = tuple[NodeProto, int]
@@ -43,6 +46,7 @@ class Wiring:
 
     Attributes:
         merged: the weights that have no site, by name.
+        spares: the places that rules may add, by name. Each serves one input.
         consumers: the name of a place → the inputs that it feeds.
         nodes: each node, with the name of the place at each of its inputs, if there is one.
     """
@@ -50,6 +54,8 @@ class Wiring:
     def __init__(self, document: Document) -> None:
         self.provenance = Provenance(document.model)
         self.merged: dict[str, MergedWeight] = {}
+        self.spares: dict[str, MergedWeight] = {}
+        self._spare_names: dict[tuple[int, int], str] = {}
         self.consumers: dict[str, list[NodeInput]] = defaultdict(list)
         self.nodes: list[tuple[NodeProto, list[str | None]]] = []
         self._document = document
@@ -59,8 +65,34 @@ class Wiring:
             self._sites_by_body[id(site.body)][site.value_name] = name
         outputs = {name for body in document.bodies() for node in body.node for name in node.output}
         self._namer = Namer(outputs | document.sites.keys())
-        for body in (document.model.graph, *document.model.functions):
-            self._connect(body, {})
+        self._connect(document.model.graph, {})
+        self._record_spares()  # A function can't see an initializer, so its nodes get none.
+        for function in document.model.functions:
+            self._connect(function, {})
+
+    def spare(self, node: NodeProto, index: int) -> str | None:
+        """Return the spare place that can serve an input of a node, if there is one."""
+        return self._spare_names.get((id(node), index))
+
+    def _record_spares(self) -> None:
+        """Record a spare place for each further use of a place, and for each absent bias."""
+        for name, consumers in self.consumers.items():
+            tensor = self._tensor(name)
+            for node, index in consumers[1:] if tensor.dtype.inexact else ():
+                if node.output:
+                    spare = f"{original_name(name)}{_SPARE_USE}{node.output[0]}~{index}"
+                    self._add_spare(spare, tensor._untied(), name, (node, index))
+        for node, places in self.nodes:
+            if node.output and (zeros := self._absent_bias(node, places)) is not None:
+                self._add_spare(f"{node.output[0]}{_SPARE_BIAS}", zeros, None, (node, _BIAS_INPUT))
+
+    def _add_spare(self, name: str, tensor: Tensor, stand_in: str | None, input: NodeInput) -> None:
+        if self._namer.is_free(name) and name not in self.spares:
+            self.spares[name] = MergedWeight(tensor, self._document.model.graph, stand_in, [input])
+            self._spare_names[id(input[0]), input[1]] = name
+
+    def _tensor(self, place: str) -> Tensor:
+        return self.merged[place].tensor if place in self.merged else self._document.tensors[place]
 
     def _connect(self, body: Body, outer_places: Mapping[str, str]) -> None:
         """Record the nodes of a body and of its subgraphs, which also see the outer values."""
@@ -142,31 +174,44 @@ class Wiring:
             return None
         weight_name, call = places[1], self.provenance.call(node)
         if call.function == "batch_norm":
-            name: str | None = f"{weight_name}_bias"
+            name: str | None = f"{original_name(weight_name)}_bias"
         else:
             name = call.owner(node.op_type, _BIAS_INPUT)
         if name is None or not (name in self.merged or self._namer.is_free(name)):
             return None
-        weight = self._document.tensors.get(weight_name)
-        if weight is None:
-            weight = self.merged[weight_name].tensor
-        # An attribute sets only the field of its type.
-        attributes = {attribute.name: attribute.i or attribute.f for attribute in node.attribute}
-        if weight.ndim < 2 or attributes.get("beta", 1) != 1:
+        zeros = self._absent_bias(node, places)
+        if zeros is None:
             return None
         if name not in self.merged:
-            output_axis = 0 if node.op_type == "Conv" or attributes.get("transB") else 1
-            zeros = filled(weight.dtype, (weight.shape[output_axis],), 0)
             self.merged[name] = MergedWeight(zeros, self._document.model.graph, stand_in=None)
         self.merged[name].consumers.append((node, _BIAS_INPUT))
         return name
 
+    def _absent_bias(self, node: NodeProto, places: list[str | None]) -> Tensor | None:
+        """Return the zeros that would be the bias of a layer which has none."""
+        if node.op_type not in _BIASED_OPERATORS or len(places) != 2 or places[1] is None:
+            return None
+        weight = self._tensor(places[1])
+        # An attribute sets only the field of its type.
+        attributes = {attribute.name: attribute.i or attribute.f for attribute in node.attribute}
+        if weight.ndim < 2 or attributes.get("beta", 1) != 1:
+            return None
+        if node.op_type == "ConvTranspose":
+            width = weight.shape[1] * int(attributes.get("group", 1))
+        else:
+            width = weight.shape[0 if "Conv" in node.op_type or attributes.get("transB") else 1]
+        return filled(weight.dtype, (width,), 0) if 0 < width <= weight.size else None
 
-def separate_merged_weights(
-    draft: Draft, merged: Mapping[str, MergedWeight], weights: Mapping[str, Tensor]
-) -> None:
+
+def original_name(place: str) -> str | None:
+    """Return what a node had before a spare place took over; None for a bias that it lacked."""
+    return None if place.endswith(_SPARE_BIAS) else place.partition(_SPARE_USE)[0]
+
+
+def separate_merged_weights(draft: Draft, wiring: Wiring, weights: Mapping[str, Tensor]) -> None:
     """Give an initializer to each merged weight that no longer equals what stands in for it."""
-    for name, weight in merged.items():
+    chosen = {name: spare for name, spare in wiring.spares.items() if name in weights}
+    for name, weight in (wiring.merged | chosen).items():
         value = weights.get(name, weight.tensor)
         stand_in_value = weight.tensor
         if weight.stand_in is not None:

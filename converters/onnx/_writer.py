@@ -76,8 +76,10 @@ def _updated_draft(
     if read.graph is None:  # The initializers were laid out by us, and may be laid out anew.
         return draft, _put_checkpoint(draft, checkpoint)
     # Both look at the graph as it was, so they come before any change.
-    has_merged = any(place.is_merged for place in read.graph().places.values())
-    merged = Wiring(draft).merged if has_merged else {}
+    graph = read.graph()
+    has_merged = any(place.is_merged for place in graph.places.values())
+    has_spares = not graph.spares.keys().isdisjoint(checkpoint.weights)
+    wiring = Wiring(draft) if has_merged or has_spares else None
     TrainingInfo(draft).put_optimizers(checkpoint)
     for name, tensor in popart_writer.changed_state(template.tensors, checkpoint):
         draft.put(name, tensor)
@@ -85,7 +87,8 @@ def _updated_draft(
         new = checkpoint.weights.get(name, old)
         if new._identity is not old._identity:
             draft.put(name, new)
-    separate_merged_weights(draft, merged, checkpoint.weights)
+    if wiring is not None:
+        separate_merged_weights(draft, wiring, checkpoint.weights)
     return draft, None
 
 

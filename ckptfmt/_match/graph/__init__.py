@@ -1,6 +1,6 @@
 """Matching a checkpoint to the graph that an exporter made of it.
 
-`structure` and `values` propose recipes for the graph's places, `proof` judges them, and `binder`
-chooses one for each. `unused` decides about the weights that no recipe reads. `match` puts the
-results together, as rules and as a report.
+`sharing` takes merged tensors apart. `structure` and `values` propose recipes for the places,
+`proof` and `search` judge them, and `binder` chooses for each place. `origins` and `unused` find
+the weights that must then not change. `match` puts the results together, as rules and as a report.
 """

@@ -1,54 +1,75 @@
 """`match` for an exported graph: its rules, and the account of both sides."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
+from ckptfmt._frameworks.exported import is_output_layer, is_parametrizing, layer_of
 from ckptfmt._match.graph.binder import Binding, bind
-from ckptfmt._match.graph.prefixes import prefix_rules
 from ckptfmt._match.graph.recipes import Weights
 from ckptfmt._match.graph.rule_writer import rules_for
-from ckptfmt._match.graph.unused import Fate, fates_of_unused
+from ckptfmt._match.graph.unused import Fate, fates_of_unused, with_equals
 from ckptfmt._match.graph.values import Values
 from ckptfmt._match.report import Matched, MatchReport, assuming
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.graph import Graph
+from ckptfmt._model.regularity import is_fill, is_neutral
+from ckptfmt._model.tensor import same_bits
+from ckptfmt._reset.graph_checks import export_advice
+from ckptfmt._reset.model_settings import settings_of
+from ckptfmt._reset.source_forms import respelled
 from ckptfmt._rules import engine
 from ckptfmt._rules.patterns import literal
+from ckptfmt._rules.prefixes import prefix_rules
 from ckptfmt._rules.rules import Rules
 from ckptfmt._rules.steps import step_names
 from ckptfmt._storage.checksums import tensor_digest
 
-_EXPORT_OPTIONS = (
-    "torch.onnx.export keeps every weight under its own name with optimize=False; or, with "
-    "dynamo=False, with do_constant_folding=False and keep_initializers_as_inputs=True."
-)
 _TO_PROVE = "To prove the rules, match the checkpoint that the graph was exported from."
 
 
-def match_graph(graph: Graph, source: Weights, eps: float | None) -> MatchReport:
+def match_graph(graph: Graph, checkpoint: Checkpoint, eps: float | None) -> MatchReport:
     """Work out the rules by which a source's weights become a graph's.
 
     Args:
         eps: that of the BatchNorms, if the user gave it.
     """
-    prefixes = prefix_rules(graph, source)
+    scopes = [use.scope for place in graph.places.values() for use in place.uses if use.scope]
+    source = respelled(Checkpoint(weights=checkpoint.weights), [*graph.places, *scopes]).weights
+    named = {name for name, place in graph.places.items() if place.kind == "weight"}
+    prefixes = prefix_rules(source, graph.parameters or named or _module_names(graph))
     weights = engine.apply(Checkpoint(weights=source), Rules(prefixes)).checkpoint.weights
-    values = Values(graph, weights)
-    binding = bind(graph, weights, values, eps)
-    fates = fates_of_unused(graph, weights, values, binding)
-    pinned = _pinned(values, binding, fates)
+    values = Values(weights)
+    binding = with_equals(bind(graph, weights, values, eps), weights, values)
+    fates = fates_of_unused(weights, values, binding)
+    pinned = _pinned(weights, values, binding, fates)
     proven = _is_proven(binding, fates)
 
     # A reset checks the pins before it applies any rule, so they go by the source's names.
     source_names = dict(zip(weights, source, strict=True))
+    moves, same = rules_for(binding.choices, binding.held, binding.graph, weights)
     rules = Rules(
-        [*prefixes, *rules_for(binding.choices, graph, weights)],
+        [*prefixes, *moves],
         ignore_extra=[
-            literal(name) for name, fate in fates.items() if fate in (Fate.IGNORED, Fate.PINNED)
+            *(literal(name) for name, fate in fates.items() if fate in (Fate.IGNORED, Fate.PINNED)),
+            *(literal(name) for _, *others in same for name in others),
         ],
         keep_missing=[literal(name) for name in binding.held],
         unchanged={source_names[name]: tensor_digest(weights[name]) for name in pinned},
         graph=graph.digest or None,
         proven=proven,
+        same=same,
+        tied=[
+            [source_names[name] for name in names]
+            for names in _ties(weights, values)
+            if graph.digest
+        ],
+        config=settings_of(checkpoint) if graph.digest else {},
+        # A weight that the source merely lacks is for the reset's policy to judge.
+        unmatched={
+            name: reason
+            for name, reason in binding.unmatched.items()
+            if graph.digest and (name in weights or name not in named)
+        },
     )
     return MatchReport(
         rules=rules,
@@ -74,6 +95,26 @@ def match_graph(graph: Graph, source: Weights, eps: float | None) -> MatchReport
     )
 
 
+def _module_names(graph: Graph) -> set[str]:
+    """Return the names that the weights of the graph's modules would have."""
+    uses = (
+        use for place in graph.places.values() if place.kind != "constant" for use in place.uses
+    )
+    return {f"{use.scope}.weight" for use in uses if use.scope}
+
+
+def _ties(weights: Weights, values: Values) -> list[list[str]]:
+    """Return the names of each tied weight. A head that is a copy of another weight counts."""
+    ties = defaultdict(list)
+    for name, tensor in weights.items():
+        if is_output_layer(name) and not is_fill(tensor):
+            twins = [twin for twin in values.twins(name) if same_bits(weights[twin], tensor)]
+            if len(twins) == 1 and (twins[0] < name or not is_output_layer(twins[0])):
+                tensor = weights[twins[0]]
+        ties[tensor._identity].append(name)
+    return [names for names in ties.values() if len(names) > 1]
+
+
 def _is_proven(binding: Binding, fates: Mapping[str, Fate]) -> bool:
     """Tell whether the recipes rebuilt every place, and left no weight's absence unexplained."""
     if binding.unmatched or Fate.VANISHED in fates.values():
@@ -81,13 +122,21 @@ def _is_proven(binding: Binding, fates: Mapping[str, Fate]) -> bool:
     return all(choice.proven for choice in binding.choices.values())
 
 
-def _pinned(values: Values, binding: Binding, fates: Mapping[str, Fate]) -> list[str]:
+def _pinned(
+    weights: Weights, values: Values, binding: Binding, fates: Mapping[str, Fate]
+) -> list[str]:
     """Return the weights that must keep their values for the rules to hold."""
     unused = [name for name, fate in fates.items() if fate is Fate.PINNED]
     # If one was merged with its equal, a new value for that would reach both.
-    twins = [twin for name in unused for twin in values.twins(name)]
-    held = [name for origins in binding.held.values() for name in origins]
-    return list(dict.fromkeys([*unused, *twins, *held, *binding.omitted]))
+    equals = [equal for name in unused for equal in (*values.twins(name), *values.holders(name))]
+    # A norm or a mask that had no effect has none only for these values of its layer's weight.
+    layers = {
+        layer_of(name)
+        for name in unused
+        if is_parametrizing(name) and not is_neutral(weights[name])
+    }
+    shaped = [name for name in weights if is_parametrizing(name) and layer_of(name) in layers]
+    return list(dict.fromkeys([*unused, *equals, *shaped, *binding.omitted]))
 
 
 def _advice(
@@ -105,6 +154,6 @@ def _advice(
             "Neither file has the BatchNorms' eps. If it isn't torch's default, pass "
             f"{assuming('eps', 'VALUE')}."
         )
-    if not is_quantized and (binding.unmatched or has_pins):
-        advice.append(_EXPORT_OPTIONS)
+    if not is_quantized and graph.digest and (binding.unmatched or has_pins):
+        advice.append(f"To keep every weight renewable, {export_advice(graph)}.")
     return advice

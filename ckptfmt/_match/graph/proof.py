@@ -21,18 +21,27 @@ _REGULAR_OPERATION = re.compile(
     r"|expand(_as)?|repeat\w*|tile|slice|select|narrow|getitem|(split|chunk|unbind)\w*|cat|concat"
     r"|stack|flip|roll|embedding|index(_select)?|gather|clone|contiguous|detach|alias|to(_copy)?"
     r"|type_as|convert_element_type\w*|(zeros|ones|full)(_like)?|arange"
-    r"|add|r?sub|mul|div|neg|matmul|mm)"
+    r"|cast|identity|add|r?sub|mul|div|neg|matmul|mm)"
+)
+# These neither select elements nor combine them.
+_SCALING_OPERATION = re.compile(
+    r"_?(t|numpy_[tT]|transpose|permute|view|reshape|to(_copy)?|mul|div)"
 )
 # A step → the other torch functions that it repeats.
 _OPERATIONS_OF_STEP: dict[type, tuple[str, ...]] = {
     Exp: ("exp",),
-    FoldWeightNorm: ("linalg_vector_norm", "norm", "_weight_norm"),
+    FoldWeightNorm: ("linalg_vector_norm", "norm", "_weight_norm", "div"),
 }
 
 
 def irregular_operations(place: Place) -> list[str]:
     """Return what the exporter applied to a place that may treat other values otherwise."""
-    return [name for name in place.operations if not _REGULAR_OPERATION.fullmatch(name)]
+    return [
+        name
+        for name in place.operations
+        # Where the divisor is unknown, it may be a norm that was 1.
+        if not _REGULAR_OPERATION.fullmatch(name) or (name == "div" and not place.folded_from)
+    ]
 
 
 def omitted_operations(recipe: Recipe, place: Place) -> list[str]:
@@ -74,24 +83,43 @@ def with_best_eps(recipe: Recipe, place: Place, weights: Weights) -> Recipe:
     return replace(candidates[best], evidence=evidence)
 
 
-def misses_by_a_factor(recipe: Recipe, place: Place, weights: Weights) -> bool:
-    """Tell whether a place is the recipe's result times one number, to rounding.
-
-    No rule can be made of that, since the number may itself depend on the weights.
-    """
+def scaled_to(recipe: Recipe, place: Place, weights: Weights) -> Recipe | None:
+    """Return the recipe times the number that makes it rebuild a place, if one does."""
     actual, expected = widened(recipe.make(weights).numpy()), widened(place.tensor.numpy())
     largest = np.abs(actual).argmax()
     with np.errstate(all="ignore"):
         factor = float(expected.flat[largest] / actual.flat[largest])
 
-    def error_with(factor: float) -> float:
-        scaled = replace(recipe, steps=(*recipe.steps, Scale(factor)))
-        with_cast = scaled.cast_for(weights, place.tensor)
-        return np.inf if with_cast is None else with_cast.error(weights, place.tensor)
+    def times(factor: float) -> tuple[float, Recipe | None]:
+        scaled = replace(recipe, steps=(*recipe.steps, Scale(factor))).cast_for(
+            weights, place.tensor
+        )
+        return np.inf if scaled is None else scaled.error(weights, place.tensor), scaled
 
     # In half precision, a little training is within rounding too, but no factor explains it.
-    error = error_with(factor)
-    return error <= 1 and error_with(1.0) > max(1, 4 * error)
+    error, scaled = times(float(f"{factor:.7g}"))
+    return scaled if error <= 1 and times(1.0)[0] > max(1, 4 * error) else None
+
+
+def has_a_fixed_factor(recipe: Recipe, place: Place) -> bool:
+    """Tell whether, by the exporter's account, a weight was multiplied by nothing but constants."""
+    is_only_scaled = all(map(_SCALING_OPERATION.fullmatch, place.operations))
+    is_exact = place.tensor.dtype.bits >= 32
+    return is_only_scaled and is_exact and place.folded_from == recipe.sources
+
+
+def is_rescaled(recipe: Recipe, place: Place, weights: Weights) -> bool:
+    """Tell whether each filter of a kernel is a multiple of what a recipe makes of it."""
+    if recipe.fold or place.tensor.ndim < 2 or not place.tensor.size:
+        return False
+    actual, expected = widened(recipe.make(weights).numpy()), widened(place.tensor.numpy())
+    with np.errstate(all="ignore"):
+        ratios = expected / actual
+    for axis in (0, 1):
+        filters = np.moveaxis(ratios, axis, 0).reshape(ratios.shape[axis], -1)
+        if filters.shape[1] > 2 and np.allclose(filters, filters[:, :1], rtol=1e-5, atol=0):
+            return not np.allclose(filters, filters[0, 0], rtol=1e-5, atol=0)
+    return False
 
 
 def looks_trained_on(recipe: Recipe, place: Place, weights: Weights) -> bool:

@@ -11,7 +11,15 @@ from ckptfmt._model.arithmetic import widened
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.tensor import Tensor, same_bits
-from ckptfmt._rules.steps import Cast, FoldBatchNorm, Step, run
+from ckptfmt._rules.steps import (
+    BatchNormAsAffine,
+    Cast,
+    FoldBatchNorm,
+    Reshape,
+    Step,
+    Transpose,
+    run,
+)
 
 Weights = Mapping[str, Tensor]
 
@@ -30,6 +38,7 @@ class Clue(Enum):
     NODE_NAME_AND_ORDER = "the node's name and order"
     FOLLOWING_BIAS = "the bias that follows"
     NEIGHBOURING_NORM = "the BatchNorm beside it"
+    NEIGHBOURING_WEIGHT = "the weight beside it"
     VALUES = "the values"
 
 
@@ -60,7 +69,7 @@ class Recipe:
     """A way to make a place's tensor from the source's weights.
 
     Attributes:
-        result: which of the steps' results is the place's.
+        result: which of the first step's results the others make the place from, if it is a fold.
     """
 
     sources: tuple[str, ...]
@@ -69,16 +78,19 @@ class Recipe:
     result: int = 0
 
     @property
-    def fold(self) -> FoldBatchNorm | None:
+    def fold(self) -> FoldBatchNorm | BatchNormAsAffine | None:
         """The step that folds a BatchNorm, if the recipe begins with one."""
-        if self.steps and isinstance(self.steps[0], FoldBatchNorm):
+        if self.steps and isinstance(self.steps[0], FoldBatchNorm | BatchNormAsAffine):
             return self.steps[0]
         return None
 
     def make(self, weights: Weights) -> Tensor:
         """Return the tensor that the recipe makes. Nothing is read until it is."""
         inputs = [weights[name] for name in self.sources]
-        return run(self.steps, inputs, self.sources[0])[self.result]
+        if self.fold is None:
+            return run(self.steps, inputs, self.sources[0])[0]
+        folded = run([self.fold], inputs, self.sources[0])[self.result]
+        return run(self.steps[1:], [folded], self.sources[0])[0]
 
     def cast_for(self, weights: Weights, expected: Tensor) -> "Recipe | None":
         """Return the recipe with any cast that it needs; None if it can't give such a tensor."""
@@ -115,7 +127,7 @@ class Recipe:
             if error.rule:  # Damage, as opposed to a cast that overflows.
                 raise
             return np.inf
-        rounding = max(_rounding(expected.dtype), _rounding(weights[self.sources[0]].dtype))
+        rounding = max(rounding_of(expected.dtype), rounding_of(weights[self.sources[0]].dtype))
         magnitudes = np.abs(expected_values)
         scale = magnitudes + magnitudes.mean() + np.finfo(np.float32).tiny
         with np.errstate(all="ignore"):
@@ -129,7 +141,19 @@ def identities_read(recipes: Iterable[Recipe], weights: Weights) -> set[object]:
     return {weights[name]._identity for recipe in recipes for name in recipe.sources}
 
 
-def _rounding(dtype: DType) -> float:
+def transposing(axes: tuple[int, ...]) -> tuple[Step, ...]:
+    """Return the step that permutes axes so, if one is needed."""
+    if list(axes) == sorted(axes):
+        return ()
+    return (Transpose(),) if axes == (1, 0) else (Transpose(axes),)
+
+
+def reshaping(shape: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[Step, ...]:
+    """Return the step from one shape to another, if one is needed."""
+    return () if shape == wanted else (Reshape(wanted),)
+
+
+def rounding_of(dtype: DType) -> float:
     """Return the relative error of one rounding, which is never taken for less than float32's."""
     if dtype.bits >= 32:
         return 2.0**-23

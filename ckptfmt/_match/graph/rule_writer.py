@@ -5,26 +5,47 @@ weights that a later one reads, and a result whose name is still in use waits un
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from ckptfmt._match.graph.binder import Choice
 from ckptfmt._match.graph.recipes import FOLDED_BIAS, FOLDED_WEIGHT, Recipe, Weights
+from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._model.flat import Namer
 from ckptfmt._model.graph import Graph
 from ckptfmt._rules.patterns import literal, literals
 from ckptfmt._rules.rules import Drop, Move, Rule
 
 
-def rules_for(choices: Mapping[str, Choice], graph: Graph, weights: Weights) -> list[Rule]:
-    """Return the rules that carry out the recipes. A weight that keeps its name needs none."""
-    in_place = {name for name, choice in choices.items() if _is_in_place(name, choice, graph)}
-    groups = _grouped({name: choice for name, choice in choices.items() if name not in in_place})
-    readers_to_come = Counter(source for group in groups for source in _recipe_of(group).sources)
+def rules_for(
+    choices: Mapping[str, Choice], held: Collection[str], graph: Graph, weights: Weights
+) -> tuple[list[Rule], list[list[str]]]:
+    """Return the rules that carry out the recipes, and the lists of their results that must agree.
+
+    A weight that keeps its name needs no rule. None may go by name to a place that is `held`.
+    """
     namer = Namer({*weights, *graph.places})
+    results, same = dict(choices), []
+    for name, choice in choices.items():
+        others = {
+            namer.claim(f"{name}~or"): Choice(other, choice.proven) for other in choice.others
+        }
+        if others:
+            results |= others
+            same.append([name, *others])
+    in_place = {name for name, choice in choices.items() if _is_in_place(name, choice, graph)}
+    groups = _grouped({name: choice for name, choice in results.items() if name not in in_place})
+    readers_to_come = Counter(source for group in groups for source in _recipe_of(group).sources)
     present = set(weights)  # The source's weights that no rule has taken yet.
-    kept: list[str] = []
+    kept = [name for name in held if name in weights]
     # A spare name → the place that its tensor is for, if there is one.
     waiting: dict[str, str | None] = {}
+
+    def name_for(place: str) -> str:
+        if place not in present:
+            return place
+        spare = namer.claim(f"{place}~new")
+        waiting[spare] = place
+        return spare
 
     rules: list[Rule] = []
     for group in groups:
@@ -35,19 +56,31 @@ def rules_for(choices: Mapping[str, Choice], graph: Graph, weights: Weights) -> 
             kept += [source for source in recipe.sources if source not in in_place]
         else:
             present -= set(recipe.sources)
-        targets = []
-        for place in _places_by_result(group):
-            if place is not None and place not in present:
-                targets.append(place)
-                continue
-            spare = namer.claim(f"{recipe.sources[0] if place is None else place}~new")
-            waiting[spare] = place
-            targets.append(spare)
         proven = all(choice.proven for choice in group.values())
         evidence = f"{recipe.evidence}; {'proven' if proven else 'UNPROVEN'}"
-        sources = literals(recipe.sources)
-        rules.append(Move(sources, literals(targets), recipe.steps, keep=keep, evidence=evidence))
-    return rules + _clearing_up(present, kept, waiting)
+        rule = Move(literals(recipe.sources), keep=keep, evidence=evidence)
+        if recipe.fold is None:
+            targets = [name_for(place) for place in group]
+            rules.append(replace(rule, to=literals(targets), steps=recipe.steps))
+            continue
+        targets, further = [], []
+        for result in (FOLDED_WEIGHT, FOLDED_BIAS):
+            tails = {
+                place: choice.recipe.steps[1:]
+                for place, choice in group.items()
+                if choice.recipe.result == result
+            }
+            if list(tails.values()) == [()]:
+                targets.append(name_for(*tails))
+                continue
+            targets.append(namer.claim(f"{recipe.sources[0]}~folded"))
+            waiting[targets[-1]] = None
+            further += [
+                Move(literal(targets[-1]), literal(name_for(place)), steps, keep=True)
+                for place, steps in tails.items()
+            ]
+        rules += [replace(rule, to=literals(targets), steps=[recipe.fold]), *further]
+    return rules + _clearing_up(present, kept, waiting), same
 
 
 def _is_in_place(name: str, choice: Choice, graph: Graph) -> bool:
@@ -57,24 +90,17 @@ def _is_in_place(name: str, choice: Choice, graph: Graph) -> bool:
 
 
 def _grouped(choices: Mapping[str, Choice]) -> list[dict[str, Choice]]:
-    """Group the places that one rule makes: both results of a fold, or all of one recipe's."""
+    """Group the places that one rule makes: all that come of a fold, or all of one recipe's."""
     groups: dict[str, dict[str, Choice]] = defaultdict(dict)
     for name, choice in choices.items():
+        recipe = choice.recipe
         # Steps may hold lists, which have no hash.
-        groups[repr((choice.recipe.sources, choice.recipe.steps))][name] = choice
+        groups[repr((recipe.sources, recipe.fold or recipe.steps))][name] = choice
     return list(groups.values())
 
 
 def _recipe_of(group: Mapping[str, Choice]) -> Recipe:
     return next(iter(group.values())).recipe
-
-
-def _places_by_result(group: Mapping[str, Choice]) -> list[str | None]:
-    """Return a group's places in the order of its rule's results; None where a fold's has none."""
-    if _recipe_of(group).fold is None:
-        return list(group)
-    places = {choice.recipe.result: name for name, choice in group.items()}
-    return [places.get(FOLDED_WEIGHT), places.get(FOLDED_BIAS)]
 
 
 def _clearing_up(

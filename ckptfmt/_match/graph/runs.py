@@ -73,15 +73,24 @@ class RunIndex:
             done += run.length
         return runs
 
-    def _first_run(self, wanted: Array) -> Run | None:
-        """Return the longest run that these elements begin with, unless it is a tie or a fill."""
+    def holders(self, array: Array) -> list[Run]:
+        """Return each run that has the whole of an array."""
+        elements = bits_of(array)
+        return [run for run in self._runs_beginning(elements) if run.length == elements.size]
+
+    def _runs_beginning(self, wanted: Array) -> list[Run]:
+        """Return the runs that these elements begin with, unless there are too many to tell."""
         if wanted.size < self._shortest:
-            return None
+            return []
         [key] = self._keys_at(wanted, np.array([0]))
         hits = range(np.searchsorted(self._keys, key), np.searchsorted(self._keys, key, "right"))
-        if not 0 < len(hits) <= _MOST_STARTS:
+        return [self._run_from(hit, wanted) for hit in hits] if len(hits) <= _MOST_STARTS else []
+
+    def _first_run(self, wanted: Array) -> Run | None:
+        """Return the longest run that these elements begin with, unless it is a tie or a fill."""
+        runs = self._runs_beginning(wanted)
+        if not runs:
             return None
-        runs = [self._run_from(hit, wanted) for hit in hits]
         longest = max(runs, key=lambda run: run.length)
         is_tie = sum(run.length == longest.length for run in runs) > 1
         is_fill = (wanted[: longest.length] == wanted[0]).all()

@@ -1,18 +1,33 @@
 """Recipes that names, node metadata and the graph's structure suggest, whatever the values."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 
-from ckptfmt._frameworks.torch.layers import (
-    FUSING_OPERATORS,
-    ONNX_GATE_ORDERS,
-    is_running_variance,
-    module_of,
+from ckptfmt._frameworks.exported import Norm, batch_norms, bias_beside, layer_of
+from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, ONNX_GATE_ORDERS, module_of
+from ckptfmt._match.graph.recipes import (
+    FOLDED_BIAS,
+    FOLDED_WEIGHT,
+    Clue,
+    Evidence,
+    Recipe,
+    Weights,
+    reshaping,
 )
-from ckptfmt._match.graph.recipes import FOLDED_BIAS, FOLDED_WEIGHT, Clue, Evidence, Recipe, Weights
 from ckptfmt._model.graph import Graph, Place, Use
-from ckptfmt._rules.steps import Concatenate, FoldBatchNorm, Reorder, Reshape, Transpose
+from ckptfmt._model.regularity import first_element, is_fill
+from ckptfmt._rules.steps import (
+    Add,
+    Broadcast,
+    Concatenate,
+    Exp,
+    FoldBatchNorm,
+    Reorder,
+    Reshape,
+    Step,
+    Transpose,
+)
 
 _USUAL_EPS = 1e-5
 _MOST_RECURRENT_LAYERS = 64
@@ -21,14 +36,42 @@ WEIGHT_INPUT, BIAS_INPUT = 1, 2
 # An input of a recurrent operator → the weights that torch's exporter packs into it.
 _RECURRENT_INPUTS = {1: ["weight_ih"], 2: ["weight_hh"], 3: ["bias_ih", "bias_hh"]}
 
+_NORM_WEIGHTS = {1: "weight", 2: "bias", 3: "running_mean", 4: "running_var"}
+# An operator that is all of a module's work → the module's weight at each of its inputs.
+_ROLES = {
+    **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), _NORM_WEIGHTS),
+    **dict.fromkeys(("RMSNormalization", "InstanceNormalization"), _NORM_WEIGHTS),
+    **dict.fromkeys(("BatchNormalization", "PRelu"), _NORM_WEIGHTS),
+    **{op: {BIAS_INPUT: "bias"} for op in FUSING_OPERATORS},
+}
+_AFFINE_ROLES = {"Mul": "weight", "Add": "bias"}
+_NORM_MODULE = re.compile(r"(?i).*(norm|(^|[._])ln)[^.]*\.")
+_RESHAPING = {"unsqueeze", "squeeze", "view", "reshape", "expand", "clone", "to", "_to_copy"}
+
+
+def has_role(use: Use) -> bool:
+    """Tell whether an input is one that its node's module fills with a weight, if it has one."""
+    return use.index in _ROLES.get(use.op, ())
+
 
 class Structure:
     """What a graph's structure says about where its tensors came from."""
 
-    def __init__(self, graph: Graph, weights: Weights, eps: float | None) -> None:
-        self._graph, self._weights = graph, weights
+    def __init__(
+        self, graph: Graph, weights: Weights, origins: Mapping[str, str], eps: float | None
+    ) -> None:
+        """Index a graph, in which the places of `origins` are single uses of the tensors named."""
+        self._graph, self._weights, self._origins = graph, weights, origins
         self._eps = _USUAL_EPS if eps is None else eps
-        self._absent_norms = absent_norms(graph, weights)
+        self._norms_by_parent: dict[str, list[Norm]] = defaultdict(list)
+        for norm in absent_norms(graph, weights):
+            self._norms_by_parent[_parent_and_name(norm.layer)[0]].append(norm)
+        # A scope → the operators in it that take a place.
+        self._operators: dict[str | None, Counter[str]] = defaultdict(Counter)
+        for place in graph.places.values():
+            for use in place.uses:
+                if place.tensor.size > 1:
+                    self._operators[use.scope][use.op] += 1
         self._modules_by_ending: dict[str, set[str]] = defaultdict(set)
         for module in set(map(module_of, weights)):
             self._modules_by_ending[module].add(module)
@@ -49,7 +92,11 @@ class Structure:
             for use in place.uses:
                 if use.op in FUSING_OPERATORS and use.index in (WEIGHT_INPUT, BIAS_INPUT):
                     yield from self._fused_by_scope(use)
-        if place.kind != "derived":
+        if name in self._origins:
+            origin = self._origins[name]
+            if any(use.parameters == (origin,) and not use.owner for use in place.uses):
+                yield Recipe((origin,), (), Evidence(Clue.METADATA))
+        elif place.kind != "derived":
             yield Recipe((name,), (), Evidence(Clue.SAME_NAME))
         for use in place.uses:
             if use.eps is not None and use.index in (WEIGHT_INPUT, BIAS_INPUT):
@@ -60,6 +107,58 @@ class Structure:
                 yield from self._from_owner(place, use, use.owner)
             elif use.transposed and not use.parameters and not has_metadata:
                 yield from self._linear(use)
+            elif not has_metadata and (len(place.uses) == 1 or not self._graph.is_optimized):
+                yield from self._by_role(place, use)
+        if len(place.folded_from) == 1 and is_fill(place.tensor):
+            yield from self._traced_fill(place, place.folded_from[0])
+
+    def is_in_scope(self, name: str, place: Place) -> bool:
+        """Tell whether a weight is in the module whose node is the only one to use a place."""
+        scope = place.uses[0].scope if len(place.uses) == 1 else None
+        return bool(scope) and name.startswith(self._module(scope) or f"{scope}.")
+
+    def _by_role(self, place: Place, use: Use) -> Iterator[Recipe]:
+        """Suggest the weight that a module of a known kind has at this input."""
+        module = self._module(use.scope)
+        if module is None:
+            return
+        path = module.removesuffix(".")
+        if path in self._operators and not (use.scope or "").startswith(path):
+            return  # The scope only ends as that of another module does.
+        operators, role = self._operators[use.scope], None
+        is_group_norm = bool(operators["InstanceNormalization"])
+        if use.op in _AFFINE_ROLES:
+            is_norm = is_group_norm or _NORM_MODULE.fullmatch(module)
+            if is_norm and operators[use.op] == 1 and is_fill(place.tensor):
+                role = _AFFINE_ROLES[use.op]
+        elif not (is_group_norm and (operators["Mul"] or operators["Add"])):
+            role = _ROLES.get(use.op, {}).get(use.index)
+        weight = self._weights.get(f"{module}{role}")
+        if weight is None or weight.size not in weight.shape:
+            return
+        steps = reshaping(weight.shape, place.tensor.shape)
+        recipe = Recipe((f"{module}{role}",), steps, Evidence(Clue.NODE_NAME))
+        # A module may apply a formula first, such as 1 + weight, so the values must agree.
+        fitted = recipe.cast_for(self._weights, place.tensor)
+        if fitted is not None and fitted.rebuilds(self._weights, place.tensor):
+            yield recipe
+
+    def _traced_fill(self, place: Place, source: str) -> Iterator[Recipe]:
+        """Suggest the formula that the exporter names, since equal elements can show none."""
+        weight, shape = self._weights.get(source), place.tensor.shape
+        if weight is None or not is_fill(weight) or weight.size != max(weight.shape, default=1):
+            return
+        formulas: dict[tuple[str, ...], tuple[Step, ...]] = {(): (), ("exp",): (Exp(),)}
+        if first_element(weight) == 0 and first_element(place.tensor) == 1:
+            formulas["add",] = (Add(1.0),)
+        steps = formulas.get(tuple(name for name in place.operations if name not in _RESHAPING))
+        if steps is None:
+            return
+        if weight.size == place.tensor.size:
+            steps += reshaping(weight.shape, shape)
+        elif place.operations == ("expand",):
+            steps += (Broadcast(shape),)
+        yield Recipe((source,), steps, Evidence(Clue.METADATA))
 
     def _from_owner(self, place: Place, use: Use, owner: str) -> Iterator[Recipe]:
         """Suggest the parameter that the node's metadata names for this input."""
@@ -114,9 +213,9 @@ class Structure:
     def _fused_by_metadata(self, use: Use, eps: float) -> Iterator[Recipe]:
         """Suggest folding the BatchNorm that the node's metadata names."""
         weight = use.place_at(WEIGHT_INPUT)
-        norm = module_of(use.parameters[-1]) if use.parameters else ""
-        if weight is not None and weight in self._weights:
-            yield folded_norm(self._weights, weight, norm, eps, use, Evidence(Clue.METADATA))
+        for norm in batch_norms(use.parameters):
+            if weight is not None and weight in self._weights and norm.variance in self._weights:
+                yield folded_norm(self._weights, weight, norm, eps, use, Evidence(Clue.METADATA))
 
     def _fused_by_scope(self, use: Use) -> Iterator[Recipe]:
         """Suggest folding the BatchNorm that stands beside the node's module."""
@@ -126,20 +225,21 @@ class Structure:
             if module is None or f"{module}weight" not in self._weights:
                 return
             weight = f"{module}weight"
-        norm = self._norm_after(module_of(weight))
+        norm = self.norm_after(weight)
         if norm is not None:
             evidence = Evidence(Clue.NEIGHBOURING_NORM, assumed_eps=self._eps)
             yield folded_norm(self._weights, weight, norm, self._eps, use, evidence)
 
-    def _norm_after(self, module: str) -> str | None:
+    def norm_after(self, weight: str) -> Norm | None:
         """Return the sibling that is next in a Sequential, has the same number, or is alone."""
-        parent, name = _parent_and_name(module)
-        siblings = []
-        for norm in self._absent_norms:
-            norm_parent, norm_name = _parent_and_name(norm)
-            if norm_parent == parent and _may_follow(norm_name, name):
-                siblings.append(norm)
-        return siblings[0] if len(set(siblings)) == 1 else None
+        parent, name = _parent_and_name(layer_of(weight))
+        siblings = [
+            norm
+            for norm in self._norms_by_parent.get(parent, ())
+            if _may_follow(_parent_and_name(norm.layer)[1], name)
+        ]
+        # Keras numbers each kind of layer apart, so its names say nothing.
+        return siblings[0] if len(siblings) == 1 and "/" not in weight else None
 
 
 def _parent_and_name(module: str) -> tuple[str, str]:
@@ -156,12 +256,20 @@ def _may_follow(norm: str, layer: str) -> bool:
     return re.findall(r"\d+", norm) == re.findall(r"\d+", layer)
 
 
-def absent_norms(graph: Graph, weights: Weights) -> list[str]:
-    """Return the source's BatchNorm modules that the graph doesn't have as such."""
+def absent_norms(graph: Graph, weights: Weights) -> list[Norm]:
+    """Return the source's BatchNorms that the graph doesn't have as such."""
+    kept = {
+        use.scope
+        for place in graph.places.values()
+        for use in place.uses
+        if use.op == "BatchNormalization"
+    }
+    # A tensor's name may be that of an equal one, so a node's name goes first.
     return [
-        module_of(name)
-        for name in weights
-        if is_running_variance(name) and name not in graph.places
+        norm
+        for norm in batch_norms(weights)
+        if norm.layer.removesuffix(".") not in kept
+        and (norm.variance not in graph.places or graph.places[norm.variance].kind != "weight")
     ]
 
 
@@ -184,16 +292,25 @@ def packed_gates(module: str, layer: int, place: Place, use: Use, evidence: Evid
 
 
 def folded_norm(
-    weights: Weights, weight: str, norm: str, eps: float, use: Use, evidence: Evidence
+    weights: Weights, weight: str, norm: Norm, eps: float, use: Use, evidence: Evidence
 ) -> Recipe:
-    """Return the recipe for a node's weight or bias, with a BatchNorm module folded into it."""
-    optional = [f"{module_of(weight)}bias", f"{norm}weight", f"{norm}bias"]
-    sources = (
+    """Return the recipe for a node's weight or bias, with a BatchNorm folded into it."""
+    fold = FoldBatchNorm(eps)
+    if use.op == "ConvTranspose" and weights[weight].ndim > 1:
+        groups = weights[norm.variance].size // max(1, weights[weight].shape[1])
+        fold = FoldBatchNorm(eps, axis=1, groups=groups)
+    sources = fold_sources(weights, weight, norm)
+    if use.index != WEIGHT_INPUT:
+        return Recipe(sources, (fold,), evidence, FOLDED_BIAS)
+    steps = (fold, Transpose()) if use.transposed else (fold,)
+    return Recipe(sources, steps, evidence, FOLDED_WEIGHT)
+
+
+def fold_sources(weights: Weights, weight: str, norm: Norm) -> tuple[str, ...]:
+    """Return the weights that the fold of a BatchNorm into a layer takes."""
+    bias = bias_beside(weight)
+    return (
         weight,
-        *(name for name in optional if name in weights),
-        f"{norm}running_mean",
-        f"{norm}running_var",
+        *([bias] if bias is not None and bias in weights else []),
+        *norm.present(weights),
     )
-    fold = FoldBatchNorm(eps, axis=1 if use.op == "ConvTranspose" else 0)
-    result = FOLDED_WEIGHT if use.index == WEIGHT_INPUT else FOLDED_BIAS
-    return Recipe(sources, (fold,), evidence, result)

@@ -1,14 +1,20 @@
 """What is to become of the source's weights that no recipe reads."""
 
+from collections import defaultdict
+from dataclasses import replace
 from enum import Enum
 
+from ckptfmt._frameworks.exported import is_for_pretraining, is_obsolete_buffer, layer_of
 from ckptfmt._frameworks.torch.layers import is_batch_counter, is_bookkeeping, module_of
 from ckptfmt._match.graph.binder import Binding
 from ckptfmt._match.graph.recipes import Weights, identities_read
 from ckptfmt._match.graph.values import Values
+from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._match.report import NO_PLACE
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.graph import Graph
+from ckptfmt._model.regularity import is_fill
+from ckptfmt._model.tensor import same_bits
 
 
 class Fate(Enum):
@@ -20,30 +26,77 @@ class Fate(Enum):
     VANISHED = "the graph may have lost it at another value, so a reset will take it for extra"
 
 
-def fates_of_unused(
-    graph: Graph, weights: Weights, values: Values, binding: Binding
-) -> dict[str, Fate]:
+def with_equals(binding: Binding, weights: Weights, values: Values) -> Binding:
+    """Add a recipe for each unread weight that is tied or equal to one that is read.
+
+    The graph may compute with the one in the place of both.
+    """
+    recipes = [recipe for choice in binding.choices.values() for recipe in choice.recipes]
+    named = {name for recipe in recipes for name in recipe.sources}
+    tied = defaultdict(list)
+    for name in named:
+        tied[weights[name]._identity].append(name)
+    equals = defaultdict(list)
+    for name, tensor in weights.items():
+        if name in named or is_batch_counter(name):
+            continue
+        if tensor._identity in tied:
+            originals = tied[tensor._identity]
+        elif binding.is_original and tensor.dtype.inexact and not is_fill(tensor):
+            twins = (twin for twin in values.twins(name) if same_bits(weights[twin], tensor))
+            originals = [each for twin in twins for each in tied.get(weights[twin]._identity, ())]
+        else:
+            continue
+        for original in originals:
+            equals[original].append(name)
+
+    def widened(choice: Choice) -> Choice:
+        sources = choice.recipe.sources
+        added = (
+            replace(choice.recipe, sources=(*sources[:index], equal, *sources[index + 1 :]))
+            for index, source in enumerate(sources)
+            for equal in equals.get(source, ())
+        )
+        return replace(choice, others=(*choice.others, *added))
+
+    return replace(binding, choices={name: widened(each) for name, each in binding.choices.items()})
+
+
+def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[str, Fate]:
     """Return the fate of each weight that no recipe reads."""
-    read = identities_read((choice.recipe for choice in binding.choices.values()), weights)
-    held = {name for origins in binding.held.values() for name in origins}
+    graph = binding.graph
+    recipes = (recipe for choice in binding.choices.values() for recipe in choice.recipes)
+    read = identities_read(recipes, weights)
+    held = set(binding.omitted)
     mentioned = _mentioned_by_exporter(graph)
+    # Another weight of such a layer may have gone in with no effect, as a pruning mask can.
+    folded_layers = {
+        layer_of(choice.recipe.sources[0])
+        for name, choice in binding.choices.items()
+        if not graph.places[name].folded_from
+        and (graph.is_optimized or graph.places[name].kind != "weight")
+    }
     fates = {}
     for name, tensor in weights.items():
         if tensor._identity in read or is_batch_counter(name):
             continue
         if name in held:
             fates[name] = Fate.PINNED
+        elif (is_obsolete_buffer(name) and name not in graph.parameters) or (
+            is_for_pretraining(name) and name not in mentioned and not binding.unmatched
+        ):
+            fates[name] = Fate.IGNORED
         elif not tensor.dtype.inexact:
             may_be_exported = name in graph.parameters or not graph.parameters
             may_matter = may_be_exported and not is_bookkeeping(name)
             fates[name] = Fate.PINNED if may_matter else Fate.IGNORED
         elif not binding.is_original:
             fates[name] = Fate.UNKNOWN
-        elif name in mentioned or values.twins(name):
+        elif name in mentioned or values.twins(name) or values.holders(name):
             fates[name] = Fate.PINNED
         elif _has_vanished(name, graph, weights):
             fates[name] = Fate.VANISHED
-        elif is_uniform(tensor) or binding.unmatched:
+        elif is_uniform(tensor) or binding.unmatched or layer_of(name) in folded_layers:
             fates[name] = Fate.PINNED
         else:
             # An exporter deletes what has no effect, merges what is equal, and folds a scalar
@@ -74,5 +127,4 @@ def _has_vanished(name: str, graph: Graph, weights: Weights) -> bool:
         return False
     if tensor.size and is_uniform(tensor):
         return tensor.numpy().item(0) not in {0, 1, *graph.scalars}
-    shared_shapes = (place.tensor.shape for place in graph.places.values() if len(place.uses) > 1)
-    return graph.is_optimized and tensor.shape in shared_shapes
+    return False

@@ -140,7 +140,7 @@ def test_formulas_that_held_only_at_the_time_are_not_proven(export):
     report = export(Formula(formula, **parts), "dynamo").match()
     assert "'gain' with 'clamp'" in report.unmatched["clamp"]
     assert "linalg_vector_norm" in report.unmatched["div"]
-    assert "each of 'first'" in report.unmatched["exp"]
+    assert ["exp", "exp~or"] in report.rules.same
     assert [matched for matched in report.matched if "w" in matched.sources] == []
     assert any("'w' times a factor" in reason for reason in report.unmatched.values())
     assert "a" in report.rules.unchanged
@@ -150,7 +150,6 @@ def test_formulas_that_held_only_at_the_time_are_not_proven(export):
     ("exporter", "formula"),
     [
         ("legacy", lambda m, x: functional.linear(x, m.weight * -0.5)),
-        ("dynamo", lambda m, x: functional.linear(x, m.weight * -0.5)),
         ("legacy", lambda m, x: x @ (m.weight.data * 0.5)),
     ],
 )
@@ -160,9 +159,18 @@ def test_a_multiple_of_a_weight_is_no_copy_and_no_constant(export, exporter, for
     report = case.match()
     (reason,) = report.unmatched.values()
     assert "'1.weight' times a factor" in reason
-    assert "scale" not in dumps(report.rules)
+    assert "{ scale" not in dumps(report.rules)
     case.change("1.weight")
     case.refuses("'1.weight' has changed", rules=report.rules)
+
+
+def test_a_factor_is_kept_where_the_exporter_shows_it_to_be_a_constant(export):
+    layer = Formula(lambda m, x: functional.linear(x, m.weight * -0.3), weight=torch.randn(8, 8))
+    case = export(layer, "dynamo", (2, 3, 8))
+    report = case.match()
+    case.change("weight")
+    assert report.proven
+    assert case.error(rules=report.rules) < 1e-5
 
 
 def test_a_stored_rule_with_a_fitted_factor_still_applies(export, tmp_path):
@@ -269,7 +277,7 @@ def test_onnxruntime_fuses_a_convolution_with_its_activation(export):
     [
         ("legacy", lambda m, x: x * m.a.exp() + m.b, "were computed .*Exp_output_0'"),
         ("legacy", lambda m, x: (x * m.a).sin() * m.b, "may have been merged .*'[ab]'"),
-        ("dynamo unfolded", lambda m, x: x.sin() * m.a + (1 - m.a) * x, "onnxruntime .*'sub'"),
+        ("dynamo unfolded", lambda m, x: x.sin() * m.a + (1 - m.a) * x, "were computed .*'sub'"),
     ],
 )
 def test_options_excuse_nothing_that_onnxruntime_folded(export, exporter, formula, words):
@@ -283,8 +291,8 @@ def test_a_constant_that_equals_a_weight_is_neither_kept_nor_bound(export):
     report = case.match()
     assert "fixed copy of 'w'" in report.unmatched["/Constant_output_0"]
     case.change("w")
-    for rules in (None, report.rules):
-        case.refuses("constants that equal a weight", rules=rules)
+    case.refuses("constants that equal a weight")
+    case.refuses("fixed copy of 'w'", rules=report.rules)
     assert case.error(rules=Rules(keep_missing="/Constant_output_0")) > 1e-3
 
 

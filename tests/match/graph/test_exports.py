@@ -68,7 +68,7 @@ def test_proven_rules_refresh_the_graph(export):
     "options", [{}, {"extra": "ignore", "missing": "keep"}], ids=["strict", "lax"]
 )
 def test_without_rules_it_is_refused_however_lax_the_options(export, options):
-    with pytest.raises(ckptfmt.RefusedError, match="ckptfmt match"):
+    with pytest.raises(ckptfmt.RefusedError, match=r"ckptfmt\.match\(target, source\)"):
         export.error(**options)
 
 

@@ -1,14 +1,15 @@
 """Bringing a checkpoint's names in line with those of a model that was wrapped otherwise."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Set
 from typing import NamedTuple
 
-from ckptfmt._model.graph import Graph
 from ckptfmt._rules.rules import AddPrefix, Rule, StripPrefix
 
-# About this many of the graph's names are searched for in the source.
+# About this many of the target's names are searched for in the source.
 _SAMPLE_SIZE = 40
+# Of the changes that these suggest, the most frequent few are tried on all the names.
+_MOST_CHANGES = 8
 
 
 class _PrefixChange(NamedTuple):
@@ -25,11 +26,8 @@ class _PrefixChange(NamedTuple):
         return [f"{self.add}.{name}" if self.add else name for name in names]
 
 
-def prefix_rules(graph: Graph, source_names: Collection[str]) -> list[Rule]:
-    """Return the one change of prefix that makes most of the graph's names match, if any does."""
-    target_names = set(graph.parameters)
-    if not target_names:
-        target_names = {name for name, place in graph.places.items() if place.kind == "weight"}
+def prefix_rules(source_names: Collection[str], target_names: Set[str]) -> list[Rule]:
+    """Return the one change of prefix that makes most of the target's names match, if any does."""
     scores: Counter[_PrefixChange] = Counter()
     for change in _possible_changes(source_names, target_names):
         scores[change] = sum(name in target_names for name in change.renamed(source_names))
@@ -50,17 +48,23 @@ def _possible_changes(
     source_names: Collection[str], target_names: Collection[str]
 ) -> set[_PrefixChange]:
     """Return no change, and each that turns a source's name into a target's that ends alike."""
-    changes = {_PrefixChange("", "")}
+    # The last segment alone, such as "weight", says nothing.
+    by_ending = defaultdict(list)
+    for name in source_names:
+        path = name.split(".")
+        for ending in {tuple(path[-2:]), tuple(path[-1:])}:
+            by_ending[ending].append(path)
+    votes: Counter[_PrefixChange] = Counter()
     stride = max(1, len(target_names) // _SAMPLE_SIZE)
-    for target_name in sorted(target_names)[::stride]:
-        target = target_name.split(".")
-        for source_name in source_names:
-            source = source_name.split(".")
+    for name in sorted(target_names)[::stride]:
+        target = name.split(".")
+        sources = by_ending.get(tuple(target[-2:]), [])
+        if len(target) > 1 and target[-1] in source_names:
+            sources = [*sources, target[-1:]]
+        for source in sources:
             shared = _common_ending(source, target)
-            # The last segment alone, such as "weight", says nothing.
-            if shared >= min(2, len(source), len(target)):
-                changes.add(_PrefixChange(".".join(source[:-shared]), ".".join(target[:-shared])))
-    return changes
+            votes[_PrefixChange(".".join(source[:-shared]), ".".join(target[:-shared]))] += 1
+    return {_PrefixChange("", ""), *(change for change, _ in votes.most_common(_MOST_CHANGES))}
 
 
 def _common_ending(first: list[str], second: list[str]) -> int:

@@ -1,0 +1,89 @@
+"""Telling values that a program wrote down from values that training left."""
+
+import numpy as np
+
+from ckptfmt._model.arithmetic import is_uniform, widened
+from ckptfmt._model.dtypes import Array, DType
+from ckptfmt._model.tensor import Tensor
+
+# What an attention mask adds to a hidden position is no more than this.
+_MASKED = -100
+_SHORTEST_SERIES = 4
+
+
+def first_element(tensor: Tensor) -> float:
+    """Return the first element of a floating-point tensor, without reading the rest."""
+    return float(elements_at(tensor, 0, 1)[0])
+
+
+def elements_at(tensor: Tensor, start: int, count: int) -> Array:
+    """Return a few consecutive elements of a tensor whose dtype has whole bytes."""
+    width = tensor.dtype.bits // 8
+    data = tensor._blob.read(start * width, count * width)
+    return widened(np.frombuffer(data, tensor.dtype.numpy())).astype(float)
+
+
+def is_real(tensor: Tensor) -> bool:
+    """Tell whether a tensor has elements, which are floating-point numbers of whole bytes."""
+    return tensor.dtype.kind == "float" and tensor.dtype.bits >= 8 and tensor.size > 0
+
+
+def is_fill(tensor: Tensor) -> bool:
+    """Tell whether a tensor is one number throughout, which anything else may have too.
+
+    A single number counts only if it is a round one.
+    """
+    if not is_real(tensor) or not is_uniform(tensor):
+        return False
+    return tensor.size > 1 or tensor.dtype.bits < 32 or _is_round(first_element(tensor))
+
+
+def is_neutral(tensor: Tensor) -> bool:
+    """Tell whether a tensor is all zeros or all ones, so that arithmetic with it may be deleted."""
+    return is_real(tensor) and first_element(tensor) in (0, 1) and is_uniform(tensor)
+
+
+def _is_round(number: float) -> bool:
+    """Tell whether a number is short in decimal, or a root of an integer or of its reciprocal."""
+    number = abs(number)
+    if not 1e-30 < number < 1e30 or np.isclose(float(f"{number:.3g}"), number, rtol=1e-7, atol=0):
+        return True
+    powers = [number**exponent for exponent in (1, -1, 2, -2, 4, -4)]
+    return any(1 <= power <= 2**14 and abs(power / round(power) - 1) < 1e-6 for power in powers)
+
+
+def is_table(tensor: Tensor) -> bool:
+    """Tell whether a tensor is an attention mask, or a function of positions such as RoPE's."""
+    if tensor.dtype.kind == "complex" or tensor.size < _SHORTEST_SERIES:
+        return False
+    values = widened(tensor.numpy()).squeeze()
+    if tensor.dtype.inexact and ((values == 0) | (values <= _MASKED)).all():
+        return True
+    if values.ndim > 1 and (values[..., 1:, 1:] == values[..., :-1, :-1]).all():  # As a band is.
+        return True
+    if tensor.dtype.kind == "bool" or not np.isfinite(values).all():
+        return False
+    return any(
+        _is_series(np.moveaxis(values, axis, 0).reshape(length, -1), _tolerance(tensor, length))
+        for axis, length in enumerate(values.shape)
+        if length >= _SHORTEST_SERIES
+    )
+
+
+def _tolerance(tensor: Tensor, length: int) -> float:
+    """Return the error of a wave's values, whose angles were rounded and grow with the position."""
+    rounding = {DType.FLOAT16: 2.0**-11, DType.BFLOAT16: 2.0**-8}.get(tensor.dtype, 2.0**-20)
+    return 8 * (rounding + length * 2.0**-23)
+
+
+def _is_series(columns: Array, tolerance: float) -> bool:
+    """Tell whether each column is a wave, or an arithmetic or geometric progression.
+
+    In all of these, the sum of an element's neighbours is a fixed multiple of the element.
+    """
+    if (columns == columns[0]).all():
+        return False
+    middles, sums = columns[1:-1].astype(float), columns[:-2].astype(float) + columns[2:]
+    squares = np.square(middles).sum(0)
+    multiples = (middles * sums).sum(0) / np.where(squares == 0, 1, squares)
+    return bool((np.abs(sums - multiples * middles) <= tolerance * np.abs(columns).max(0)).all())

@@ -1,0 +1,134 @@
+"""Trials of a refresh: export a random model, optimize, match, train, reset, and run the result.
+
+`python -m tests.match.graph.trials FOLDER COUNT` runs that many and prints an account. The exports
+stay in the folder, so that a second run only matches and resets.
+"""
+
+import json
+import sys
+import warnings
+from collections import Counter
+from itertools import count, islice, product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import ckptfmt
+
+EXPORTERS = ("legacy", "dynamo")
+OPTIMIZERS = ("plain", "ort-basic", "ort-extended", "onnxslim", "onnxsim")
+_LEVELS = onnxruntime.GraphOptimizationLevel
+
+
+class Trial(NamedTuple):
+    """How one graph fared: "refreshed", "refused" or "wrong"."""
+
+    graph: Path
+    result: str
+    reason: str
+    is_excusable: bool
+
+
+def run(graph, x):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(graph, options).run(None, {"x": x})[0]
+
+
+def agrees(actual, expected):
+    return np.abs(actual - expected).max() <= 1e-3 * np.abs(expected).max()
+
+
+def optimize(graph, optimizer, destination):
+    if optimizer.startswith("ort"):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = getattr(_LEVELS, f"ORT_ENABLE_{optimizer[4:].upper()}")
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.optimized_model_filepath = str(destination)
+        onnxruntime.InferenceSession(onnx.load(graph).SerializeToString(), options)
+    elif optimizer == "onnxslim":
+        import onnxslim
+
+        onnx.save(onnxslim.slim(onnx.load(graph)), destination)
+    elif optimizer == "onnxsim":
+        import onnxsim
+
+        onnx.save(onnxsim.simplify(onnx.load(graph))[0], destination)
+
+
+def prepare(folder, seed):
+    """Write a model's graphs, its checkpoints before and after training, and its new outputs."""
+    import torch
+
+    from tests.match.graph import random_models
+
+    torch.manual_seed(seed)
+    builder, is_trained = random_models.Builder(seed), seed % 2 == 0
+    model = builder.model().eval()
+    x = torch.randn(random_models.BATCH, random_models.WIDTH, *[random_models.SIDE] * 2)
+    if is_trained:
+        random_models.train(model)
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(model.state_dict(), folder / "old.pt")
+    old_outputs, graphs = model(x).detach().numpy(), []
+    for exporter, optimizer in product(EXPORTERS, OPTIMIZERS):
+        plain, graph = (folder / f"{exporter}-{name}.onnx" for name in ("plain", optimizer))
+        try:
+            if optimizer == "plain":
+                options = {"dynamo": exporter == "dynamo", "external_data": False, "verbose": False}
+                torch.onnx.export(model, (x,), plain, input_names=["x"], **options)
+            optimize(plain, optimizer, graph)
+            if agrees(run(graph, x.numpy()), old_outputs):
+                graphs.append(graph.name)
+        except Exception as error:  # A tool's failure is no trial of ours.
+            print(f"{graph} could not be made: {type(error).__name__}", file=sys.stderr)
+    random_models.train(model)
+    torch.save(model.state_dict(), folder / "new.pt")
+    np.savez(folder / "check.npz", x=x.numpy(), y=model(x).detach().numpy())
+    facts = {"parts": builder.parts, "foldable": builder.foldable, "trained": is_trained}
+    (folder / "facts.json").write_text(json.dumps(facts | {"graphs": graphs}))
+
+
+def attempt(graph, facts):
+    folder = graph.parent
+    rules, new = folder / "rules.toml", folder / "new.onnx"
+    # A tool can delete or merge a weight only if it is neutral or has an equal.
+    has_equals = not facts["trained"] or any(part in ("tied", "twice") for part in facts["parts"])
+    is_excusable = has_equals or bool(facts["foldable"])
+    ckptfmt.match(graph, folder / "old.pt", rules)
+    try:
+        ckptfmt.reset(graph, folder / "new.pt", new, rules=rules, fsync=False)
+    except ckptfmt.RefusedError as error:
+        return Trial(graph, "refused", str(error), is_excusable)
+    check = np.load(folder / "check.npz")
+    is_right = agrees(run(new, check["x"]), check["y"])
+    return Trial(graph, "refreshed" if is_right else "wrong", "", is_excusable)
+
+
+def trials(root, seeds):
+    """Yield the trials of these seeds' models. One export serves all the optimizers."""
+    for seed in seeds:
+        folder = root / str(seed)
+        if not (folder / "facts.json").exists():
+            with warnings.catch_warnings(action="ignore"):
+                prepare(folder, seed)
+        facts = json.loads((folder / "facts.json").read_text())
+        for name in facts["graphs"]:
+            yield attempt(folder / name, facts)
+
+
+def main(root, total):
+    results = Counter()
+    for trial in islice(trials(Path(root), count()), int(total)):
+        results[trial.result] += 1
+        if trial.result == "wrong" or (trial.result == "refused" and not trial.is_excusable):
+            print(trial.result, trial.graph, trial.reason)
+    print(dict(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
