@@ -17,6 +17,7 @@ from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import pump
 from ckptfmt._storage.source import parsing
+from ckptfmt._storage.stores import store_for
 from ckptfmt.converters.orbax._folders import (
     CHECKPOINT_METADATA,
     COMMITTED,
@@ -55,6 +56,8 @@ def _write(
         contents.add_checkpoint(tree, folder["item"], "" if step is None else f"{step}/")
     remedy = f"{command('convert')} with {option('weights_only', True)} takes the weights alone."
     output.lose([*built.lost, *contents.lost], remedy)
+    if is_step and output.path is not None and not output.options.dry_run:
+        store_for(output.path).make_folders(os.path.dirname(output.path.rstrip("/")) or ".")
     _begin_folder(output, step)
     for name, data in contents.files.items():
         with output.member(name) as member:

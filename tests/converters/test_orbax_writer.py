@@ -27,7 +27,6 @@ def there_and_back(source, destination):
 @pytest.mark.parametrize("destination", ["run", "run/3"])
 def test_a_flax_run_goes_on_under_a_manager(tmp_path, destination):
     state = train(start(adamw()), 3)
-    (tmp_path / "run").mkdir()
     convert(written(state, tmp_path / "run.msgpack"), tmp_path / destination, "orbax")
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         assert manager.all_steps() == [3]
