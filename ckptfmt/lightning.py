@@ -6,10 +6,9 @@
 import dataclasses
 import os
 import re
-import sys
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,9 @@ from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ckptfmt
-from ckptfmt._model.errors import UsageError, warn
+from ckptfmt._live import configs, omega
+from ckptfmt._model.errors import CheckpointError, UsageError, warn
+from ckptfmt._model.tree import ATOMS
 from ckptfmt._storage.files import is_remote, path_of
 from ckptfmt._storage.stores import store_for
 from ckptfmt.torch import ResumableLoader, interop
@@ -36,6 +37,8 @@ __all__ = ["CheckpointIO", "ExactResume"]
 
 # Where torch has the names of a group's parameters.
 _PARAMETER_NAMES = "param_names"
+
+_StandIn = Callable[[Any], Any]
 
 
 class CheckpointIO(_LightningCheckpointIO):
@@ -50,10 +53,12 @@ class CheckpointIO(_LightningCheckpointIO):
         """Save Lightning's dict, straight from the live tensors."""
         if storage_options is not None:
             raise UsageError("ckptfmt's CheckpointIO takes no storage_options")
-        view = interop.checkpoint_from(_with_plain_configs(checkpoint), "state_dict")
+        # Records that were loaded from a file are not trusted, unlike those that are made here.
+        _, is_trusted = interop.checkpoint_from(_with_plain_configs(checkpoint, lambda _: None))
+        view, _ = interop.checkpoint_from(_with_plain_configs(checkpoint, interop.as_pickled))
         if not is_remote(path):
             Path(path_of(path) or "").parent.mkdir(parents=True, exist_ok=True)
-        ckptfmt.save(view, path, format="torch")
+        ckptfmt.save(view, path, format="torch", trust_records=is_trusted)
         _forget_listings(path)
 
     def load_checkpoint(
@@ -75,46 +80,71 @@ class CheckpointIO(_LightningCheckpointIO):
         _forget_listings(path)
 
 
-def _with_plain_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _with_plain_configs(checkpoint: dict[str, Any], stand_in: _StandIn) -> dict[str, Any]:
     """Return Lightning's dict with hyperparameters that `load_from_checkpoint` takes unasked."""
     checkpoint = dict(checkpoint)
     for owner in (pl.LightningModule, pl.LightningDataModule):
         key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
         if key in checkpoint:
-            checkpoint[key] = dict(_plain(checkpoint[key]))
+            checkpoint[key] = dict(_plain(checkpoint[key], stand_in))
         if type_key in checkpoint:  # Lightning takes any text here for its AttributeDict.
             checkpoint[type_key] = AttributeDict.__name__
     return checkpoint
 
 
-def _plain(value: Any) -> Any:
-    """Return a value with each config in it made of what `torch.load` accepts by default."""
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf is not None and omegaconf.OmegaConf.is_config(value):
-        return _resolved(value, omegaconf)
-    if isinstance(value, Namespace | AttributeDict):
-        return _with_attributes(_plain(dict(value) if isinstance(value, dict) else vars(value)))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return _with_attributes(_plain(fields))
+def _plain(value: Any, stand_in: _StandIn) -> Any:
+    """Return a value with each config in it made of what `torch.load` accepts by default.
+
+    Args:
+        stand_in: gives what takes the place of an object that no checkpoint can hold.
+    """
+    if type(value) in ATOMS:
+        return value
     if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+        return {key: _plain(item, stand_in) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_plain(item, stand_in) for item in value)
+    if (contents := _contents(value)) is not None:
+        contents = _plain(contents, stand_in)
+        return _with_attributes(contents) if isinstance(contents, dict) else contents
+    try:
+        interop.checkpoint_from({"value": [value]})
+    except CheckpointError:
+        return stand_in(value)
+    return value
 
 
-def _resolved(config: Any, omegaconf: Any) -> Any:
-    """Return an OmegaConf container's values. Text from the environment may be a secret."""
-    text = repr(config._get_root())
-    secrets = list(filter(None, map(os.environ.get, re.findall(r"oc\.env:\s*(\w+)", text))))
-    raw = omegaconf.OmegaConf.to_container(config)
-    values = dict(raw if isinstance(raw, dict) else enumerate(raw))
-    for key in values:
+def _contents(value: Any) -> Any:
+    """Return the data of a config that has no behaviour to lose; None for any other value."""
+    if omega.is_config(value):
+        return _resolved(value)
+    if isinstance(value, Namespace):
+        return vars(value)
+    if isinstance(value, AttributeDict):
+        return dict(value)
+    if isinstance(value, str | int | float) and configs.is_config(value):
+        return configs.as_plain(value)
+    if dataclasses.is_dataclass(value) and configs.is_config(value):
+        fields = configs.as_plain(value)
+        if all(name.startswith("_") or name in fields for name in dir(value)):
+            return fields
+    return None
+
+
+def _resolved(config: Any) -> Any:
+    """Return one level of an OmegaConf container. Text from the environment may be a secret."""
+    from omegaconf import OmegaConf, errors
+
+    variables = re.findall(r"oc\.env:\s*(\w+)", repr(config._get_root()))
+    secrets = list(filter(None, map(os.environ.get, variables)))
+    values: Any = OmegaConf.to_container(config)
+    for key in list(values) if isinstance(values, dict) else range(len(values)):
         # A missing value, or one that can't be resolved, stays as it is written.
-        with suppress(omegaconf.errors.OmegaConfBaseException):
+        with suppress(errors.OmegaConfBaseException):
             value = config[key]
             if not isinstance(value, str) or not any(secret in value for secret in secrets):
-                values[key] = _plain(value)
-    return _with_attributes(values) if isinstance(raw, dict) else list(values.values())
+                values[key] = value
+    return values
 
 
 def _with_attributes(entries: dict[Any, Any]) -> Any:

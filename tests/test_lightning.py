@@ -1,8 +1,10 @@
 """Lightning's own checkpoints and the plug-in, judged by a real Trainer."""
 
 import dataclasses
+import enum
 import random
 from argparse import Namespace
+from functools import partial
 
 import lightning.pytorch as pl
 import pytest
@@ -108,7 +110,15 @@ def test_a_run_resumes_from_its_checkpoint_after_a_trip_through_the_native_forma
         ({"model": Hooked}, (4,)),
         ({"validate": 2}, (2, 4, 6)),
     ],
-    ids=["mid-epoch", "own generator", "hooks", "epochs", "after validation", "wrapped", "wrapped epochs"],
+    ids=[
+        "mid-epoch",
+        "own generator",
+        "hooks",
+        "epochs",
+        "after validation",
+        "wrapped",
+        "wrapped epochs",
+    ],
 )
 def test_the_plug_in_resumes_as_if_the_run_had_not_stopped(tmp_path, options, steps):
     expected = outcome(fit(tmp_path / "plain", **options))
@@ -217,9 +227,42 @@ def test_configs_are_saved_and_come_back_in_load_from_checkpoint(
     assert outcome(fit(tmp_path / "b", tmp_path / "step=4.ckpt", **options)) == outcome(trainer)
 
 
+class Kind(enum.Enum):
+    WIDE = 3
+
+
+class Assembled(Model):
+    """It is given objects, as `hydra.utils.instantiate` makes them."""
+
+    def __init__(self, head, optimizer, activation, kind):
+        super().__init__(kind.value)
+        self.head = nn.Sequential(head, activation())
+
+    def configure_optimizers(self):
+        return self.hparams.optimizer(self.parameters())
+
+
+def test_other_objects_are_saved_as_lightning_would_and_never_run_by_a_resume(tmp_path):
+    def model():
+        return Assembled(nn.Linear(3, 2), partial(torch.optim.Adam, lr=0.1), nn.ReLU, Kind.WIDE)
+
+    trainer, path = fit(tmp_path, native=True, model=model), tmp_path / "step=12.ckpt"
+    loaded = Assembled.load_from_checkpoint(path, weights_only=False)
+    assert (loaded.hparams.kind, loaded.hparams.optimizer.keywords) == (Kind.WIDE, {"lr": 0.1})
+    assert anatomy(loaded.state_dict()) == anatomy(trainer.lightning_module.state_dict())
+    with ckptfmt.load(path) as checkpoint:
+        assert list(checkpoint.weights) == list(loaded.state_dict())
+    resumed = fit(tmp_path / "b", tmp_path / "step=4.ckpt", native=True, model=model)
+    assert outcome(resumed) == outcome(trainer)
+    inert = CheckpointIO().load_checkpoint(path)
+    assert not callable(inert["hyper_parameters"]["optimizer"])
+    with pytest.raises(ckptfmt.CheckpointError, match="functools.partial"):
+        CheckpointIO().save_checkpoint(inert, tmp_path / "again.ckpt")
+
+
 def test_what_could_not_be_loaded_is_refused_when_it_is_saved(tmp_path):
-    saved = {"state_dict": {}, "hyper_parameters": {"loss": nn.MSELoss()}}
-    with pytest.raises(ckptfmt.CheckpointError, match="hyper_parameters/loss"):
+    saved = {"state_dict": {}, "callbacks": {"loss": nn.MSELoss()}}
+    with pytest.raises(ckptfmt.CheckpointError, match="callbacks/loss"):
         CheckpointIO().save_checkpoint(saved, tmp_path / "a.ckpt")
     assert list(tmp_path.iterdir()) == []
 

@@ -20,7 +20,7 @@ class _Pass:
     Attributes:
         start: the states of the generators and streams as it began.
         before_last: the global generators before its last batch, for a loader that reads ahead.
-        after_first: the streams' states after its first batch.
+        after_first: the streams' states after its first batch, or where it was continued.
         is_drained: whether the dataset ran out while its last batch was being filled.
         is_alone: whether no other pass has moved the streams since it began.
         is_early: whether it began before any epoch had ended, as a look at one batch does.
@@ -92,7 +92,7 @@ class ResumableLoader(Generic[Batch]):
         return last.position if goes_on and last is not None else 0
 
     def end_epoch(self) -> None:
-        """Count the pass that was left early, or restored, as finished, so that none continues it."""
+        """Count a pass that was left early, or restored, as finished, so none continues it."""
         self._iterators, self._last_pass = [], None
         if _is_mid_pass(self._restored):
             self._restored = {**(self._restored or {}), "epoch_start": None}
@@ -204,7 +204,9 @@ class ResumableLoader(Generic[Batch]):
         except BaseException:
             self._restored = restored  # Or the next pass would begin the epoch again unnoticed.
             raise
-        iterator.progress = _Pass(restored["epoch_start"], restored["position"])
+        iterator.progress = _Pass(
+            restored["epoch_start"], restored["position"], after_first=restored.get("streams")
+        )
 
     def _take_restored(self) -> Mapping[str, Any]:
         restored = self._restored

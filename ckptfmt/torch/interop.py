@@ -2,36 +2,31 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from io import BytesIO
 from typing import Any
 
 import numpy as np
 import torch
 
+from ckptfmt._files import io
 from ckptfmt._frameworks.torch.assembly import assemble
-from ckptfmt._frameworks.torch.containers import emptied, refilled
-from ckptfmt._frameworks.torch.layout import to_checkpoint
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import is_leaf, rebuild
 from ckptfmt.torch import _memory, _pipeline, _rng, _tensors
+from ckptfmt.torch._dump import view_of
 
 
-def checkpoint_from(saved: Mapping[str, Any], weights_key: str) -> Checkpoint:
-    """Return a view of a dict that is meant for `torch.save`, as if it were read from that file."""
-    if weights_key in saved:
-        saved = {**saved, weights_key: _with_ties(saved[weights_key])}
-    return to_checkpoint(_tensors.to_tree(saved, ())).checkpoint
+def checkpoint_from(saved: Mapping[str, Any]) -> tuple[Checkpoint, bool]:
+    """Return a view of a dict that is meant for `torch.save`, and whether to trust its records."""
+    return view_of(saved)
 
 
-def _with_ties(state_dict: Mapping[str, Any]) -> Any:
-    """Return a state dict of views, in which entries that share their memory are one tensor."""
-    tensors: dict[object, Tensor] = {}
-    entries = dict(state_dict)
-    for name, value in state_dict.items():
-        if _tensors.is_dense(value):
-            place = _tensors.place_in_memory(value)
-            entries[name] = tensors.setdefault(place, _tensors.to_tree(value, (name,)))
-    return refilled(emptied(state_dict), entries.items())
+def as_pickled(value: Any) -> Any:
+    """Return the inert record of what `torch.save` writes for any object."""
+    buffer = BytesIO()
+    torch.save({"object": [value]}, buffer)
+    buffer.seek(0)
+    return assemble(io.read(buffer).checkpoint, objects=True)["object"][0]
 
 
 def as_loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
