@@ -22,6 +22,8 @@ _PEFT_PREFIX = "base_model.model."
 _WRAPPED = ".base_layer."
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B)")
 _OF_A_VARIANT = re.compile(r"(^|[._])lora[._]|\.alpha$|trainable_tokens")
+# With bias="all", PEFT saves a copied module's bias under these names too, besides the plain one.
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\..*bias$")
 _PART_SETS = (
     {"A.weight", "B.weight"},
     {"A.weight", "B.weight", "B.bias"},
@@ -54,10 +56,12 @@ class Adapter:
 
     Attributes:
         prefix: the model's place in a pipeline, such as "unet.", or nothing.
+        is_alone: whether the file adapts no other model, so that the base may be just this one.
         weights: those that replace the base's, such as a head or a bias that was trained.
     """
 
     prefix: str
+    is_alone: bool
     settings: Settings
     layers: list[Layer]
     weights: dict[str, Tensor]
@@ -82,7 +86,10 @@ def adapters_in(checkpoint: Checkpoint) -> list[Adapter]:
         if prefix is None:
             raise RefusedError(f"its header has no settings for {name!r}")
         tensors[prefix][name.removeprefix(prefix)] = tensor
-    adapters = [_adapter(prefix, settings[prefix], tensors[prefix]) for prefix in tensors]
+    adapters = [
+        Adapter(prefix, len(tensors) == 1, settings[prefix], *_contents(named, settings[prefix]))
+        for prefix, named in tensors.items()
+    ]
     if not any(adapter.layers for adapter in adapters):
         raise RefusedError("it has no LoRA factors, such as lora_A.weight")
     return adapters
@@ -110,7 +117,10 @@ def _configs(checkpoint: Checkpoint, subfolders: list[str]) -> dict[str, dict[st
     return configs
 
 
-def _adapter(prefix: str, settings: Settings, tensors: Mapping[str, Tensor]) -> Adapter:
+def _contents(
+    tensors: Mapping[str, Tensor], settings: Settings
+) -> tuple[list[Layer], dict[str, Tensor]]:
+    """Sort one model's tensors into layers and whole weights."""
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     weights = {}
     for name, tensor in tensors.items():
@@ -118,10 +128,10 @@ def _adapter(prefix: str, settings: Settings, tensors: Mapping[str, Tensor]) -> 
             parts[factor[1]][factor[2]] = tensor
         elif _OF_A_VARIANT.search(name):
             raise RefusedError(f"{name!r} is no tensor of a plain LoRA; {USE_PEFT}", tensor=name)
-        else:
+        elif not _SPARE_COPY.search(name):
             weights[name.replace(_WRAPPED, ".")] = tensor
     layers = [_layer(module, parts[module], settings) for module in parts]
-    return Adapter(prefix, settings, layers, weights)
+    return layers, weights
 
 
 def _layer(module: str, parts: Mapping[str, Tensor], settings: Settings) -> Layer:

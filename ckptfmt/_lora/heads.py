@@ -30,7 +30,8 @@ def with_head(
     labels = config.get("id2label")
     # A config that lists no labels has two.
     stated = len(labels) if type(labels) is dict else 2
-    if len(counts) == 1 and stated != (count := counts.pop()) <= _MOST_LABELS:
+    count = counts.pop() if len(counts) == 1 else stated
+    if count != stated and count <= _MOST_LABELS:
         config["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
         config["label2id"] = {f"LABEL_{number}": number for number in range(count)}
         config.pop("num_labels", None)

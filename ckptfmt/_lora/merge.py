@@ -6,10 +6,11 @@ from typing import Any
 
 from ckptfmt._frameworks.quantization import quantized_parts
 from ckptfmt._lora import heads, names, ties
-from ckptfmt._lora.adapter import Adapter, Layer
+from ckptfmt._lora.adapter import Adapter
 from ckptfmt._lora.arithmetic import with_bias_update, with_update
 from ckptfmt._lora.names import ANOTHER_BASE, Places
 from ckptfmt._lora.settings import USE_PEFT
+from ckptfmt._lora.shapes import misfit, transposed_weights
 from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
@@ -17,9 +18,6 @@ from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.tensor import Tensor, describe, same_bits
 from ckptfmt.converters.huggingface import companions, configs
 from ckptfmt.converters.safetensors.model_folder import CONFIG
-
-# What GPT-2 and its kin call the layers that have their weights as [in, out].
-_CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 def merge(base: Checkpoint, adapter: Adapter, dtype: DType | None = None) -> Checkpoint:
@@ -87,7 +85,7 @@ def _trained_weights(
             place = places.new_name(name)
         elif tensor.shape[1:] != live[place].shape[1:] or tensor.ndim != live[place].ndim:
             # The first axis may differ, as it counts tokens or labels.
-            raise _misfit(place, live[place], f"the adapter has it as {describe(tensor)}")
+            raise misfit(place, live[place], f"the adapter has it as {describe(tensor)}")
         old = live.get(place, usual)
         if old is not None and old.dtype.kind == tensor.dtype.kind == "float":
             tensor = cast(tensor, _widest(old.dtype, dtype), name)
@@ -121,7 +119,7 @@ def _updated_weights(
     layers = {places.of_layer(layer): layer for layer in adapter.layers}
     if len(layers) < len(adapter.layers):
         raise RefusedError(f"two of its layers would go into one weight; {ANOTHER_BASE}")
-    transposed = _transposed(layers, weights, fan_in_fan_out=adapter.settings.fan_in_fan_out)
+    transposed = transposed_weights(layers, weights, fan_in_fan_out=adapter.settings.fan_in_fan_out)
     updated = {}
     for name, layer in layers.items():
         # PEFT rounds twice for these two kinds of layer, and once for the others.
@@ -154,54 +152,6 @@ def _addable(name: str, weight: Tensor, dtype: DType | None) -> Tensor:
 
 def _widest(stored: DType, wanted: DType | None) -> DType:
     return wanted if wanted is not None and wanted.bits >= stored.bits else stored
-
-
-def _transposed(
-    layers: Mapping[str, Layer], weights: Mapping[str, Tensor], *, fan_in_fan_out: bool
-) -> set[str]:
-    """Return the weights that are [in, out], and refuse one that fits its factors in neither way.
-
-    PEFT goes by each layer's class, and its config records only the last. So the shapes decide.
-    """
-    transposed, squares, orders = set(), [], {fan_in_fan_out}
-    for name, layer in layers.items():
-        shape, upright = weights[name].shape, (layer.b.shape[0], *layer.a.shape[1:])
-        fits_upright = shape == upright and not layer.is_embedding
-        fits_transposed = shape == upright[::-1] and len(shape) == 2
-        if not (fits_upright or fits_transposed):
-            raise _misfit(name, weights[name], f"its factors make {list(upright)}")
-        if fits_upright and fits_transposed:
-            squares.append(name)
-            continue
-        if fits_transposed:
-            transposed.add(name)
-        if len(shape) == 2 and not layer.is_embedding:
-            orders.add(fits_transposed)
-    has_conv1d = _has_conv1d(weights)
-    for name in squares:
-        if orders == {True} or (has_conv1d and name.split(".")[-2] in _CONV1D_NAMES):
-            transposed.add(name)
-        elif orders != {False}:
-            raise RefusedError(
-                f"its layers differ in fan_in_fan_out, and the square {name!r} could be either; "
-                f"{USE_PEFT}"
-            )
-    return transposed
-
-
-def _has_conv1d(weights: Mapping[str, Tensor]) -> bool:
-    """Tell whether some bias runs along its weight's second axis only, as in GPT-2."""
-    for name, weight in weights.items():
-        bias = weights.get(name.removesuffix("weight") + "bias")
-        if bias is not None and weight.shape[:1] != bias.shape == weight.shape[1:]:
-            return True
-    return False
-
-
-def _misfit(name: str, weight: Tensor, but: str) -> RefusedError:
-    return RefusedError(
-        f"the base's {name!r} is {describe(weight)}, but {but}; {ANOTHER_BASE}", tensor=name
-    )
 
 
 def _check_no_shared_update(shared: list[str], updated: Mapping[str, Tensor]) -> None:

@@ -51,7 +51,8 @@ class Places:
     def _find(self, name: str) -> str | None:
         if name in self._names:
             return name
-        candidates = self._by_core.get(_core(name), [])
+        alike = self._by_core.get(_core(name), [])
+        candidates = [other for other in alike if not _are_other_parts(name, other)]
         return candidates[0] if len(candidates) == 1 else None
 
     def _prefix_change(self, adapter: Adapter) -> tuple[str, str]:
@@ -65,11 +66,13 @@ class Places:
                 if not any(map(self._find, [*moved, *names] if is_head else moved)):
                     yield layer.module
 
-        for added in (adapter.prefix, ""):
+        for added in (adapter.prefix, "") if adapter.is_alone else (adapter.prefix,):
             if not any(absent(added, "")):
                 return added, ""
-        changes = [("", prefix) for prefix in _first_words(x.module for x in adapter.layers)]
+        changes = []
         if not adapter.prefix:
+            modules = (layer.module for layer in adapter.layers)
+            changes += [("", prefix) for prefix in _first_words(modules)]
             changes += [(prefix, "") for prefix in _first_words(self._names)]
         fitting = [change for change in changes if not any(absent(*change))]
         if len(fitting) == 1:
@@ -114,6 +117,12 @@ def _weight_names(layer: Layer) -> list[str]:
 
 def _core(name: str) -> str:
     return ".".join(_OLD_WORDS.get(word, word) for word in name.split(".") if word not in _WRAPPERS)
+
+
+def _are_other_parts(name: str, other: str) -> bool:
+    """Tell whether each name has a wrapper that the other lacks, as text's and vision's do."""
+    first, second = (_WRAPPERS.intersection(x.split(".")) - {"model"} for x in (name, other))
+    return bool(first - second and second - first)
 
 
 def _first_words(names: Iterable[str]) -> list[str]:

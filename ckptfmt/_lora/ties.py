@@ -20,6 +20,8 @@ _HEAD = re.compile(
     r"(^|\.)(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|proj_out"
     r"|output_projection)\.weight$"
 )
+# BERT and its kin tie this to the bias of the decoder in it.
+_HEAD_BIAS = re.compile(r"(^|\.)(predictions|lm_head)\.bias$")
 # In the models that have these, the head is lm_head.
 _BESIDE_LM_HEAD = ("model.embed_tokens.weight", "transformer.wte.weight", "wte.weight")
 _CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")
@@ -41,6 +43,9 @@ def ties_of(
                 groups[weights[name]._identity].remove(name)
             if name not in group:
                 group.append(name)
+    for name in filter(_HEAD_BIAS.search, weights):
+        if (other := name.removesuffix("bias") + "decoder.bias") not in weights and config:
+            groups[weights[name]._identity].append(other)
     return [names for names in groups.values() if len(names) > 1]
 
 

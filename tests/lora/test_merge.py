@@ -19,7 +19,7 @@ import ckptfmt
 import ckptfmt.torch
 from ckptfmt._cli.commands import cli
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*rank_pattern")
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 12}
@@ -124,6 +124,11 @@ MERGED = {
         {"target_modules": ["attn.c_proj", "lm_head"]},
     ),
     "bert": (bert, {"target_modules": ["query", "dense"], "bias": "lora_only"}),
+    "tied biases": (bert, {"target_modules": ["query"], "bias": "all"}),
+    "all biases and a copy": (
+        bert,
+        {"target_modules": ["query"], "bias": "all", "modules_to_save": ["transform"]},
+    ),
 }
 
 
@@ -261,6 +266,29 @@ def test_jax_takes_an_adapter(expected):
     template = {name: np.zeros(value.shape, np.float32) for name, value in expected.items()}
     restored = ckptfmt.jax.restore("base.pt", template, adapter="adapter").model
     np.testing.assert_allclose(restored["plane.weight"], expected["plane.weight"], atol=1e-6)
+
+
+def test_keras_takes_an_adapter(expected):
+    import keras
+
+    import ckptfmt.keras
+
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(4, 4)])
+    [name] = ckptfmt.keras.capture(model).weights
+    options = {"map": {"table.weight": name}, "extra": "ignore"}
+    ckptfmt.keras.restore("base.pt", model, adapter="adapter", **options)
+    np.testing.assert_allclose(model.get_weights()[0], expected["table.weight"], atol=1e-6)
+
+
+def test_a_part_of_a_model_is_not_taken_for_another():
+    header = json.dumps({"r": 1})
+    factors = {
+        "text_model.0.lora_A.weight": torch.ones(1, 2),
+        "text_model.0.lora_B.weight": torch.ones(2, 1),
+    }
+    save_file(factors, "adapter", {"lora_adapter_metadata": header})
+    save_file({"vision_model.0.weight": torch.ones(2, 2)}, "base")
+    assert_refused("another base")
 
 
 def test_an_object_called_adapter_is_still_restored():
