@@ -64,6 +64,13 @@ class LiveModule:
         self.live.load_state_dict(state_dict)
 
 
+def unwrapped(model: Any) -> Any:
+    """Return the model within any wrappers, such as DataParallel and torch.compile's."""
+    while isinstance(model, nn.Module) and (inner := _find_wrappers(model).get("")):
+        model = getattr(model, inner)
+    return model
+
+
 def _find_wrappers(module: nn.Module) -> dict[str, str]:
     """Return each wrapper's key prefix → its name for what it wraps.
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import tracemalloc
 from collections import OrderedDict
 from pathlib import Path
@@ -269,6 +270,7 @@ def test_jax_takes_an_adapter(expected):
 
 
 def test_keras_takes_an_adapter(expected):
+    os.environ.setdefault("KERAS_BACKEND", "jax")
     import keras
 
     import ckptfmt.keras

@@ -1,0 +1,119 @@
+"""A folder published from a live model, judged by from_pretrained."""
+
+import json
+import os
+from pathlib import Path
+
+import peft
+import pytest
+import schedulefree
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+import ckptfmt
+import ckptfmt.torch
+
+TOKENS = torch.tensor([[1, 5, 9, 2]])
+SIZES = {
+    "hidden_size": 8,
+    "num_attention_heads": 2,
+    "intermediate_size": 12,
+    "num_hidden_layers": 1,
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def publish(model, *arguments, **options):
+    ckptfmt.torch.save("out", model, *arguments, format="huggingface", weights_only=True, **options)
+
+
+def llama():
+    config = transformers.LlamaConfig(**SIZES, vocab_size=20, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def bert():
+    return transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, vocab_size=20)).eval()
+
+
+def mixtral():
+    config = transformers.MixtralConfig(
+        **SIZES, vocab_size=20, num_key_value_heads=2, num_local_experts=2
+    )
+    return transformers.MixtralForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("build", [llama, bert, mixtral])
+def test_the_folder_has_what_save_pretrained_writes(build):
+    model = build()
+    publish(model, torch.optim.Adam(model.parameters()), step=3)
+    assert os.listdir() == ["out"]
+    assert torch.equal(type(model).from_pretrained("out")(TOKENS).logits, model(TOKENS).logits)
+    model.save_pretrained("expected")
+    assert sorted(os.listdir("out")) == sorted(os.listdir("expected"))
+    written, expected = (load_file(f"{name}/model.safetensors") for name in ("out", "expected"))
+    assert written.keys() == expected.keys()
+
+
+def test_dtype_shards_and_the_generation_config():
+    model = llama()
+    model.generation_config.max_new_tokens = 7
+    publish(model, dtype=torch.bfloat16, max_shard_size=500)
+    loaded = type(model).from_pretrained("out")
+    assert Path("out/model.safetensors.index.json").exists()
+    assert loaded.generation_config.max_new_tokens == 7
+    assert model.dtype == torch.float32
+    torch.testing.assert_close(loaded.state_dict(), model.bfloat16().state_dict(), rtol=0, atol=0)
+
+
+def test_wrappers_leave_no_trace():
+    model = llama()
+    expected = model(TOKENS).logits
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    publish(nn.DataParallel(torch.compile(model)))
+    assert torch.equal(type(model).from_pretrained("out")(TOKENS).logits, expected)
+
+
+@pytest.mark.parametrize("name", ["default", "french"])
+def test_a_peft_model_gives_an_adapter(name):
+    llama().save_pretrained("base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(os.path.abspath("base"))
+    config = peft.LoraConfig(r=2, init_lora_weights=False, modules_to_save=["model.norm"])
+    model = peft.get_peft_model(base, config, adapter_name=name)
+    publish(model)
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert "base_model_name_or_path" not in json.loads(Path("out/adapter_config.json").read_text())
+    loaded = peft.PeftModel.from_pretrained(type(base).from_pretrained("base"), "out")
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_what_would_not_load_is_refused():
+    model = llama()
+    with pytest.raises(ckptfmt.RefusedError, match=r"critic\.weight"):
+        publish(model, critic=nn.Linear(1, 1))
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters())
+    optimizer.train()
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer.step()
+    with pytest.raises(ckptfmt.RefusedError, match="train mode"):
+        publish(model, optimizer)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), model)
+    with pytest.raises(ckptfmt.RefusedError, match="PEFT's layers"):
+        publish(model)
+    assert os.listdir() == []
+
+
+def test_a_model_of_diffusers():
+    import diffusers
+
+    model = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2, latent_channels=1)
+    publish(model)
+    loaded = diffusers.AutoencoderKL.from_pretrained("out")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
