@@ -28,6 +28,7 @@ from ckptfmt.torch._dump import view_of
 from ckptfmt.torch._frozen import without_frozen
 from ckptfmt.torch._objects import KINDS
 from ckptfmt.torch._pipeline import has_position
+from ckptfmt.torch._pretrained import publish_pretrained, saves_itself
 from ckptfmt.torch._run import Run
 
 ORIGIN = "ckptfmt.torch"
@@ -97,6 +98,12 @@ def save(
     ranks = ranks_of([model, *objects.values()], optimizer, process_group)
     with ranks.together():
         run = Run(model, optimizer, objects)
+        if weights_only and ranks is ALONE and saves_itself(model, format_of(destination, format)):
+            assert not isinstance(destination, Manager)  # Its format is the native one.
+            publish_pretrained(
+                destination, run, dtype=dtype, fsync=fsync, max_shard_size=max_shard_size
+            )
+            return
         is_bare = (
             not (run.optimizers or run.objects) and format_of(destination, format) is SAFETENSORS
         )

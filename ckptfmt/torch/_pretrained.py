@@ -13,15 +13,18 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfmt._files import io
+from ckptfmt._live.save import published, save_to
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._storage.files import Location, is_url, name_of, path_of
 from ckptfmt._storage.format import Format
+from ckptfmt._storage.sizes import Size
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.temporary import create_draft_folder, exactly, remove_abandoned
 from ckptfmt.converters.huggingface import FORMAT as HUGGING_FACE
 from ckptfmt.converters.huggingface.companions import ADAPTER_CONFIG
-from ckptfmt.torch._modules import LiveModule, unwrapped
+from ckptfmt.torch._modules import unwrapped
+from ckptfmt.torch._run import MODEL, Run
 
 _DRAFT = "pretrained"
 # torch.compile puts this into the names of a part that it wraps.
@@ -33,14 +36,23 @@ def saves_itself(model: Any, format: Format) -> bool:
     return format is HUGGING_FACE and callable(getattr(unwrapped(model), "save_pretrained", None))
 
 
-@contextmanager
-def as_pretrained(model: Any, view: Checkpoint, destination: Location) -> Iterator[Checkpoint]:
-    """Give a block the checkpoint of the folder that a model's `save_pretrained` writes.
+def publish_pretrained(
+    destination: Location, run: Run, *, dtype: Any, fsync: bool, max_shard_size: Size | None
+) -> None:
+    """Publish a run's model as a folder for `from_pretrained`."""
+    _check_is_whole(run)
+    module, _ = run.modules[MODEL]
+    format = HUGGING_FACE.name
+    with _as_pretrained(module.live, destination) as saved:
+        public = published(
+            saved, destination, format, weights_only=True, dtype=dtype, trust_records=False
+        )
+        save_to(destination, public, format, fsync, max_shard_size)
 
-    Args:
-        view: the run that the model is part of.
-    """
-    _check_is_whole(model, view)
+
+@contextmanager
+def _as_pretrained(model: Any, destination: Location) -> Iterator[Checkpoint]:
+    """Give a block the checkpoint of the folder that a model's `save_pretrained` writes."""
     with ExitStack() as stack:
         with accessing(name_of(destination)):
             folder = stack.enter_context(_draft_beside(destination))
@@ -57,14 +69,15 @@ def as_pretrained(model: Any, view: Checkpoint, destination: Location) -> Iterat
         yield replace(saved, weights=weights)
 
 
-def _check_is_whole(model: Any, view: Checkpoint) -> None:
+def _check_is_whole(run: Run) -> None:
     """Refuse a run whose weights to evaluate are not just those that the model has now."""
     from ckptfmt._publishing.evaluation import in_eval_mode  # Most saves don't publish.
 
+    view, (module, _) = run.checkpoint(gradients=False), run.modules[MODEL]
     evaluated = in_eval_mode(view, trust_mode=False).weights
     if any(evaluated[name] is not tensor for name, tensor in view.weights.items()):
         raise RefusedError("its schedule-free optimizer is in train mode; call its eval() first")
-    if others := view.weights.keys() - LiveModule(model).tensors.keys():
+    if others := view.weights.keys() - module.tensors.keys():
         raise RefusedError(
             f"{quote_names(sorted(others))} are no part of the model, so from_pretrained would not "
             "load them; save them to a file of their own"
