@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, command_rows, disk, live_rows, results, small_rows
+from benchmarks import chart, command_rows, disk, frozen_rows, live_rows, results, small_rows
 from benchmarks.setting import Setting
 
 ROWS = {
@@ -13,6 +13,7 @@ ROWS = {
     "cold": live_rows.cold,
     "warm": live_rows.warm,
     "stall": live_rows.stall,
+    "lora": frozen_rows.lora,
     "safetensors": command_rows.to_safetensors,
     "onnx": command_rows.to_onnx,
     "inspect": command_rows.inspect,

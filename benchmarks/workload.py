@@ -14,7 +14,7 @@ class Workload:
 
     def __init__(self, scale: float) -> None:
         torch.manual_seed(0)
-        self.model = _gpt2(*(max(2, round(size * scale**0.5)) for size in (768, 50257, 1024)))
+        self.model = gpt2(scale)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         for parameter in self.model.parameters():
             parameter.grad = torch.randn_like(parameter)
@@ -47,7 +47,9 @@ def digests(arrays: Iterable[torch.Tensor]) -> list[int]:
     return [xxhash.xxh3_64_intdigest(array.numpy()) for array in arrays]
 
 
-def _gpt2(width: int, vocabulary: int, context: int) -> nn.Module:
+def gpt2(scale: float) -> nn.ModuleDict:
+    width, vocabulary, context = (max(2, round(size * scale**0.5)) for size in (768, 50257, 1024))
+
     def block() -> nn.Module:
         attention = {"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)}
         mlp = {"c_fc": nn.Linear(width, 4 * width), "c_proj": nn.Linear(4 * width, width)}

@@ -11,7 +11,9 @@ from ckptfmt._model.frozen_weights import Signatures, skipped_weights
 from ckptfmt._model.report import counted
 from ckptfmt._model.tensor import Tensor
 
-_LOAD_THE_BASE = Remedy("give the target the base model that the run was trained on first")
+_LOAD_THE_BASE = Remedy(
+    "first load the base model that the run was trained on, with the run's seed if any of it is new"
+)
 
 
 class Completed(NamedTuple):

@@ -16,6 +16,8 @@ from ckptfmt.torch import _sharding, _tensors
 # A live weight → its signature in the base model, or None if the run has trained it. A weight
 # that differs from that can't be had from the base, though it may be frozen now.
 _IN_BASE: MutableMapping[torch.Tensor, str | None] = WeakIdKeyDictionary()
+# PEFT keeps a frozen original of each module that it trains in full. That of a new head is random.
+_REPLACED = ".original_module."
 
 
 def without_frozen(
@@ -32,7 +34,7 @@ def without_frozen(
     frozen = {
         name: weights[name]
         for name, tensor in view.weights.items()
-        if FROZEN in tensor._tags and tensor._identity not in trained
+        if FROZEN in tensor._tags and tensor._identity not in trained and _REPLACED not in name
     }
     with ranks.together():
         current = signatures_of(frozen)

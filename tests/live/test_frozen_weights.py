@@ -274,6 +274,21 @@ def test_a_save_that_skips_is_no_model_until_its_base_is_reset_from_it(tmp_path)
     assert ckptfmt.validate(tmp_path / "model.safetensors")
 
 
+def test_a_peft_model_with_a_new_head_resumes_under_another_seed(tmp_path):
+    import peft
+
+    def build(seed):
+        model = Run(head=seed).model
+        config = peft.LoraConfig(r=2, target_modules=["0.0"], modules_to_save=["1"])
+        return peft.get_peft_model(nn.Sequential(model[0][:1], model[1]), config)
+
+    model, resumed = build(1), build(2)
+    ct.save(tmp_path / "a", model, frozen="skip")
+    ct.restore(tmp_path / "a", resumed)
+    assert space(tmp_path) < 50_000
+    assert ckptfmt.fingerprint(ct.capture(resumed)) == ckptfmt.fingerprint(ct.capture(model))
+
+
 def test_tied_and_wholly_frozen_weights_are_skipped():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).requires_grad_(False)
     model[1].weight = model[0].weight

@@ -65,14 +65,14 @@ class DiskStore(Store):
         folder, name = os.path.split(path)
         link = os.path.join(folder, draft_name(name))
         with open(source, "rb", buffering=0) as file:
-            os.link(os.path.realpath(source), link)
-            try:
-                if self.stat(link) != info:
-                    raise replaced_while_open()
-                file_system.sync_file(file.fileno())
-                file_system.rename(link, path)
-            finally:
-                self.remove(link)  # A rename does nothing if the two are one file already.
+            file_system.sync_file(file.fileno())  # Another tool may just have copied it here.
+        os.link(os.path.realpath(source), link)
+        try:
+            if self.stat(link) != info:
+                raise replaced_while_open()
+            file_system.rename(link, path)
+        finally:
+            self.remove(link)  # A rename does nothing if the two are one file already.
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):

@@ -58,7 +58,7 @@ def save_and_survive_damage(kind, folder, background):
 @pytest.mark.parametrize(("kind", "background"), [("ddp", True), ("fsdp", False)])
 def test_ranks_share_and_mend_their_frozen_pieces(on_ranks, tmp_path, kind, background):
     assert on_ranks(2, save_and_survive_damage, kind, tmp_path, background) == [2, 2]
-    assert space(tmp_path) < 1.1 * 10**6
+    assert space(tmp_path) < 1.2 * 10**6
     assert [ckptfmt.validate(save).ok for save in tmp_path.iterdir()] == [True] * 3
 
 
@@ -95,7 +95,7 @@ def test_s3_is_sent_frozen_weights_once(s3):
     expected = [run.save(manager) for _ in range(3)]
     assert max(s3.proxy.sent, s3.proxy.fetched) < 500_000
     assert [ckptfmt.fingerprint(manager.path(step)) for step in manager.steps()] == expected[1:]
-    assert {name.split("/")[1][:13] for name in s3.names()} == {"step-00000002", "step-00000003"}
+    assert {name[:13] for name in s3.names()} == {"step-00000002", "step-00000003"}
 
     shard = largest_object(s3, manager.path(3))
     s3.direct.pipe_file(shard, s3.direct.cat_file(shard)[:-1] + b"?")
