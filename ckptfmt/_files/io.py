@@ -97,7 +97,7 @@ def write(
         raise UsageError(f"the format {format.name} is not written in shards")
     with writing(destination, options) as output:
         registry.check_no_mixture(destination, format)
-        check_replacement(checkpoint, destination, format)
+        check_replacement(checkpoint, destination, format, options.sources)
         format.write(checkpoint, output)
     return output.lost
 

@@ -9,7 +9,7 @@ from ckptfmt._files.run_record import SaveRecord, split_record
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._optimizers.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location
+from ckptfmt._storage.files import Location, is_url
 from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.source import Source, errors_at
 
@@ -23,6 +23,7 @@ class Opened:
         result: what its reader gave.
         unread_files: the files of its folder that the reader passed over.
         record: its place in a run's history, if a Manager saved it.
+        passed_over: if a run's folder was named, each newer save and what is wrong with it.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Opened:
     result: ReadResult
     unread_files: tuple[str, ...]
     record: SaveRecord | None = None
+    passed_over: tuple[str, ...] = ()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -60,7 +62,11 @@ def read_source(source: Source, format: Format) -> Opened:
     """Read a source, which is closed with the checkpoint."""
     result = format.read_result(source)
     checkpoint, record = split_record(result.checkpoint)
-    checkpoint = with_order(checkpoint, source.assumed)._closing(source.close)
+    bound = with_order(checkpoint, source.assumed)
+    bindings = {optimizer.binding for optimizer in bound.optimizers.values()}
+    if bound is not checkpoint and bindings == {"recorded"}:
+        result = replace(result, binding_notes=())  # The user's order has replaced the reader's.
+    checkpoint = bound._closing(source.close, is_remote=is_url(source.path or ""))
     result = replace(result, checkpoint=checkpoint)
     return Opened(source.name, format, source, result, tuple(source.unread_files), record)
 

@@ -1,11 +1,14 @@
 """The refusal of a save after which its folder would load as something else."""
 
 import os
+import re
+from collections.abc import Iterable
 
 from ckptfmt._files import registry
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.tensor import same_bits
+from ckptfmt._native.shards import DRAFTS
 from ckptfmt._storage.files import Location, path_of
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.source import Source
@@ -17,19 +20,50 @@ _HUGGING_FACE, _SAFETENSORS = "huggingface", "safetensors"
 _SECOND_CHOICES = (".bin", ".index.json")
 # Bare weights don't make a folder a model's; they do with one of these.
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
+# The files of a sharded checkpoint, native or Hugging Face's, that are of no use alone.
+_PART = re.compile(rf"{DRAFTS.pattern}|.*-\d+-of-\d+.*\.(safetensors|bin)")
 
 
-def check_replacement(checkpoint: Checkpoint, destination: Location, format: Format) -> None:
+def check_replacement(
+    checkpoint: Checkpoint, destination: Location, format: Format, sources: Iterable[str]
+) -> None:
     """Refuse a save that an old checkpoint's files would hide, or be mixed with, on loading."""
     path = path_of(destination)
     if path is None:
         return
     if path.endswith(_SECOND_CHOICES):
         _check_not_hidden(checkpoint, path)
+    if _PART.fullmatch(os.path.basename(path)):
+        _check_not_part_of(sources, path)
+    info = store_for(path).stat(path)
+    if info is None or not info.is_folder:
+        return
     if format.name in (_HUGGING_FACE, _SAFETENSORS):
-        info = store_for(path).stat(path)
-        if info is not None and info.is_folder:
-            _check_folder(checkpoint, path, format)
+        _check_folder(checkpoint, path, format)
+    if format.name != _HUGGING_FACE:  # A Trainer's folder has its final model beside its saves.
+        _check_not_a_run(path)
+
+
+def _check_not_part_of(sources: Iterable[str], path: str) -> None:
+    """Refuse to write over a shard or the manifest of the very checkpoint that is being read."""
+    folder = os.path.realpath(os.path.dirname(path))
+    for source in map(os.path.realpath, sources):
+        is_index_beside = source.endswith(".json") and os.path.dirname(source) == folder
+        if (source == folder or is_index_beside) and os.path.exists(path):
+            raise RefusedError(
+                "this file is a part of the source, which would no longer load; choose another name"
+            )
+
+
+def _check_not_a_run(path: str) -> None:
+    """Refuse to make a run's folder a checkpoint, which would load in place of its newest save."""
+    from ckptfmt._files.runs.choice import run_folder
+
+    if run_folder(path, list(store_for(path).list(path))) is not None:
+        raise RefusedError(
+            "this folder holds a run's saves, which a checkpoint among them would hide; save "
+            "through the run's Manager, or choose another name"
+        )
 
 
 def _check_folder(checkpoint: Checkpoint, path: str, format: Format) -> None:

@@ -59,6 +59,17 @@ def check_fillable(objects: Mapping[str, Any], kinds: ObjectKinds) -> None:
         )
 
 
+def check_spelling(values: Mapping[str, Any], source: Checkpoint) -> None:
+    """Refuse a text that was never saved, under a keyword that is or looks like an option."""
+    for keyword, value in values.items():
+        if not isinstance(value, str) or keyword in source.state:
+            continue
+        if keyword in _RESTORE_OPTIONS:
+            raise UsageError(f"this adapter's restore has no option {keyword}=")
+        if meant := misspelt(keyword, _RESTORE_OPTIONS):
+            raise UsageError(f"no {keyword} was saved; did you mean the option {meant}=?")
+
+
 def share_out(
     source: Checkpoint,
     keywords: Iterable[str],

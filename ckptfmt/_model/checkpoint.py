@@ -55,8 +55,9 @@ class Checkpoint:
     epoch: int | None = None
     state: Mapping[Any, Any] = field(default_factory=dict)
     origin: Origin | None = None
-    # As an InitVar it is no field, and yet `dataclasses.replace` passes it on.
+    # As InitVars these are no fields, and yet `dataclasses.replace` passes them on.
     _close: InitVar[Callable[[], None] | None] = None
+    _is_remote: InitVar[bool] = False
 
     if TYPE_CHECKING:
 
@@ -72,7 +73,7 @@ class Checkpoint:
             origin: Origin | None = ...,
         ) -> None: ...
 
-    def __post_init__(self, _close: Callable[[], None] | None) -> None:
+    def __post_init__(self, _close: Callable[[], None] | None, _is_remote: bool) -> None:
         for part in ("weights", "kinds", "optimizers", "state"):
             if not isinstance(getattr(self, part), Mapping):
                 raise UsageError(f"{part} must be a mapping, not {type(getattr(self, part))}")
@@ -94,6 +95,7 @@ class Checkpoint:
             epoch=checked_counter(self.epoch, "epoch"),
             state=ReadOnlyDict(rebuild(dict(self.state), ("state",))),
             _close=_close,
+            _is_remote=_is_remote,
         )
 
     @property
@@ -146,11 +148,16 @@ class Checkpoint:
         if close is not None:
             close()
 
-    def _closing(self, close: Callable[[], None] | None) -> Self:
+    def _closing(self, close: Callable[[], None] | None, *, is_remote: bool = False) -> Self:
         """Return the same checkpoint, which calls this when it is closed."""
         twin = self.__copy__()
-        assign(twin, _close=close)
+        assign(twin, _close=close, _is_remote=is_remote)
         return twin
+
+    @property
+    def _reads_over_network(self) -> bool:
+        """Whether its tensors come from a URL, so that reading one again is slow, and may fail."""
+        return bool(vars(self)["_is_remote"])
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -158,7 +165,7 @@ class Checkpoint:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_close": None}
+        return {**vars(self), "_close": None, "_is_remote": False}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         assign_copied(self, fields)

@@ -38,6 +38,11 @@ class Unplaced(_Leftover):
 class Unfilled(_Leftover):
     """Something of the target gets no value from the source."""
 
+    @property
+    def is_state(self) -> bool:
+        """Whether it is an object that was passed by keyword, or a part of one."""
+        return self.role == "state"
+
 
 @dataclass(frozen=True)
 class Constant:

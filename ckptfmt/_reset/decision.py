@@ -165,6 +165,8 @@ def _advice_on_missing(missing: list[Unfilled]) -> str:
     options = str(option("missing", "keep"))
     if any(unfilled.is_optimizer_state for unfilled in missing):
         options = f"{option('optimizer', 'ignore')}, {option('optimizer', 'fresh')} or {options}"
+    if all(unfilled.is_state for unfilled in missing):  # A map moves only weights and slots.
+        return f"Pass each under the keyword that it was saved with, or go without with {options}."
     return f"Go without them with {options}, or fill one with {_MAP}."
 
 

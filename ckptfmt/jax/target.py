@@ -10,7 +10,7 @@ from ckptfmt._live.arguments import RestoreOptions
 from ckptfmt._live.filler import Filler, set_state, suiting
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.restore import LiveTarget
-from ckptfmt._live.state import StateShares, share_out
+from ckptfmt._live.state import StateShares, check_spelling, share_out
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.findings import Caution, Finding
@@ -45,6 +45,7 @@ class JaxTarget(LiveTarget):
         return bool(self._run.checkpoint(self._assume).optimizers)
 
     def view(self, source: Checkpoint, undo: Undo) -> View:
+        check_spelling(self._run.plain, source)
         self._template = Template(self._run, source, self._assume, carries=self.options.carries)
         return View(self._template.target, self._template.source)
 

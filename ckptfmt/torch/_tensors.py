@@ -12,6 +12,8 @@ import torch
 from ckptfmt._frameworks.torch import memory_order
 from ckptfmt._frameworks.torch.memory_order import AxisOrder
 from ckptfmt._frameworks.torch.vocabulary import DTYPE_NAMES
+from ckptfmt._model.blob import InMemory
+from ckptfmt._model.blob import allocate as allocate_bytes
 from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, UnsupportedError
@@ -264,6 +266,17 @@ def can_hold(live: Any, tensor: Tensor) -> bool:
     if not is_dense(live) or _is_expanded(live):
         return False
     return _DTYPES.get(live.dtype) == tensor.dtype and live.shape == tensor.shape
+
+
+def held_in_memory(writes: Writes) -> Writes:
+    """Read the values now, so that `write` needs their source no more."""
+    local = _local_writes(writes)
+    buffers = [allocate_bytes(tensor.nbytes) for tensor, _ in local]
+    read_all((tensor._blob, buffer) for (tensor, _), buffer in zip(local, buffers, strict=True))
+    return [
+        (Tensor._lazy(tensor.dtype, tensor.shape, InMemory(buffer)), live)
+        for (tensor, live), buffer in zip(local, buffers, strict=True)
+    ]
 
 
 def check_writes(writes: Writes) -> None:

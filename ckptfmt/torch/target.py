@@ -114,6 +114,8 @@ class TorchTarget(LiveTarget):
         for name, gradient in state.gradients.items():
             with suiting(f"the gradient of {name!r}"):
                 _gradients.load(run.weights[name], gradient, writes, undo)
+        if plan.view.source._reads_over_network:  # An outage must not strike during the commit.
+            writes = _tensors.held_in_memory(writes)
         _tensors.check_writes(writes)
         if state.generators is not None:
             with suiting("the global generators"):  # A trial: the commit sets them again.

@@ -103,3 +103,10 @@ def test_slots_bound_by_position_follow_their_weights_through_rules(tmp_path):
     ckptfmt.torch.restore(source, {"body": model}, optimizer, rules=rules, bind="position")
     transposed = original[1].state[original[0][0].weight]["exp_avg"].T.tolist()
     assert moments(model, optimizer) == moments(*original) | {"0.weight": transposed}
+
+
+def test_an_assumed_order_replaces_the_note_on_the_readers_guess(tmp_path):
+    source = without_names(tmp_path / "a.pt", *trained(in_model_order))
+    assert ckptfmt.convert(source, tmp_path / "a.ckptfmt").notes
+    order = {"order": ["0.weight", "0.bias", "1.weight", "1.bias"]}
+    assert not ckptfmt.convert(source, tmp_path / "a.ckptfmt", assume=order).notes

@@ -1,7 +1,7 @@
 """Choosing a save of a run, and opening it: the one for a resume, the best, or that of a step."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -138,8 +138,11 @@ def reported(folder: RunFolder, wanted: ForResume, choice: Choice, opened: Opene
     with ExitStack() as stack:
         if opened is not None:
             stack.enter_context(opened.checkpoint)  # A warning may be made an error.
-        for name, reason in choice.skipped.items():
-            warn(f"skipped {name_of(folder.path_of(name))}: {reason}")
+        passed_over = tuple(
+            f"{name_of(folder.path_of(name))}: {reason}" for name, reason in choice.skipped.items()
+        )
+        for fault in passed_over:
+            warn(f"skipped {fault}")
         if opened is None or choice.save is None:
             raise _nothing_to_open(folder, wanted, choice)
         if choice.save.diverged:
@@ -147,7 +150,7 @@ def reported(folder: RunFolder, wanted: ForResume, choice: Choice, opened: Opene
         elif choice.save.is_abandoned and type(wanted) is ForResume:
             warn(f"{opened.name} was abandoned by a rollback, but no other save is sound")
         stack.pop_all()
-    return opened
+    return replace(opened, passed_over=passed_over)
 
 
 def _nothing_to_open(folder: RunFolder, wanted: ForResume, choice: Choice) -> CheckpointError:
