@@ -44,6 +44,11 @@ def stored_in(model: Mapping[Any, Any]) -> Module:
         module.weights[name] = tensor
         if "buffer_names" in model and not is_extra_state(name):
             module.kinds[name] = "buffer" if name in buffers else "parameter"
+    if module.others and not module.weights:
+        raise UnsupportedError(
+            f"its model has no plain state dict, but {quote_names(module.others)}, as Megatron's "
+            "has; load it in the program that trained it, and save the whole model from there"
+        )
     return module
 
 

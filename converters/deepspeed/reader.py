@@ -61,13 +61,8 @@ def read(source: Source) -> ReadResult:
     all_tags = tags.tags_in(source)
     if not all_tags:
         raise UnsupportedError("this folder holds no DeepSpeed checkpoint")
-    source.expect_to_read_all(list(filter(is_worth_reporting, source.listing())))
+    source.expect_to_read_all([name for name in source.listing() if name not in tags.SCRIPTS])
     return read_tag(source, tags.newest(source, all_tags))
-
-
-def is_worth_reporting(name: str) -> bool:
-    """Tell whether a file that was passed over is more than the script that every save has."""
-    return name != tags.SCRIPT
 
 
 def read_tag(source: Source, tag: str) -> ReadResult:

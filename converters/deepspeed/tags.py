@@ -13,7 +13,8 @@ _RANK_FILE = re.compile(r"(.*_)?(mp|pp|expp)_rank_\d+.*_states\.pt|layer_\d+.*mo
 POINTERS = ("latest", "latest_universal")
 _LONGEST_POINTER = 1024
 _USUAL_TAG = re.compile(r"global_step\d+.*|pytorch_model(_\d+)?")
-SCRIPT = "zero_to_fp32.py"
+# DeepSpeed copies these into the folder at every save.
+SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 
 
 def tags_in(folder: Source) -> list[str]:
@@ -21,7 +22,7 @@ def tags_in(folder: Source) -> list[str]:
     names = folder.listing()
     if any(map(_RANK_FILE.fullmatch, names)):
         return [HERE]
-    if not {SCRIPT, *POINTERS} & set(names):
+    if not {*SCRIPTS, *POINTERS} & set(names):
         names = list(filter(_USUAL_TAG.fullmatch, names))
     return [name for name in names if _is_save(folder, name)]
 

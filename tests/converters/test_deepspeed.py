@@ -136,6 +136,15 @@ def test_a_converted_file_loads_by_position(samples, tmp_path):
                 assert torch.equal(master.bfloat16(), saved["model"][name])
 
 
+def test_it_is_the_same_checkpoint_as_a_distributed_one(samples, tmp_path):
+    folder = convert(samples / "stage3-bf16/run", tmp_path / "dcp", "dcp")
+    optimizer, original = (
+        ckptfmt.load(f).optimizers["main"] for f in (folder, samples / "stage3-bf16/run")
+    )
+    assert (optimizer.algorithm, optimizer.roles) == ("adamw", original.roles)
+    assert_has_true_slots(ckptfmt.load(folder), samples, "stage3-bf16")
+
+
 def test_flat_masters_of_stage_0_are_found_by_value(samples):
     checkpoint = ckptfmt.load(samples / "stage0-fused/run")
     optimizer = checkpoint.optimizers["main"]
@@ -204,6 +213,13 @@ def test_a_part_of_a_model_is_known_without_the_others(copy):
     for source in (file, file.parent):
         with pytest.raises(UnsupportedError, match="tensor parallelism"):
             ckptfmt.load(source)
+
+
+def test_a_nested_state_dict_is_not_taken_for_a_model_without_weights(copy):
+    saved = torch.load(file := copy("stage1") / TAG / MODEL)
+    torch.save(saved | {"module": {"language_model": saved["module"]}}, file)
+    with pytest.raises(UnsupportedError, match="no plain state dict, but 'language_model'"):
+        ckptfmt.load(file.parent)
 
 
 def test_only_a_file_with_the_whole_model_is_read_alone(samples, tmp_path):

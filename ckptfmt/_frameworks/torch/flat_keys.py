@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptfmt._frameworks.torch import layout
+from ckptfmt._frameworks.torch import algorithms, layout
 from ckptfmt._frameworks.torch.containers import value_at
 from ckptfmt._frameworks.torch.conventions import convention_of
 from ckptfmt._frameworks.torch.survey import survey
@@ -23,6 +23,8 @@ from ckptfmt._model.compare import same
 from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError, quote_names
 from ckptfmt._model.flat import tree_name
+from ckptfmt._model.optimizer import Optimizer
+from ckptfmt._model.roles import Role
 from ckptfmt._model.tree import Path
 from ckptfmt._storage.format import ReadResult
 
@@ -95,8 +97,26 @@ def _root_to_checkpoint(
     assert origin is not None
     deep_paths = {counter: path for counter, path in paths.items() if len(path) > 1}
     origin = replace(origin, layout={**origin.layout, "counters": deep_paths, **extra_layout})
-    checkpoint = replace(result.checkpoint, state=state, origin=origin, **counters)
+    optimizers = {name: _with_master_role(o) for name, o in result.checkpoint.optimizers.items()}
+    checkpoint = replace(
+        result.checkpoint, optimizers=optimizers, state=state, origin=origin, **counters
+    )
     return replace(result, checkpoint=checkpoint)
+
+
+def _with_master_role(optimizer: Optimizer) -> Optimizer:
+    """Recognise one of torch's optimizers with master copies among its slots, as we write them."""
+    slot_names = {slot for slots in optimizer.slots.values() for slot in slots}
+    master = Role.MASTER.value
+    if master not in slot_names:
+        return optimizer
+    settings = [group.hyperparameters for group in optimizer.groups]
+    algorithm = algorithms.identify(settings, slot_names - {master})
+    if algorithm is None:
+        return optimizer
+    roles = {slot: role for slot, role in algorithms.ROLES[algorithm].items() if slot in slot_names}
+    variant = algorithms.variant(algorithm, settings)
+    return replace(optimizer, algorithm=algorithm, variant=variant, roles={**roles, master: master})
 
 
 def _counter_paths(saved: Any) -> dict[str, Path]:
