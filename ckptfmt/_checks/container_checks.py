@@ -15,6 +15,8 @@ _MOST_NESTING = 127
 
 
 def check_container(file: io.Opened) -> Iterator[Finding]:
+    for fault in file.passed_over:
+        yield finding("run-skipped", f"a resume would pass over {fault}")
     if file.result.checksums is None:
         message = "the file has no checksums, so damage to its values can't be found"
         yield finding("no-checksums", message)

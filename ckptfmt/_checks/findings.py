@@ -13,6 +13,7 @@ SEVERITIES: dict[str, Severity] = {
     "unsupported": "error",
     "damaged": "error",
     "safetensors": "error",
+    "run-skipped": "warning",
     "no-checksums": "note",
     "no-weights": "error",
     "hollow": "error",

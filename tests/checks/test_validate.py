@@ -257,3 +257,13 @@ def test_each_check_of_a_runs_folder_says_which_save_it_took(tmp_path, run):
     for arguments in (["validate"], ["inspect"], ["schema"], ["diff", newest]):
         assert name in run(*arguments, folder).output
         assert name in run(*arguments, folder, "--json").stdout
+
+
+def test_a_run_whose_newest_save_is_damaged_fails_a_strict_check(tmp_path):
+    manager = ckptfmt.Manager(tmp_path)
+    for step in (1, 2):
+        manager.save(ckptfmt.Checkpoint(weights={"w": np.ones(4)}, step=step))
+    manager.path(2).write_bytes(manager.path(2).read_bytes()[:-1])
+    with pytest.warns(ckptfmt.CheckpointWarning, match="skipped"):
+        report = ckptfmt.validate(tmp_path, strict=True)
+    assert (report.ok, [finding.id for finding in report.findings]) == (False, ["run-skipped"])
