@@ -97,7 +97,8 @@ def _set_in_place(
     adapter: Adapter, trained: Mapping[str, Tensor], groups: list[list[str]]
 ) -> dict[str, Tensor]:
     """Return the tied weights that change together, as PEFT loads one of them without a copy."""
-    settings, changed = adapter.settings, {}
+    settings = adapter.settings
+    changed: dict[str, Tensor] = {}
     for group in groups:
         copies = [name for name in group if name in trained and settings.is_copied(name)]
         tied = [name for name in group if settings.keeps_ties or name not in copies]

@@ -1,7 +1,7 @@
 """Where an adapter's modules are in its base.
 
 An adapter names them as the live model did. `from_pretrained` makes those names from a file's: it
-adds or removes the backbone's prefix, and moves the parts of a model that has several.
+adds or removes the backbone's prefix, moves a model's parts, and renames some layers.
 """
 
 import re
@@ -15,7 +15,19 @@ ANOTHER_BASE = "it seems to be an adapter for another base"
 
 # These words come and go between a file and the live model.
 _WRAPPERS = {"model", "language_model", "vision_model", "text_model"}
-_OLD_WORDS = {"gamma": "weight", "beta": "bias", "embed_out": "lm_head"}
+# What files of BERT, GPT-NeoX, ViT and their kin have → what the live model has, in this order.
+_RENAMED = {
+    ".gamma.": ".weight.",
+    ".beta.": ".bias.",
+    ".embed_out.": ".lm_head.",
+    ".encoder.layer.": ".layers.",
+    ".attention.attention.query.": ".attention.q_proj.",
+    ".attention.attention.key.": ".attention.k_proj.",
+    ".attention.attention.value.": ".attention.v_proj.",
+    ".attention.output.dense.": ".attention.o_proj.",
+    ".intermediate.dense.": ".mlp.fc1.",
+    ".output.dense.": ".mlp.fc2.",
+}
 # A MultiheadAttention has no plain weight.
 _WEIGHT_NAMES = ("weight", "in_proj_weight")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -116,7 +128,11 @@ def _weight_names(layer: Layer) -> list[str]:
 
 
 def _core(name: str) -> str:
-    return ".".join(_OLD_WORDS.get(word, word) for word in name.split(".") if word not in _WRAPPERS)
+    """Return what a weight's name in a file and its name in the live model have in common."""
+    core = "".join(f".{word}" for word in name.split(".") if word not in _WRAPPERS) + "."
+    for old, new in _RENAMED.items():
+        core = core.replace(old, new)
+    return core
 
 
 def _are_other_parts(name: str, other: str) -> bool:

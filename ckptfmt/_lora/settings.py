@@ -48,7 +48,12 @@ _WITHOUT_EFFECT = {
 }
 # PiSSA, OLoRA, LoftQ and the like are not here, since they change the base before training.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
-_PEFT_DEFAULTS = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "init_lora_weights": True}
+_PEFT_DEFAULTS: dict[str, Any] = {
+    "peft_type": "LORA",
+    "r": 8,
+    "lora_alpha": 8,
+    "init_lora_weights": True,
+}
 
 
 class Settings:
@@ -65,7 +70,7 @@ class Settings:
         config = _PEFT_DEFAULTS | {key: value for key, value in config.items() if value is not None}
         _check_variant(config)
         _check_types(config)
-        self._config = config
+        self._config: Mapping[str, Any] = config
         self._ranks = _by_pattern(config.get("rank_pattern", {}))
         self._alphas = _by_pattern(config.get("alpha_pattern", {}))
         self.fan_in_fan_out: bool = config.get("fan_in_fan_out", False)

@@ -201,6 +201,16 @@ def test_a_model_whose_parts_move_on_loading():
     assert_merges(trained(model, **Q), type(model))
 
 
+def test_a_model_whose_layers_are_renamed_on_loading():
+    config = transformers.ViTConfig(**SIZES, num_hidden_layers=2, image_size=4, patch_size=2)
+    model = transformers.ViTForImageClassification(config)
+    model.save_pretrained("base")
+    adapted = trained(model, target_modules="all-linear", modules_to_save=["classifier"])
+    ckptfmt.convert("base", "merged", adapter="adapter")
+    loaded = type(model).from_pretrained("merged")
+    torch.testing.assert_close(loaded.state_dict(), adapted.merge_and_unload().state_dict())
+
+
 def layers():
     return nn.Sequential(
         OrderedDict(

@@ -117,3 +117,13 @@ def test_a_model_of_diffusers():
     publish(model)
     loaded = diffusers.AutoencoderKL.from_pretrained("out")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_with_an_added_adapter_gives_that():
+    model = llama()
+    model.save_pretrained("base")
+    model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
+    publish(model)
+    ckptfmt.convert("base", "merged", adapter="out")
+    merged = type(model).from_pretrained("merged")
+    torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits)
