@@ -1,7 +1,7 @@
 """The arguments that every adapter's `save` and `restore` take."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any, Literal, get_args
@@ -16,6 +16,7 @@ from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, Policy, c
 from ckptfmt._rules.files import RulesLike, as_rules
 
 HyperparameterPolicy = Literal["restore", "keep"]
+Keep = str | Sequence[str]
 
 _SAVE_OPTIONS = ("step", "epoch", "global_rng", "format", "fsync", "max_shard_size")
 
@@ -27,6 +28,7 @@ class RestoreOptions:
     Attributes:
         step: the save of a Manager to take, if not the one that a resume takes.
         global_rng: whether to restore the global generators.
+        tells_of_changes: whether to warn of each setting that is put back to its saved value.
         moves_state: False for `reset_weights`, which sets only weights and optimizers.
     """
 
@@ -36,6 +38,7 @@ class RestoreOptions:
     verify: bool = True
     assume: io.Assume = None
     adapter: AdapterLike = None
+    tells_of_changes: bool = False
     moves_state: bool = True
 
     @property
@@ -52,7 +55,8 @@ def restore_options(
     map: NameMap,
     rules: RulesLike,
     adapter: AdapterLike,
-    hyperparameters: HyperparameterPolicy,
+    keep: Keep,
+    hyperparameters: HyperparameterPolicy | None,
     step: int | None,
     global_rng: bool | None,
     verify: bool,
@@ -61,7 +65,7 @@ def restore_options(
     bind_choices: tuple[Bind, ...] = (),
 ) -> RestoreOptions:
     """Check the keywords of a `restore`. `optimizer` is a policy, or else the optimizer itself."""
-    check_choice("hyperparameters", hyperparameters, get_args(HyperparameterPolicy))
+    check_choice("hyperparameters", hyperparameters, (*get_args(HyperparameterPolicy), None))
     optimizer_policy: Any = optimizer if isinstance(optimizer, str) else "carry"
     policy = Policy(
         optimizer=optimizer_policy,
@@ -70,6 +74,7 @@ def restore_options(
         map=map,
         rules=as_rules(rules),
         bind=BindChoice(bind, bind_choices),
+        keep=_layers(keep),
         keep_hyperparameters=hyperparameters == "keep",
         carry_averages=True,
     )
@@ -77,6 +82,7 @@ def restore_options(
         global_rng = policy.optimizer == "carry"
     return RestoreOptions(
         policy=policy,
+        tells_of_changes=hyperparameters is None,
         step=step,
         global_rng=global_rng,
         verify=verify,
@@ -91,6 +97,13 @@ def passed_adapter(adapter: Any, objects: dict[str, Any]) -> tuple[AdapterLike, 
     if is_file or isinstance(adapter, str | os.PathLike | Checkpoint | None):
         return adapter, objects
     return None, {**objects, "adapter": adapter}
+
+
+def _layers(keep: Keep) -> tuple[str, ...]:
+    layers = tuple(keep) if isinstance(keep, list | tuple | set) else (keep,)
+    if not all(isinstance(layer, str) for layer in layers):
+        raise UsageError("keep takes the name of a layer or a weight, a pattern, or a list of them")
+    return tuple(map(str, layers))
 
 
 def passed_optimizers(optimizers: Any, optimizer: Any) -> Any:

@@ -6,8 +6,11 @@ the program already has, and that is of these kinds. Its constructor is never ca
 
 import dataclasses
 import enum
+import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,9 @@ _TRANSFORMERS_BASES = ("PreTrainedConfig", "PretrainedConfig", "GenerationConfig
 _NOT_SETTINGS = ("distributed_state", "__cached__setup_devices")
 # Given a repository's name here, transformers would fetch a kernel from it and run that.
 _KERNEL_SETTING = "_implementation_internal"
+_SETTINGS_NAME = re.compile(
+    r"conf|cfg|args$|arguments|h(yper)?_?param|settings|opt(ion)?s$|namespace", re.I
+)
 _SCALARS = (str, int, float)
 
 
@@ -60,6 +66,26 @@ def _base_of(cls: type) -> type | None:
 
 def is_config(value: Any) -> bool:
     return omega.is_config(value) or _base_of(type(value)) is not None
+
+
+def is_namespace(value: Any) -> bool:
+    return isinstance(
+        value, (SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", ()))
+    )
+
+
+def is_refillable(value: Any) -> bool:
+    """Tell whether a value is a config whose fields may be changed."""
+    if omega.is_config(value):
+        return not omega.is_read_only(value)
+    is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    return is_namespace(value) or (_base_of(type(value)) is object and not is_frozen)
+
+
+def holds_settings(keyword: str, value: Any) -> bool:
+    """Tell by its keyword or its class whether a value holds a user's choices, and not progress."""
+    is_holder = isinstance(value, dict) or is_config(value) or is_namespace(value)
+    return is_holder and any(map(_SETTINGS_NAME.search, (keyword, type(value).__name__)))
 
 
 def fields_of(value: Any) -> dict[str, Any]:

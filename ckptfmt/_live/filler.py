@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ckptfmt._live import configs, omega
+from ckptfmt._live.classes import set_attributes
 from ckptfmt._live.generators import Accessors
 from ckptfmt._live.objects import ObjectKinds
+from ckptfmt._model.tree import ATOMS
 from ckptfmt._reset.undo import Undo, refusing
 
 
@@ -65,6 +68,8 @@ class Filler:
             return self._dict(live, state)
         if isinstance(live, list | deque | tuple) and isinstance(state, list | deque | tuple):
             return self._sequence(live, state)
+        if configs.is_refillable(live) and type(state) not in ATOMS:
+            return self._config(live, state)
         if self.kinds.stateful_in(live):
             raise TypeError(f"a {type(state).__name__} was saved")
         return state
@@ -89,6 +94,17 @@ class Filler:
             return self._shared_if_same(live, state)
         contents = {key: self.merged(live.get(key), part) for key, part in state.items()}
         return self._refill(live, contents)
+
+    def _config(self, live: Any, state: Any) -> Any:
+        """Refill a config. A field that was added since the save keeps its value."""
+        if omega.is_config(live):
+            self.undo.append(omega.refill(live, state))
+            return live
+        present = configs.fields_of(live)
+        saved = state if isinstance(state, dict) else configs.fields_of(state)
+        self.undo.append(partial(set_attributes, live, present))
+        set_attributes(live, {name: self.merged(present.get(name), saved[name]) for name in saved})
+        return live
 
     def _sequence(self, live: Any, state: Any) -> Any:
         if len(live) != len(state) and self.kinds.stateful_in(live):

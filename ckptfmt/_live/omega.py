@@ -102,10 +102,19 @@ def is_read_only(config: Any) -> bool:
     return bool(_library().OmegaConf.is_readonly(config))
 
 
-def refill(config: Any, new_contents: Any) -> None:
-    with _library().open_dict(config):
-        config.clear()
-        config.merge_with(new_contents)
+def refill(config: Any, saved: Any) -> Callable[[], None]:
+    """Merge a saved config into a live one, and return what takes that back."""
+    library = _library()
+    before = library.OmegaConf.to_container(config)
+    merged = library.OmegaConf.merge(before, saved if is_config(saved) else create(saved, dict))
+
+    def set_contents(new: Any) -> None:
+        with library.open_dict(config):
+            config.clear()
+            config.merge_with(new)
+
+    set_contents(merged)
+    return lambda: set_contents(before)
 
 
 def _is_harmless(text: str) -> bool:

@@ -18,6 +18,7 @@ _RESTORE_OPTIONS = (
     "optimizer",
     "extra",
     "missing",
+    "keep",
     "rules",
     "hyperparameters",
     "bind",

@@ -78,6 +78,14 @@ class Conflict:
     explains_leftovers: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Misfit(Conflict):
+    """The target's weight of this name has another shape than the source's."""
+
+    name: str
+    dtype_fits: bool
+
+
 @dataclass(frozen=True)
 class Caution:
     """The reset can go on, but its result may not be what was meant."""

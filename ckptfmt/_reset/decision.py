@@ -10,6 +10,7 @@ from ckptfmt._model.findings import (
     Conflict,
     Constant,
     Finding,
+    Misfit,
     Note,
     Unfilled,
     Unplaced,
@@ -17,6 +18,7 @@ from ckptfmt._model.findings import (
 from ckptfmt._model.options import Spelling, option
 from ckptfmt._model.report import Change, counted
 from ckptfmt._optimizers.verdict import Handover
+from ckptfmt._reset.kept_layers import suggestion
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.report import Item, ResetReport
 from ckptfmt._rules.outcome import Outcome
@@ -25,6 +27,7 @@ from ckptfmt._rules.rules import Rules, listed
 
 _Kind = TypeVar("_Kind")
 
+_WEIGHT_ROLES = ("weight", "buffer")
 _MAP = Spelling("--map OLD=NEW", "map={OLD: NEW}")
 
 
@@ -90,6 +93,7 @@ def decide(
             "refused; nothing was changed.",
             *_leftover_lines(extra, missing, is_explained),
             *report.conflicts,
+            *_advice_on_new_layers(findings, extra, missing, policy),
             *(f"Note that {warning}." for warning in report.warnings),
         ]
         error = RefusedError(lines)
@@ -168,6 +172,21 @@ def _advice_on_missing(missing: list[Unfilled]) -> str:
     if all(unfilled.is_state for unfilled in missing):  # A map moves only weights and slots.
         return f"Pass each under the keyword that it was saved with, or go without with {options}."
     return f"Go without them with {options}, or fill one with {_MAP}."
+
+
+def _advice_on_new_layers(
+    findings: Sequence[Finding], extra: list[Unplaced], missing: list[Unfilled], policy: Policy
+) -> list[str]:
+    """Name the one option that starts a layer anew, if it has another shape or another name."""
+    misfits = [misfit.name for misfit in _only(Misfit, findings)]
+    gone = [leftover.name for leftover in extra if leftover.role in _WEIGHT_ROLES]
+    new = [leftover.name for leftover in missing if leftover.role in _WEIGHT_ROLES]
+    if policy.keep is None or not (misfits or (gone and new)):
+        return []
+    assigned = {assignment.target for assignment in _only(Assignment, findings)}
+    sound = {name for name in assigned.difference(misfits) if not name.startswith("optimizers/")}
+    keep = suggestion([*misfits, *gone, *new], sound)
+    return [f"For a new head, {printable(keep)} leaves those weights as they are."] if keep else []
 
 
 def _table(leftovers: Sequence[Unplaced | Unfilled]) -> list[str]:

@@ -96,7 +96,7 @@ def _plan(
         graph = graph_checks.with_spares(graph, source, policy.rules)
         target = graph_checks.with_merged_places(target, graph)
         source = source_forms.in_dtypes_of(graph, source, policy.rules)
-    result, paired = pair(target, source, policy)
+    result, paired = pair(target, source, policy, view.shapeless)
     result = completed.unborrowed(result, target)
     findings = [*view.findings, *translated.findings, *completed.findings, *paired]
     findings += rule_checks.findings_of(policy, outcome, result)

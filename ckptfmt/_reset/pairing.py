@@ -1,7 +1,7 @@
 """Pairing the tensors of a source with those of a target, and accounting for all of both."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from ckptfmt._model.findings import (
     Caution,
     Conflict,
     Finding,
+    Misfit,
     Remedy,
     Unfilled,
     Unplaced,
@@ -27,20 +28,31 @@ from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._optimizers.initial_state import initial_state
 from ckptfmt._optimizers.tensor_index import TensorIndex
 from ckptfmt._optimizers.transfer import PairedWeights, transfer, without_counterpart
+from ckptfmt._reset.kept_layers import names_kept
 from ckptfmt._reset.name_map import Mapped, resolve_map
 from ckptfmt._reset.policy import Policy
+from ckptfmt._reset.widening import widened
 
 
 def pair(
-    target: Checkpoint, source: Checkpoint, policy: Policy
+    target: Checkpoint, source: Checkpoint, policy: Policy, shapeless: Set[str] = frozenset()
 ) -> tuple[Checkpoint, list[Finding]]:
     """Return the target with the source's values, and what becomes of every tensor.
 
     A weight that keeps its value is the very same Tensor in the result.
+
+    Args:
+        shapeless: the target's weights that take any shape.
     """
     target_index, source_index = TensorIndex(target), TensorIndex(source)
     mapped = resolve_map(policy.map, target_index, source_index)
-    weights, feeders, findings = _pair_weights(target_index, source_index, mapped)
+    kept = names_kept(policy.keep or (), target.weights.keys() | source.weights.keys())
+    wide, findings = widened(target, source, _feeds(target, source, mapped, kept))
+    if wide is not source:
+        source, source_index = wide, TensorIndex(wide)
+        mapped = resolve_map(policy.map, target_index, source_index)
+    weights, feeders, weight_findings = _pair_weights(target_index, source_index, mapped, kept)
+    findings += [finding for finding in weight_findings if not _takes_shape(finding, shapeless)]
     sides = PairedWeights(
         target_index,
         source_index,
@@ -52,6 +64,7 @@ def pair(
     optimizers, slot_findings = _with_mapped_slots(optimizers, source, mapped)
     findings += [*optimizer_findings, *slot_findings]
     findings += _unplaced(source_index, findings)
+    findings = [_harmless_if_kept(finding, kept) for finding in findings]
     step, step_findings = _counter("step", target, source, policy)
     epoch, epoch_findings = _counter("epoch", target, source, policy)
     state = _state_with(weights, target)
@@ -61,13 +74,34 @@ def pair(
     return result, [*findings, *step_findings, *epoch_findings]
 
 
+def _feeds(
+    target: Checkpoint, source: Checkpoint, mapped: Sequence[Mapped], kept: Set[str]
+) -> dict[str, str]:
+    """Return the name of each of the source's weights that has a place → that of the place."""
+    feeds = {name: name for name in source.weights if name in target.weights and name not in kept}
+    for value, place in mapped:
+        if value.part == place.part == "weight":
+            feeds[value.name] = place.name
+    return feeds
+
+
+def _takes_shape(finding: Finding, shapeless: Set[str]) -> bool:
+    return isinstance(finding, Misfit) and finding.dtype_fits and finding.name in shapeless
+
+
+def _harmless_if_kept(finding: Finding, kept: Set[str]) -> Finding:
+    if isinstance(finding, Unplaced | Unfilled) and {finding.name, finding.parameter} & kept:
+        return replace(finding, is_harmless=True)
+    return finding
+
+
 def _pair_weights(
-    target: TensorIndex, source: TensorIndex, mapped: Sequence[Mapped]
+    target: TensorIndex, source: TensorIndex, mapped: Sequence[Mapped], kept: Set[str]
 ) -> tuple[dict[str, Tensor], dict[str, Entry], list[Finding]]:
     """Return the new weights, the source's tensor that each takes, and the findings."""
     weights = dict(target.checkpoint.weights)
     by_map = {entry.target.name: entry.source for entry in mapped if entry.target.part == "weight"}
-    by_name = source.checkpoint.weights.keys() - {entry.source.name for entry in mapped}
+    by_name = source.checkpoint.weights.keys() - {entry.source.name for entry in mapped} - kept
     feeders: dict[str, Entry] = {}
     findings: list[Finding] = []
     for names in _tied_names(weights):
@@ -77,6 +111,11 @@ def _pair_weights(
         if not offered:
             findings += [target.leftover(Unfilled, target.entries[name]) for name in names]
             continue
+        if not kept.isdisjoint(names) and not kept >= set(names):
+            reason = (
+                f"The target ties {' and '.join(map(repr, names))}, so keep must name all or none"
+            )
+            findings.append(Conflict(reason))
         first, *others = offered.values()
         findings += [
             _broken_tie(list(offered), first, other)
@@ -112,17 +151,18 @@ def _broken_tie(names: list[str], first: Entry, other: Entry) -> Conflict:
 
 def _assign(source: Entry, target: Entry) -> list[Finding]:
     """Report that a tensor takes another's value, and object if that doesn't fit."""
-    findings: list[Finding] = [Assignment(target.name, source.name)]
+    assignment = Assignment(target.name, source.name)
     # A slot keeps the dtype that it was saved in.
     dtype_fits = source.tensor.dtype == target.tensor.dtype or target.part == "slot"
-    if not dtype_fits or source.tensor.shape != target.tensor.shape:
-        findings.append(
-            Conflict(
-                f"{target.name!r} is {describe(target.tensor)} in the target, but "
-                f"{source.name!r} is {describe(source.tensor)} in the source"
-            )
-        )
-    return findings
+    if dtype_fits and source.tensor.shape == target.tensor.shape:
+        return [assignment]
+    reason = (
+        f"{target.name!r} is {describe(target.tensor)} in the target, but "
+        f"{source.name!r} is {describe(source.tensor)} in the source"
+    )
+    if target.part != "weight" or source.tensor.shape == target.tensor.shape:
+        return [assignment, Conflict(reason)]
+    return [assignment, Misfit(reason, name=target.name, dtype_fits=dtype_fits)]
 
 
 def _pair_optimizers(

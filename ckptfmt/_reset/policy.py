@@ -21,6 +21,7 @@ class Policy:
     """The options of `ckptfmt.reset`, and those that a live restore adds.
 
     Attributes:
+        keep: the layers that keep their values whatever the source has; None if that is no option.
         keep_hyperparameters: whether the target's optimizers keep their settings.
         carry_averages: whether averaged weights are carried even where optimizers are ignored.
     """
@@ -31,6 +32,7 @@ class Policy:
     map: NameMap = ()
     rules: Rules = field(default_factory=Rules)
     bind: BindChoice = field(default_factory=BindChoice)
+    keep: tuple[str, ...] | None = None
     keep_hyperparameters: bool = False
     carry_averages: bool = False
 

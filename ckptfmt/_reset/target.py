@@ -23,6 +23,7 @@ class View:
             of wrappers.
         graph: the graph around the target's weights, if there is one.
         optional: the flat names that either side may lack.
+        shapeless: the target's weights that take any shape, as a lazy layer's do.
     """
 
     target: Checkpoint
@@ -30,6 +31,7 @@ class View:
     graph: Graph | None = None
     optional: Set[str] = frozenset()
     findings: Sequence[Finding] = ()
+    shapeless: Set[str] = frozenset()
 
 
 @dataclass(frozen=True)

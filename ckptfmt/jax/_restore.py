@@ -6,6 +6,7 @@ from typing import Any
 from ckptfmt._files import io
 from ckptfmt._live.arguments import (
     HyperparameterPolicy,
+    Keep,
     passed_adapter,
     passed_optimizers,
     restore_options,
@@ -44,6 +45,7 @@ def restore(
     optimizer: Any = None,
     extra: ExtraPolicy = "error",
     missing: MissingPolicy = "error",
+    keep: Keep = (),
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: Any = None,
@@ -66,6 +68,7 @@ def restore(
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
         adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
+        keep: the layers that stay as they are, whatever the source has for them: a new head.
         hyperparameters: "keep" leaves those of `optax.inject_hyperparams` as the template has them.
         assume: the template's algorithm and settings, as for `save`, and the source's "order".
         global_rng: whether to restore the global generators; by default, only with "carry".
@@ -78,6 +81,7 @@ def restore(
         optimizer=optimizer,
         extra=extra,
         missing=missing,
+        keep=keep,
         map=map,
         rules=rules,
         adapter=adapter,

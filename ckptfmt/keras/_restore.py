@@ -5,6 +5,7 @@ from typing import Any, Literal
 from ckptfmt._files import io
 from ckptfmt._live.arguments import (
     HyperparameterPolicy,
+    Keep,
     passed_adapter,
     passed_optimizers,
     restore_options,
@@ -28,6 +29,7 @@ def restore(
     optimizer: Any = None,
     extra: ExtraPolicy = "error",
     missing: MissingPolicy = "error",
+    keep: Keep = (),
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: Any = None,
@@ -50,6 +52,7 @@ def restore(
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
         adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
+        keep: the layers that stay as they are, whatever the source has for them: a new head.
         hyperparameters: "keep" leaves the live learning rate and the like alone.
         bind: for a Keras file that doesn't tell whose slots it holds: "position" pairs them with
             the live ones in order, as Keras does.
@@ -60,6 +63,7 @@ def restore(
         optimizer=optimizer,
         extra=extra,
         missing=missing,
+        keep=keep,
         map=map,
         rules=rules,
         adapter=adapter,

@@ -22,7 +22,7 @@ from ckptfmt._reset.policy import check_choice
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
 from ckptfmt.converters.safetensors import FORMAT as SAFETENSORS
-from ckptfmt.torch import _gradients, _rng, _sharding, _tensors, _wrappers
+from ckptfmt.torch import _gradients, _rng, _settings, _sharding, _tensors, _wrappers
 from ckptfmt.torch._distributed.group import ranks_of
 from ckptfmt.torch._dump import view_of
 from ckptfmt.torch._frozen import without_frozen
@@ -156,13 +156,17 @@ def _view(
         steps = (optimizer.step for optimizer in checkpoint.optimizers.values())
         step = shared_counter(count for count in steps if count is not None)
     stateful = [key for key, value in run.objects.items() if KINDS.stateful_in(value)]
+    built_with = {name: _settings.built_with(o.live) for name, o in run.optimizers.items()}
+    layout: dict[str, Any] = {OBJECTS: stateful}
+    if built_with:
+        layout[_settings.BUILT_WITH] = built_with
     storer = _tensors.storer(("state",))
     view = replace(
         checkpoint,
         step=step,
         epoch=epoch,
         state=storer.store(state, ("state",)),
-        origin=Origin(ORIGIN, {OBJECTS: stateful}),
+        origin=Origin(ORIGIN, layout),
     )
     return view, storer.is_trusted
 

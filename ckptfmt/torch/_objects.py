@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ckptfmt._live import configs
 from ckptfmt._live.filler import Filler, check_fit, set_state
 from ckptfmt._live.generators import Accessors
 from ckptfmt._live.objects import ObjectKinds
@@ -25,6 +26,9 @@ class _TorchKinds(ObjectKinds):
 
     def is_array(self, value: Any) -> bool:
         return super().is_array(value) or _tensors.is_dense(value)
+
+    def can_fill(self, value: Any) -> bool:
+        return super().can_fill(value) or configs.is_refillable(value)
 
     def same_values(self, first: Any, second: Any) -> bool:
         return _tensors.same_values(first, second)

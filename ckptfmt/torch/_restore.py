@@ -5,6 +5,7 @@ from typing import Any, Literal
 from ckptfmt._files import io
 from ckptfmt._live.arguments import (
     HyperparameterPolicy,
+    Keep,
     passed_adapter,
     passed_optimizers,
     restore_options,
@@ -28,10 +29,11 @@ def restore(
     optimizer: Any = None,
     extra: ExtraPolicy = "error",
     missing: MissingPolicy = "error",
+    keep: Keep = (),
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: Any = None,
-    hyperparameters: HyperparameterPolicy = "restore",
+    hyperparameters: HyperparameterPolicy | None = None,
     bind: Literal["position", "inferred"] | None = None,
     global_rng: bool | None = None,
     verify: bool = True,
@@ -51,7 +53,10 @@ def restore(
             optimizer itself may be passed by this name too, as it is to `save`.
         extra, missing, map, rules: as for `ckptfmt.reset`.
         adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
-        hyperparameters: "keep" leaves the live learning rate and the like alone.
+        keep: the layers that stay as they are, whatever the source has for them: a new head.
+        hyperparameters: "keep" goes on with the live learning rate, schedule and configs, from the
+            saved position. "restore" takes the saved ones. So does the default, which warns of
+            each one that was changed.
         bind: for a file without parameter names: "position" pairs slots with the live
             parameters in order, as torch does; "inferred" trusts the names worked out by shape.
         global_rng: whether to restore the global generators; by default, only with "carry".
@@ -65,6 +70,7 @@ def restore(
             optimizer=optimizer,
             extra=extra,
             missing=missing,
+            keep=keep,
             map=map,
             rules=rules,
             adapter=adapter,

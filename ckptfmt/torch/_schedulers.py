@@ -1,10 +1,16 @@
-"""A scheduler's state, for an optimizer whose groups are in another order."""
+"""A scheduler's saved state, for an optimizer with other groups or for another schedule."""
 
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy
+from ckptfmt._reset.undo import Undo
 from ckptfmt.torch import _wrappers
 from ckptfmt.torch._tensors import same_values
 
@@ -18,13 +24,59 @@ _PER_GROUP = (
     "base_momentums",
     "max_momentums",
 )
+# What ReduceLROnPlateau has seen, as opposed to what it was told.
+_PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+
+
+def unwrapped(scheduler: Any) -> Any:
+    """Return the scheduler within Accelerate's wrapper, or any other as it is."""
+    inner = getattr(scheduler, "scheduler", None)
+    return inner if isinstance(inner, LRScheduler) else scheduler
+
+
+def follows_metric(scheduler: Any) -> bool:
+    return isinstance(unwrapped(scheduler), ReduceLROnPlateau)
+
+
+def at_saved_progress(plateau: Any, saved: dict[Any, Any]) -> dict[Any, Any]:
+    """Return the state of a ReduceLROnPlateau that has its own settings, and the saved history."""
+    return {**plateau.state_dict(), **{k: saved[k] for k in _PLATEAU_PROGRESS if k in saved}}
+
+
+def steps_behind(scheduler: Any, saved: Any) -> int | None:
+    """Return how many steps take a scheduler to the saved position; None if that is not known."""
+    if not isinstance(unwrapped(scheduler), LRScheduler):
+        return None
+    start, end = _position(scheduler.state_dict()), _position(saved)
+    return None if start is None or end is None or end < start else end - start
+
+
+def _position(state: Any) -> int | None:
+    if not isinstance(state, dict):
+        return None
+    if "last_epoch" not in state and state.get("_schedulers"):  # They are chained.
+        return _position(state["_schedulers"][0])
+    position = state.get("last_epoch")
+    return position if type(position) is int else None
+
+
+def advance(scheduler: Any, steps: int, undo: Undo) -> None:
+    """Step a scheduler on. Most compute each rate from the last, so there is no short cut."""
+    for group in unwrapped(scheduler).optimizer.param_groups:
+        undo.append(partial(group.update, dict(group)))
+        if torch.is_tensor(rate := group["lr"]):  # It is filled in place.
+            undo.append(partial(rate.copy_, rate.clone()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")
+        for _ in range(steps):
+            unwrapped(scheduler).step()
 
 
 def drives(value: Any, optimizer: Any) -> bool:
     """Tell whether an object of any class is a scheduler of this optimizer."""
     if _wrappers.is_optimizer(value):
         return False
-    held = set(map(id, getattr(value, "__dict__", {}).values()))
+    held = set(map(id, getattr(unwrapped(value), "__dict__", {}).values()))
     return any(held & {id(layer), id(layer.param_groups)} for layer in _wrappers.layers(optimizer))
 
 

@@ -1,20 +1,23 @@
 """Pairing a checkpoint's state with a live torch run: its objects, modules and gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
+from ckptfmt._frameworks.registry import framework_of
+from ckptfmt._live import configs
 from ckptfmt._live.arguments import RestoreOptions
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.state import absent_state, check_fillable, share_out
+from ckptfmt._model.checkpoint import layout_of
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.findings import Assignment, Caution, Conflict, Finding, Remedy, Unfilled
 from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._reset.target import Plan
-from ckptfmt.torch import _gradients, _schedulers, _tensors, _wrappers
+from ckptfmt.torch import _gradients, _schedulers, _settings, _tensors, _wrappers
 from ckptfmt.torch._capture import ORIGIN
 from ckptfmt.torch._loader import is_loader
 from ckptfmt.torch._objects import KINDS
@@ -34,6 +37,7 @@ class NewState:
         module_entries: keyword → the entries of a module's state dict that are no weights.
         gradients: weight name → its gradient or None, for those that no optimizer sets.
         generators: the state of the global generators, if they are to be set.
+        advances: schedulers that keep their settings, each with the steps that it is behind.
         rest: what goes back to the caller.
     """
 
@@ -41,6 +45,7 @@ class NewState:
     module_entries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     gradients: Mapping[str, Any] = field(default_factory=dict)
     generators: Mapping[str, Any] | None = None
+    advances: Sequence[tuple[Any, int]] = ()
     rest: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -70,11 +75,13 @@ class _StatePairing:
             if isinstance(finding, Assignment)
         }
         self._unclaimed: dict[Any, Any] = {}
+        self._advances: list[tuple[Any, int]] = []
         self._findings: list[Finding] = []
 
     def result(self, trains: bool) -> tuple[NewState, list[Finding]]:
         run = self._run
-        check_fillable(run.objects, KINDS)
+        constants = [keyword for keyword in run.objects if self._is_saved_constant(keyword)]
+        check_fillable({k: v for k, v in run.objects.items() if k not in constants}, KINDS)
         shares = share_out(
             self._plan.view.source,
             self._restored_keywords(),
@@ -85,17 +92,76 @@ class _StatePairing:
         )
         self._findings += shares.findings
         self._unclaimed = {key: self._saved[key] for key in shares.unclaimed}
-        objects = {
-            keyword: KINDS.adapted(
-                run.objects[keyword], self._read(key), partial(self._adapted, keyword)
-            )
-            for keyword, key in shares.keys.items()
-        }
+        objects = {}
+        for keyword, key in shares.keys.items():
+            live = run.objects[keyword]
+            if keyword in constants or self._holds_settings(keyword):
+                objects |= self._settings(keyword, key)
+            else:
+                adapt = partial(self._adapted, keyword)
+                objects[keyword] = KINDS.adapted(live, self._read(key), adapt)
+        if self._options.tells_of_changes and self._options.carries:
+            self._findings += self._changed_optimizers()
         module_entries = {keyword: self._module_entries(keyword) for keyword in run.modules}
         gradients = self._gradients()
         generators = self._read(GLOBAL_RNG) if shares.sets_generators else None
         rest = _tensors.from_tree(self._unclaimed, ("state",), self._device, keep_records=True)
-        return NewState(objects, module_entries, gradients, generators, rest), self._findings
+        state = NewState(objects, module_entries, gradients, generators, self._advances, rest)
+        return state, self._findings
+
+    def _is_saved_constant(self, keyword: str) -> bool:
+        """Tell whether a value that can't be changed may be passed all the same, as to `save`."""
+        live = self._run.objects[keyword]
+        if KINDS.can_fill(live) or keyword not in self._saved:
+            return False
+        return configs.is_config(live) or not _settings.of_config(live, self._read_config(keyword))
+
+    def _holds_settings(self, keyword: str) -> bool:
+        live = self._run.objects[keyword]
+        return configs.holds_settings(keyword, live) and not KINDS.stateful_in(live)
+
+    def _read_config(self, key: str) -> Any:
+        return _tensors.from_tree(self._saved[key], ("state", key), self._device, keep_records=True)
+
+    def _settings(self, keyword: str, key: str) -> dict[str, Any]:
+        """Return the state that a config is to take, if any, and tell how the two differ."""
+        live, saved = self._run.objects[keyword], self._read_config(key)
+        keeps = self._options.policy.keep_hyperparameters
+        if keeps or type(live) is not dict:
+            self._unclaimed[key] = self._saved[key]
+        changes = _settings.of_config(live, saved)
+        if keeps or not changes:
+            return {}
+        if not KINDS.can_fill(live):
+            reason = f"{keyword} can't be changed, and stays: {_settings.listed(changes)}"
+            self._findings.append(Caution(reason))
+            return {}
+        if self._options.tells_of_changes:
+            self._findings += _settings.put_back(keyword, changes)
+        return {keyword: saved}
+
+    def _changed_optimizers(self) -> list[Finding]:
+        """Warn of the optimizers' settings that were changed, and are put back."""
+        target, source = self._plan.view.target, self._plan.source
+        built_with = layout_of(self._plan.view.source, ORIGIN).get(_settings.BUILT_WITH, {})
+        schedulers = KINDS.stateful_in(self._run.objects)
+        findings = []
+        for name, source_name in counterparts(target, source).items():
+            # A hand-over from another framework has a report of its own.
+            if name not in self._run.optimizers or framework_of(
+                source.optimizers[source_name]
+            ) is not framework_of(target.optimizers[name]):
+                continue
+            live = self._run.optimizers[name].live
+            at_first = dict(built_with.get(source_name, {}))
+            if any(
+                _schedulers.follows_metric(s) and _schedulers.drives(s, live) for s in schedulers
+            ):
+                at_first.setdefault("lr", live.param_groups[0].get("lr"))
+            new = self._plan.result.optimizers[name]
+            changes = _settings.of_optimizer(target.optimizers[name], new, at_first)
+            findings += _settings.put_back(f"optimizer {name!r}", changes)
+        return findings
 
     def _read(self, key: str) -> Any:
         return _tensors.from_tree(self._saved[key], ("state", key), self._device)
@@ -159,7 +225,13 @@ class _StatePairing:
             for name, optimizer in self._run.optimizers.items()
             if _schedulers.drives(value, optimizer.live)
         ]
-        if self._options.policy.keep_hyperparameters and (driven or _wrappers.is_optimizer(value)):
+        keeps = self._options.policy.keep_hyperparameters
+        if keeps and driven and _schedulers.follows_metric(value):
+            return _schedulers.at_saved_progress(value, state)
+        if keeps and driven and (steps := _schedulers.steps_behind(value, state)) is not None:
+            self._advances.append((value, steps))
+            return value.state_dict()
+        if keeps and (driven or _wrappers.is_optimizer(value)):
             self._findings.append(
                 Caution(
                     f"{keyword} has its saved learning rates, and may overwrite those that were "
@@ -168,7 +240,10 @@ class _StatePairing:
             )
         if not driven or not isinstance(state, dict):
             return state
-        return self._for_live_groups(keyword, value, state, driven[0])
+        state = self._for_live_groups(keyword, value, state, driven[0])
+        if self._options.tells_of_changes:
+            self._findings += _settings.put_back(keyword, _settings.of_scheduler(value, state))
+        return state
 
     def _for_live_groups(
         self, keyword: str, scheduler: Any, state: dict[Any, Any], optimizer: str

@@ -48,8 +48,7 @@ class Storer:
         if record is None:
             return self._view(value) if is_tensor else value
         if type(record) is Record:
-            parts = (record.cls, *record.args)
-            self._made.update(part for part in parts if type(part) is Global or _is_storage(part))
+            self._made |= _inert_parts(record)
         return record
 
 
@@ -121,8 +120,12 @@ class Builder:
         return data
 
 
-def _is_storage(value: Any) -> bool:
-    return type(value) is Record and value.cls in vocabulary.STORAGE_ELEMENTS
+def _inert_parts(record: Record) -> set[Global | Record]:
+    """Return the names in a new record, and the storage among its arguments if it has one."""
+    parts: set[Global | Record] = {p for p in (record.cls, *record.args) if type(p) is Global}
+    if record.cls in (vocabulary.REBUILD_V3, vocabulary.REBUILD_QUANTIZED):
+        parts |= {record.args[0], record.args[0].cls}
+    return parts
 
 
 def _class_of(record: Record) -> Any:

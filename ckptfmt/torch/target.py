@@ -20,7 +20,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
 from ckptfmt._reset.undo import Undo
-from ckptfmt.torch import _frozen, _gradients, _rng, _sharding, _tensors, _wrappers
+from ckptfmt.torch import _frozen, _gradients, _rng, _schedulers, _sharding, _tensors, _wrappers
 from ckptfmt.torch._distributed.resizing import Share, share_of
 from ckptfmt.torch._initial_slots import with_initial_slots
 from ckptfmt.torch._objects import TorchFiller, set_sharded_state
@@ -111,6 +111,9 @@ class TorchTarget(LiveTarget):
             if result.optimizers[name] is not plan.view.target.optimizers[name]:
                 with suiting(f"optimizer {name!r}"):
                     optimizer.load(result.optimizers[name], writes, undo)
+        for scheduler, steps in state.advances:
+            with suiting(f"the new schedule of {type(scheduler).__name__}"):
+                _schedulers.advance(scheduler, steps, undo)
         for name, gradient in state.gradients.items():
             with suiting(f"the gradient of {name!r}"):
                 _gradients.load(run.weights[name], gradient, writes, undo)

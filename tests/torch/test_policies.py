@@ -29,7 +29,7 @@ def test_hyperparameters_and_slots_are_chosen_separately():
     assert slower[1].param_groups[0]["lr"] == 0.01
     restore(saved(*original), *slower, optimizer="fresh")
     assert (len(slower[1].state), slower[1].param_groups[0]["lr"]) == (0, 0.01)
-    restore(saved(*original), model=slower[0], optimizer=slower[1])
+    restore(saved(*original), model=slower[0], optimizer=slower[1], hyperparameters="restore")
     assert slower[1].param_groups[0]["lr"] == 0.1
 
 

@@ -56,7 +56,8 @@ def test_rates_follow_their_weights_through_a_map_and_in_a_list(names):
         for (_, o), ends in ((original, 3), (resumed, 4))
     )
     renames = {f"{old}.weight": f"{new}.weight" for old, new in zip("ab", names, strict=True)}
-    restore(saved(*original, schedulers=sources), *resumed, schedulers=targets, map=renames)
+    with pytest.warns(CheckpointWarning, match="milestones"):
+        restore(saved(*original, schedulers=sources), *resumed, schedulers=targets, map=renames)
     assert (targets[0].base_lrs, targets[0].milestones) == ([0.5, 1.0], {3: 1})
     assert targets[1].values == {"peaks": [0.5, 1.0], "ends": [5, 9]}
 
