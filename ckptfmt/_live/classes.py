@@ -31,7 +31,8 @@ class LoadedClasses:
         classes: list[type] = [object]
         seen = {id(object)}
         for cls in classes:  # The list grows meanwhile.
-            subclasses = [sub for sub in type.__subclasses__(cls) if id(sub) not in seen]
+            children: list[type] = type.__subclasses__(cls)
+            subclasses = [child for child in children if id(child) not in seen]
             seen.update(map(id, subclasses))
             classes += subclasses
         return {name_of(cls): cls for cls in classes if type(vars(cls).get("__module__")) is str}

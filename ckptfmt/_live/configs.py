@@ -165,7 +165,7 @@ def from_record(record: Record, convert: Callable[[Any], Any], classes: LoadedCl
         return _member(cls, *args)
     if args and not record.new:
         raise ValueError("it is made by its constructor")
-    instance = base.__new__(cls, args) if base is tuple else base.__new__(cls, *args)
+    instance: Any = base.__new__(cls, *([args] if base is tuple else args))
     attributes = _attributes(cls, convert(record.state))
     if issubclass(base, dict):
         for key, item in convert(record.entries):

@@ -25,11 +25,11 @@ def suiting(what: str) -> AbstractContextManager[None]:
 def set_state(accessors: Accessors, state: Any, undo: Undo) -> None:
     """Set an object's state, in a way that can be undone."""
     get_state, put_state = accessors
-    undo.append(partial(put_state, _detached_copy(get_state())))
+    undo.append(partial(put_state, detached_copy(get_state())))
     put_state(state)
 
 
-def _detached_copy(state: Any) -> Any:
+def detached_copy(state: Any) -> Any:
     """Copy a state dict, which may hold the very tensors and lists that loading overwrites."""
     try:
         return copy.deepcopy(state)

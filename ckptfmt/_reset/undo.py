@@ -17,11 +17,16 @@ def undone_on_error() -> Iterator[Undo]:
     try:
         yield undo
     except BaseException:
-        with signals_deferred():
-            for step in reversed(undo):
-                with suppress(Exception):  # The first error is the one to report.
-                    step()
+        take_back(undo)
         raise
+
+
+def take_back(undo: Undo) -> None:
+    """Run the steps in reverse, every one of them."""
+    with signals_deferred():
+        for step in reversed(undo):
+            with suppress(Exception):  # The first error is the one to report.
+                step()
 
 
 @contextmanager

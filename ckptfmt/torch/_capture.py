@@ -22,7 +22,7 @@ from ckptfmt._reset.policy import check_choice
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.sizes import Size
 from ckptfmt.converters.safetensors import FORMAT as SAFETENSORS
-from ckptfmt.torch import _gradients, _rng, _settings, _sharding, _tensors, _wrappers
+from ckptfmt.torch import _gradients, _hooks, _rng, _settings, _sharding, _tensors, _wrappers
 from ckptfmt.torch._distributed.group import ranks_of
 from ckptfmt.torch._dump import view_of
 from ckptfmt.torch._frozen import without_frozen
@@ -157,7 +157,7 @@ def _view(
         step = shared_counter(count for count in steps if count is not None)
     stateful = [key for key, value in run.objects.items() if KINDS.stateful_in(value)]
     built_with = {name: _settings.built_with(o.live) for name, o in run.optimizers.items()}
-    layout: dict[str, Any] = {OBJECTS: stateful}
+    layout: dict[str, Any] = {OBJECTS: stateful, _hooks.VERSIONS: _later_versions(run)}
     if built_with:
         layout[_settings.BUILT_WITH] = built_with
     storer = _tensors.storer(("state",))
@@ -169,6 +169,16 @@ def _view(
         origin=Origin(ORIGIN, layout),
     )
     return view, storer.is_trusted
+
+
+def _later_versions(run: Run) -> dict[str, Any]:
+    """Return the versions of the submodules that are past their first, for their loading hooks."""
+    return {
+        (prefix + path).removesuffix("."): {"version": facts["version"]}
+        for module, prefix in run.modules.values()
+        for path, facts in module.versions().items()
+        if type(facts.get("version")) is int and facts["version"] != 1
+    }
 
 
 def _warn_of_what_is_lost(run: Run) -> None:

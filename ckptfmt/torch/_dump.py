@@ -167,7 +167,9 @@ class _TensorReader:
         if isinstance(chosen, Mapping):
             chosen = chosen.get(saved)
         elif callable(chosen):
-            chosen = getattr(chosen(torch.UntypedStorage(0), saved), "device", None)
+            chosen = getattr(
+                chosen(torch.empty(0, device=_tensors.CPU).untyped_storage(), saved), "device", None
+            )
         return _if_present(saved) if chosen is None else torch.device(chosen)
 
 

@@ -1,6 +1,5 @@
 """A module's tensors, under the names that it would have without wrappers."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ckptfmt._frameworks.torch.survey import longest_prefix
+from ckptfmt.torch._subclasses import is_wrapper, parts_of
 from ckptfmt.torch._tensors import is_dense
 
 _WRAPPERS = (nn.DataParallel, DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
@@ -19,49 +20,99 @@ class LiveModule:
     Attributes:
         live: the module.
         entries: name → each entry.
-        tensors: name → dense tensor. Most are parameters and buffers, but a hook may derive one.
+        tensors: name → dense tensor: a parameter, a buffer, a part of one, or a derived tensor.
+        subclassed: name → a parameter or buffer whose values are in parts.
+        quantization: the tensors that bitsandbytes saves beside a layer's weight.
+        derived: the other tensors that a hook has added, which only a hook can load.
         others: name → any other entry, such as extra state.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.live = module
-        self._wrappers = wrappers = _find_wrappers(module)
+        self._wrappers = _find_wrappers(module)
         state_dict = module.state_dict(keep_vars=True)
-        self._metadata = getattr(state_dict, "_metadata", None)
-        self._keys = {_without_wrappers(key, wrappers): key for key in state_dict}
-        self.entries = entries = {name: state_dict[key] for name, key in self._keys.items()}
-        self.tensors = {name: value for name, value in entries.items() if is_dense(value)}
-        self.others = {name: value for name, value in entries.items() if name not in self.tensors}
-        self._parameters = {id(parameter) for parameter in module.parameters()}
-        self._buffers = {id(buffer) for buffer in module.buffers()}
+        self._metadata = getattr(state_dict, "_metadata", None) or {}
+        self._keys = {self.name(key): key for key in state_dict}
+        self.entries = {name: state_dict[key] for name, key in self._keys.items()}
+        self._kinds = dict.fromkeys(map(id, module.buffers()), "buffer")
+        self._kinds |= dict.fromkeys(map(id, module.parameters()), "parameter")
+        self._holders: dict[int, torch.Tensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.subclassed: dict[str, torch.Tensor] = {}
+        self.others: dict[str, Any] = {}
+        for name, value in self.entries.items():
+            if is_dense(value):
+                self.tensors[name] = value
+            elif is_wrapper(value) and id(value) in self._kinds:
+                self._add_parts(name, value)
+            else:
+                self.others[name] = value
+        added = {name for name, tensor in self.tensors.items() if self.kind(tensor) is None}
+        self.quantization = added & self._within_bitsandbytes(added)
+        self.derived = added - self.quantization
+
+    def _add_parts(self, name: str, wrapper: torch.Tensor) -> None:
+        self.subclassed[name] = wrapper
+        for suffix, part in parts_of(wrapper).items():
+            self.tensors[name + suffix] = part
+            self._holders[id(part)] = wrapper
+
+    def _within_bitsandbytes(self, names: set[str]) -> set[str]:
+        if not names:
+            return set()
+        prefixes = {
+            self.name(f"{path}.") if path else ""
+            for path, layer in self.live.named_modules(remove_duplicate=False)
+            if any(cls.__module__.startswith("bitsandbytes.") for cls in type(layer).__mro__)
+        }
+        return {name for name in names if longest_prefix(name, prefixes) is not None}
+
+    def holder(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the parameter or buffer that a tensor is a part of, or else the tensor."""
+        return self._holders.get(id(tensor), tensor)
 
     def kind(self, tensor: torch.Tensor) -> str | None:
-        """Return "parameter" or "buffer"; None for a derived tensor, which only `load` can set."""
-        if id(tensor) in self._parameters:
-            return "parameter"
-        return "buffer" if id(tensor) in self._buffers else None
+        """Return "parameter" or "buffer"; None for a tensor that a hook has added."""
+        return self._kinds.get(id(self.holder(tensor)))
+
+    def places(self) -> dict[str, torch.Tensor]:
+        """Return the parameters and buffers that torch's own loading copies into."""
+        return {name: live for name, live in self.tensors.items() if id(live) in self._kinds}
 
     def shapes(self) -> dict[str, torch.Size]:
         """Return the shape of each tensor but the scalars, such as an average's count."""
         return {name: tensor.shape for name, tensor in self.tensors.items() if tensor.ndim}
 
+    def name(self, key: str) -> str:
+        """Return the name for a key of the state dict."""
+        return _without_wrappers(key, self._wrappers)
+
+    def key(self, name: str) -> str:
+        """Return the key that a name has in the state dict, or would have."""
+        if name in self._keys:
+            return self._keys[name]
+        key = ""
+        for part in name.split("."):
+            while key in self._wrappers:
+                key += f"{self._wrappers[key]}."
+            key += f"{part}."
+        return key[:-1]
+
     def versions(self) -> dict[str, Any]:
         """Return the state dict's `_metadata`: each submodule's path → its version and the like."""
-        return {
-            _without_wrappers(path, self._wrappers): facts
-            for path, facts in (self._metadata or {}).items()
-        }
+        return {self.name(path): facts for path, facts in self._metadata.items()}
+
+    def metadata(self, versions: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `_metadata` of a state dict with these versions."""
+        known = (path for path in self._metadata if self.name(path) in versions)
+        metadata = {path: dict(versions[self.name(path)]) for path in known}
+        for facts in metadata.values():  # It is left behind by `load_state_dict(assign=True)`.
+            facts.pop("assign_to_params_buffers", None)
+        return metadata
 
     def treat_as_state(self, name: str) -> None:
         """Move a tensor that is no weight to `others`."""
         self.others[name] = self.tensors.pop(name)
-
-    def load(self, entries: Mapping[str, Any]) -> None:
-        """Set some entries by way of the module's `load_state_dict`."""
-        state_dict: Any = OrderedDict(self.live.state_dict())
-        state_dict.update({self._keys[name]: value for name, value in entries.items()})
-        state_dict._metadata = self._metadata
-        self.live.load_state_dict(state_dict)
 
 
 def unwrapped(model: Any) -> Any:

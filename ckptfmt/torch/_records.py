@@ -192,6 +192,7 @@ def _subclass(record: Record, convert: Convert, classes: LoadedClasses) -> torch
     if is_wrapper != _subclasses.is_wrapper_class(cls):
         raise ValueError("its class is of another kind")
     attributes = attributes_in(convert(record.args[-1]))
+    tensor: torch.Tensor
     if is_wrapper:
         dtype, shape, strides, offset, _, _, requires_grad = convert(record.args[2][1:])
         inner = [value for value in attributes.values() if isinstance(value, torch.Tensor)]

@@ -34,6 +34,7 @@ class Run:
     Attributes:
         modules: keyword → the module, and the prefix of its weights' names.
         weights: name → live tensor.
+        loose_names: the weights that are in no module.
         averages: keyword → weight name → live tensor, for modules that average a model.
         optimizers: name → optimizer, for those whose state dict has torch's usual form.
         objects: the other optimizers, and all else that was passed by keyword.
@@ -50,7 +51,9 @@ class Run:
         self.weights: dict[str, torch.Tensor] = {}
         self.averages: dict[str, dict[str, torch.Tensor]] = {}
         self.objects: dict[str, Any] = {}
+        self.loose_names: list[str] = []
         self._kinds: dict[str, str] = {}
+        self._frozen: set[str] = set()
         self._add_models(model)
         optimizers = self._sort_arguments(optimizer, objects)
         # A lone optimizer is "main" however it was passed, unless the source knows its name.
@@ -90,7 +93,7 @@ class Run:
             if isinstance(value, nn.Module):
                 self._add_module(key, value, f"{key}.")
             elif _tensors.is_dense(value) and value.requires_grad and value.is_leaf:
-                self._add_weight(key, value, "parameter")
+                self._add_loose_weight(key, value)
             elif is_optimizer(value) and not _wrappers.is_opaque(value):
                 optimizers[key] = value
             else:
@@ -107,6 +110,8 @@ class Run:
         self.modules[key] = module, prefix
         for name, tensor in module.tensors.items():
             self._add_weight(prefix + name, tensor, module.kind(tensor))
+            if module.kind(tensor) == "parameter" and not module.holder(tensor).requires_grad:
+                self._frozen.add(prefix + name)
 
     def _prefix_of_original(self, average: LiveModule) -> str | None:
         """Return the prefix of the model that this is a copy of, if there is exactly one."""
@@ -127,6 +132,10 @@ class Run:
             else:
                 module.treat_as_state(name)
 
+    def _add_loose_weight(self, name: str, tensor: torch.Tensor) -> None:
+        self._add_weight(name, tensor, "parameter")
+        self.loose_names.append(name)
+
     def _add_weight(self, name: str, tensor: torch.Tensor, kind: str | None) -> None:
         if name in self.weights:
             raise UsageError(f"two weights would be named {name!r}; choose another keyword")
@@ -145,6 +154,9 @@ class Run:
         for name, weight in self.weights.items():
             if id(weight) not in parameters:  # A tied weight goes by its first name.
                 parameters[id(weight)] = Parameter(name, weight, weight)
+        for module, prefix in self.modules.values():
+            for name, weight in module.subclassed.items():
+                parameters.setdefault(id(weight), Parameter(prefix + name, weight, weight))
         optimized = _optimized_tensors(optimizers.values())
         strays = {key: tensor for key, tensor in optimized.items() if key not in parameters}
 
@@ -168,7 +180,7 @@ class Run:
         namer = Namer(self.weights)
         for number, tensor in enumerate(unnamed):
             name = namer.claim(f"unnamed.{number}")
-            self._add_weight(name, tensor, "parameter")
+            self._add_loose_weight(name, tensor)
             parameters[id(tensor)] = Parameter(name, tensor, tensor)
         return parameters
 
@@ -204,7 +216,7 @@ class Run:
     def special_state_dict(self) -> dict[str, Any] | None:
         """Return the models as one state dict, if they need more in it than their weights."""
         models = [model for key, model in self.modules.items() if key not in self.averages]
-        if not any(module.others for module, _ in models):
+        if not any(module.others or module.subclassed for module, _ in models):
             return None
         state_dict: Any = OrderedDict()
         state_dict._metadata = OrderedDict()
@@ -221,7 +233,7 @@ class Run:
         weights = {}
         for name, live in self.weights.items():
             tensor = _tensors.lazy(live, name)
-            if self._kinds.get(name) == "parameter" and not live.requires_grad:
+            if name in self._frozen:
                 tensor = tensor._tagged([FROZEN])
             weights[name] = tied.setdefault(_tensors.place_in_memory(live), tensor)
         optimizers = {
@@ -235,6 +247,13 @@ class Run:
                 algorithm=AVERAGING, slots=slots, roles={slot: Role.AVERAGE}
             )
         return Checkpoint(weights=weights, kinds=self._kinds, optimizers=optimizers)
+
+
+def modules_among(model: Any, objects: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Return the modules that were passed, by keyword."""
+    models = model if isinstance(model, Mapping) else {MODEL: model}
+    passed = {**models, **objects}
+    return {key: value for key, value in passed.items() if isinstance(value, nn.Module)}
 
 
 def _checked_optimizers(given: Any) -> dict[str, Any]:
@@ -253,7 +272,7 @@ def _optimized_tensors(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
 
 
 def _may_have_master(weight: torch.Tensor) -> bool:
-    return weight.requires_grad and weight.element_size() < 4
+    return _tensors.is_dense(weight) and weight.requires_grad and weight.element_size() < 4
 
 
 def _master_order(saved: Checkpoint, live_names: Collection[str]) -> list[str]:

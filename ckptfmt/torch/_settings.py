@@ -2,18 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ckptfmt._live import configs
-from ckptfmt._model.compare import differences
+from ckptfmt._model.compare import differences, same
 from ckptfmt._model.findings import Caution, Finding, Remedy
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.tree import path_text, rebuild
+from ckptfmt._model.tree import ATOMS, path_text, rebuild
 from ckptfmt.torch import _schedulers, _tensors
 
 # In the layout of a save's origin: each optimizer's name → the settings that it was built with.
@@ -27,6 +27,7 @@ _CHOSEN = (
 )
 # A setting that a scheduler moves → the key that shows that one does.
 _SCHEDULED = {"lr": "initial_lr", "betas": "base_momentum", "momentum": "base_momentum"}
+_MOVED = ("lr", "betas", "momentum", "weight_decay")
 _POSITIONS = ("optimizer", "last_epoch", "last_step", "epoch", "step", "lr")
 _MOST_SHOWN = 6
 _REMEDIES = (
@@ -38,10 +39,8 @@ _REMEDIES = (
 def built_with(optimizer: Any) -> dict[str, Any]:
     """Return what an optimizer's constructor was given, of the settings that loops move."""
     defaults = getattr(optimizer, "defaults", {})
-    settings = {
-        key: _numbers(defaults.get(key)) for key in ("lr", "betas", "momentum", "weight_decay")
-    }
-    return {key: numbers for key, numbers in settings.items() if numbers is not None}
+    settings = {key: _leaves(defaults[key]) for key in _MOVED if key in defaults}
+    return {key: leaves for key, leaves in settings.items() if set(map(type, leaves)) <= ATOMS}
 
 
 def put_back(holder: str, changes: list[str]) -> list[Finding]:
@@ -118,32 +117,26 @@ def _plain(config: Any) -> Any:
     return _tensors.to_tree(rebuild(config, (), plain, is_final=is_final), ("settings",))
 
 
-def _numbers(value: Any) -> list[float] | None:
-    """Return the numbers that a setting is made of, or None if it is anything else."""
-
-    def flat(value: Any) -> Iterator[Any]:
-        if isinstance(value, list | tuple):
-            for item in value:
-                yield from flat(item)
-        elif isinstance(value, Tensor) and value.size == 1:
-            yield value.numpy().item()
-        else:
-            yield value.item() if torch.is_tensor(value) and value.numel() == 1 else value
-
-    numbers = list(flat(value))
-    return numbers if all(isinstance(number, int | float) for number in numbers) else None
+def _leaves(value: Any) -> list[Any]:
+    """Return the values that a setting is made of, with numbers in place of tensors of one."""
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    if isinstance(value, Tensor) and value.size == 1:
+        return [value.numpy().item()]
+    return [value.item() if torch.is_tensor(value) and value.numel() == 1 else value]
 
 
 def _differ(first: Any, second: Any) -> bool:
     """Tell whether two settings differ by more than a rounding to single precision."""
-    numbers, others = _numbers(first), _numbers(second)
-    if numbers is None or others is None or len(numbers) != len(others):
-        return first is not second
-    pairs = zip(numbers, others, strict=True)
-    return not all(
-        math.isclose(a, b, rel_tol=1e-7) if float in (type(a), type(b)) else a == b
-        for a, b in pairs
-    )
+    leaves, others = _leaves(first), _leaves(second)
+    return len(leaves) != len(others) or not all(map(_agree, leaves, others))
+
+
+def _agree(first: Any, second: Any) -> bool:
+    if not (isinstance(first, int | float) and isinstance(second, int | float)):
+        return same(first, second)
+    are_integers = isinstance(first, int) and isinstance(second, int)
+    return first == second or (not are_integers and math.isclose(first, second, rel_tol=1e-7))
 
 
 def _change(name: str, present: Any, saved: Any) -> str:

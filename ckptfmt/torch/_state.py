@@ -92,7 +92,7 @@ class _StatePairing:
         )
         self._findings += shares.findings
         self._unclaimed = {key: self._saved[key] for key in shares.unclaimed}
-        objects = {}
+        objects: dict[str, Any] = {}
         for keyword, key in shares.keys.items():
             live = run.objects[keyword]
             if keyword in constants or self._holds_settings(keyword):

@@ -58,6 +58,10 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return _TORCH_DTYPES[dtype]
 
 
+def dtype_of(live: torch.Tensor) -> DType | None:
+    return _DTYPES.get(live.dtype)
+
+
 def place_in_memory(live: torch.Tensor) -> object:
     """Return a key that is equal for two live tensors only if they are tied."""
     if not live.numel() or _sharding.is_sharded(live) or not _has_address(live):

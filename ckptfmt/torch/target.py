@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import torch
-
 from ckptfmt._live.arguments import RestoreOptions, named_optimizers
 from ckptfmt._live.filler import suiting
 from ckptfmt._live.ranks import ALONE, Ranks
@@ -15,7 +13,6 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, StorageError, quote_names, warn
 from ckptfmt._model.findings import Caution, Finding, Note
 from ckptfmt._model.frozen_weights import Signatures
-from ckptfmt._model.roles import Role
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
@@ -23,11 +20,13 @@ from ckptfmt._reset.undo import Undo
 from ckptfmt.torch import _frozen, _gradients, _rng, _schedulers, _sharding, _tensors, _wrappers
 from ckptfmt.torch._distributed.resizing import Share, share_of
 from ckptfmt.torch._initial_slots import with_initial_slots
-from ckptfmt.torch._objects import TorchFiller, set_sharded_state
-from ckptfmt.torch._run import Run
-from ckptfmt.torch._saved_names import without_wrappers
+from ckptfmt.torch._objects import TorchFiller
+from ckptfmt.torch._run import Run, modules_among
+from ckptfmt.torch._saved_names import start_lazy_averages
 from ckptfmt.torch._state import NewState, pair_state
 from ckptfmt.torch._tensors import Writes
+from ckptfmt.torch._unmade import UnmadeWeights
+from ckptfmt.torch._weights import WeightLoader
 
 
 class TorchTarget(LiveTarget):
@@ -40,6 +39,7 @@ class TorchTarget(LiveTarget):
     # These depend on the source, and are set by `view`.
     _share: Share
     _run: Run
+    _weights: WeightLoader
     # The run's weights and optimizers as they will be; set by `prepare`.
     _result: Checkpoint
 
@@ -74,13 +74,16 @@ class TorchTarget(LiveTarget):
         self._share = share_of(source, self._objects, self.ranks)
         source = self._share.checkpoint
         slots_from = None if policy.optimizer == "ignore" else source
+        modules = modules_among(self._model, self._share.objects)
+        start_lazy_averages(modules, source, undo)
+        unmade = UnmadeWeights(modules.values(), undo)
         self._run = Run(self._model, self._optimizers, self._share.objects, slots_from)
-        target = self._run.checkpoint()
-        if not policy.rules.rules:  # Rules speak of the names as the file has them.
-            source = without_wrappers(source, target)
+        self._weights = WeightLoader(self._run, unmade)
+        view = self._weights.view(source, has_rules=bool(policy.rules.rules))
         resumes = self.options.carries and bool(self._run.optimizers or self._objects)
         kind = Caution if resumes else Note
-        return View(target, source, findings=[kind(text) for text in self._share.caveats])
+        caveats: list[Finding] = [kind(text) for text in self._share.caveats]
+        return replace(view, findings=[*view.findings, *caveats])
 
     def signatures_of(self, weights: Mapping[str, Tensor]) -> Signatures:
         return _frozen.signatures_of({name: self._run.weights[name] for name in weights})
@@ -104,7 +107,7 @@ class TorchTarget(LiveTarget):
         if not self.options.moves_state:
             self._warn_of_other_entries()
         undo.append(partial(_rng.set_global_state, _rng.global_state()))
-        writes, module_loads = self._weight_writes(plan.changed_weights())
+        writes = self._weights.stage(plan, result, state.module_entries, undo)
         new_weights = ((live, result.weights[name]) for name, live in run.weights.items())
         TorchFiller(new_weights, undo).fill_all(run.objects, state.objects)
         for name, optimizer in run.optimizers.items():
@@ -123,15 +126,9 @@ class TorchTarget(LiveTarget):
         if state.generators is not None:
             with suiting("the global generators"):  # A trial: the commit sets them again.
                 _rng.set_global_state(state.generators)
-        for keyword, entries in module_loads.items():
-            module, _ = run.modules[keyword]
-            live_entries = module.tensors | module.others
-            present = {name: live_entries[name] for name in entries}
-            with suiting(keyword):
-                set_sharded_state((present.copy, module.load), entries, undo)
         self._writes = writes
         _frozen.note_base(run.weights, plan.skipped)
-        return []
+        return self._weights.finish()
 
     def commit(self) -> None:
         try:
@@ -159,41 +156,3 @@ class TorchTarget(LiveTarget):
                 f"{quote_names(others)}: not dense tensors, so a reset leaves them as they are; "
                 "ckptfmt.torch.restore sets them too"
             )
-
-    def _weight_writes(
-        self, changed: Mapping[str, Tensor]
-    ) -> tuple[Writes, dict[str, dict[str, Any]]]:
-        """Sort the new weights by how they are set.
-
-        Returns the writes into live tensors, and by keyword the entries that a module must load
-        itself, because a hook derives them or they are no tensors.
-        """
-        by_place: dict[object, tuple[Tensor, torch.Tensor]] = {}
-        loose = dict(changed)
-        module_loads = {}
-        for keyword, (module, prefix) in self._run.modules.items():
-            is_average = keyword in self._run.averages
-            values = self._averages(keyword) if is_average else changed
-            entries = dict(self._state.module_entries.get(keyword, {}))
-            for name, live in module.tensors.items():
-                value = values.get(prefix + name)
-                if value is None:
-                    continue
-                if not is_average:
-                    del loose[prefix + name]
-                if module.kind(live):
-                    by_place[_tensors.place_in_memory(live)] = value, live
-                else:
-                    entries[name] = _tensors.read(value)
-            if entries:
-                module_loads[keyword] = entries
-        loose_writes = [(value, self._run.weights[name]) for name, value in loose.items()]
-        return [*by_place.values(), *loose_writes], module_loads
-
-    def _averages(self, keyword: str) -> dict[str, Tensor]:
-        """Return the new weights of an averaged model, which are slots in the checkpoint."""
-        return {
-            name: slots[Role.AVERAGE]
-            for name, slots in self._result.optimizers[keyword].slots.items()
-            if Role.AVERAGE in slots
-        }

@@ -191,7 +191,7 @@ def test_ties():
     assert "differ in the source" in str(refusal(tied, plain(a=4, b=5)))
 
 
-@pytest.mark.parametrize("value", [full(1, (3,)), full(1, (1, 2)), full(1, dtype=np.float16)])
+@pytest.mark.parametrize("value", [full(1, (3,)), full(1, (1, 2)), full(1, dtype=np.float64)])
 def test_no_option_excuses_a_mismatch(value):
     error = refusal(plain(a=0), Checkpoint(weights={"a": value}), extra="ignore", missing="keep")
     assert "'a' is float32[2] in the target" in str(error)

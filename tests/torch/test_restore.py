@@ -66,7 +66,7 @@ def test_torchs_optimizers_go_on_exactly(name):
         return getattr(torch.optim, name)(parameters, **{"momentum": 0.9} if name == "SGD" else {})
 
     original, resumed = run(0, make, 3), run(1, make)
-    restore(saved(*original), *resumed)
+    restore(saved(*original), *resumed, hyperparameters="restore")
     equal(train(*resumed)[0].state_dict(), train(*original)[0].state_dict())
 
 

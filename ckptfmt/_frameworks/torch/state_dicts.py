@@ -73,6 +73,16 @@ def special_entries(checkpoint: Checkpoint) -> dict[str, SpecialEntry]:
     return entries
 
 
+def versions(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the `_metadata` of all the models' state dicts, by each submodule's full path."""
+    return {
+        (model.prefix + path).removesuffix("."): facts
+        for model in _models(checkpoint)
+        for path, facts in model.versions.items()
+        if type(path) is str and type(facts) is dict
+    }
+
+
 def unread_weights(checkpoint: Checkpoint) -> dict[str, str]:
     """Return each weight that was kept as state → what it is, such as "one rank's pieces"."""
     unread = {}
