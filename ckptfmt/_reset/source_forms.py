@@ -147,7 +147,7 @@ def _spare_names(weights: Mapping[str, Tensor], expected: set[str]) -> list[str]
 
 def _with_ties(weights: Mapping[str, Tensor], rules: Rules) -> dict[str, Tensor]:
     """Add the names of a tied weight that the source leaves out, as a safetensors file does."""
-    added = {}
+    added: dict[str, Tensor] = {}
     for names in rules.tied:
         if present := [name for name in names if name in weights]:
             added |= {name: weights[present[0]] for name in names if name not in weights}

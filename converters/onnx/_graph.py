@@ -28,7 +28,7 @@ _MADE_UP_NAME = re.compile(rf"(val_)?\d+|.*{_CONSTANT_WORD}.*|scalar_tensor\w*")
 # The optimizers' names for what they fused, and for the result of a node that they folded.
 _OPTIMIZED_NAME = re.compile(
     r"\w+Fusion_.*|(?!.*Constant[^/]*$).*_output_\d+(_weight|_bias)?|val_\d+_\w+|_v_\d+"
-    r"|.*_token_\d+(_out\d+)?|\w+_(weight|bias)_fused"
+    r"|.*_token_\d+(_out\d+)?|.*_(weight|bias)_fused"
 )
 # What tf2onnx made, and the result of a TensorFlow operation that reads no variable.
 _TENSORFLOW_RESULT = re.compile(
@@ -179,7 +179,8 @@ class _Describer:
             return "derived"
         if provenance.folded_from(name) is not None:  # It was folded from constants alone.
             return "constant"
-        if provenance.last_function(name) or (is_initializer and _OPTIMIZED_NAME.fullmatch(name)):
+        is_optimizers = is_initializer or provenance.is_optimized
+        if provenance.last_function(name) or (is_optimizers and _OPTIMIZED_NAME.fullmatch(name)):
             return "derived"
         # The legacy exporter makes Constant nodes of the tensors that are in no state dict.
         if provenance.is_torch and not is_initializer and "Constant" in name:

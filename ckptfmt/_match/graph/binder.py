@@ -325,7 +325,7 @@ class _Binder:
             bias = replace(recipe, steps=(recipe.fold,), result=FOLDED_BIAS)
             biases.append(bias.cast_for(self._weights, tensor))
         first, *others = biases
-        return first and Choice(first, weight.proven, tuple(filter(None, others)))
+        return None if first is None else Choice(first, weight.proven, tuple(filter(None, others)))
 
     def _layers_bias(self, name: str, verdicts: Verdicts) -> list[Recipe]:
         """Suggest, for a fill, the bias of the layer whose weight is beside it."""

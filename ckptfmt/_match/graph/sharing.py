@@ -21,10 +21,10 @@ def separated(graph: Graph, has_equals: Callable[[Place], bool]) -> tuple[Graph,
         if not may_be_merged or name in graph.doubts or not _is_in_doubt(graph, place, has_equals):
             places[name] = place
             continue
-        kind = "constant" if place.kind == "constant" else "derived"
+        unnamed = place if place.kind == "constant" else replace(place, kind="derived")
         for use in place.uses:
             origins[use.spare or name] = name
-            places[use.spare or name] = replace(place, kind=kind, uses=(use,), folded_from=())
+            places[use.spare or name] = replace(unnamed, uses=(use,), folded_from=())
     for name, spare in graph.spares.items():
         if any(use.place_at(use.index) == name for use in spare.uses):
             places[name] = spare

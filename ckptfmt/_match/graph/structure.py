@@ -190,12 +190,26 @@ class Structure:
     def _linear(self, use: Use) -> Iterator[Recipe]:
         """Suggest the transposed weight of the module that the node, or its bias, is named for."""
         modules = [(self._module(use.scope), Clue.NODE_NAME)]
+        modules += [(module, Clue.NODE_NAME) for module in self._lora_factors(use.scope)]
         bias = use.bias if use.op == "MatMul" else use.place_at(BIAS_INPUT)
         if bias is not None and bias.endswith("bias"):
             modules.append((module_of(bias), Clue.FOLLOWING_BIAS))
         for module, clue in modules:
             if module is not None and f"{module}weight" in self._weights:
                 yield Recipe((f"{module}weight",), (Transpose(),), Evidence(clue))
+
+    def _lora_factors(self, scope: str | None) -> list[str]:
+        """Return the two factors that a scope may stand for, if their shapes tell them apart.
+
+        The legacy exporter names both for their adapter alone: `q_proj.default_1`.
+        """
+        layer, _, adapter = re.sub(r"_\d+$", "", scope or "").rpartition(".")
+        for ending in (f".{adapter}", "") if adapter != "base_layer" else ():
+            modules = [self._module(f"{layer}.lora_{factor}{ending}") for factor in "AB"]
+            names = [f"{module}weight" for module in modules if f"{module}weight" in self._weights]
+            if len({self._weights[name].shape for name in names}) == 2:
+                return [module_of(name) for name in names]
+        return []
 
     def _recurrent(self, place: Place, use: Use) -> Iterator[Recipe]:
         """Suggest a recurrent module's layer. The exporter makes a node of each, in order."""
