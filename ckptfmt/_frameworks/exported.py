@@ -9,6 +9,7 @@ _NORM_PARTS = (
     ("weight", "bias", "running_mean", "running_var"),
     ("gamma", "beta", "moving_mean", "moving_variance"),
 )
+_NORM_LAYER = re.compile(r"(?i).*(norm|(^|[._])ln)[^.]*\.")
 _KERNEL = re.compile(r"(?P<layer>|.*[./])(weight|(depthwise_|pointwise_)?kernel|weight_(v|orig))")
 _PARAMETRIZED = re.compile(r"(?P<layer>|.*\.)parametrizations\.\w+\..*")
 _OBSOLETE_BUFFER = re.compile(
@@ -59,6 +60,11 @@ def bias_beside(kernel: str) -> str | None:
     """Return the name that the bias of a kernel's layer would have, if this is a kernel."""
     is_kernel = _KERNEL.fullmatch(kernel) or "parametrizations.weight.original" in kernel
     return f"{layer_of(kernel)}bias" if is_kernel else None
+
+
+def is_norm_layer(layer: str) -> bool:
+    """Tell whether a layer's path, with its final dot, is named as that of a norm."""
+    return _NORM_LAYER.fullmatch(layer) is not None
 
 
 def is_parametrizing(name: str) -> bool:

@@ -7,7 +7,7 @@ from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.tensor import Tensor
 
 # What an attention mask adds to a hidden position is no more than this.
-_MASKED = -100
+MASKED = -100
 _SHORTEST_SERIES = 4
 
 
@@ -57,12 +57,15 @@ def is_table(tensor: Tensor) -> bool:
     if tensor.dtype.kind == "complex" or tensor.size < _SHORTEST_SERIES:
         return False
     values = widened(tensor.numpy()).squeeze()
-    if tensor.dtype.inexact and ((values == 0) | (values <= _MASKED)).all():
+    if tensor.dtype.inexact and ((values == 0) | (values <= MASKED)).all():
         return True
     if values.ndim > 1 and (values[..., 1:, 1:] == values[..., :-1, :-1]).all():  # As a band is.
         return True
     if tensor.dtype.kind == "bool" or not np.isfinite(values).all():
         return False
+    is_falling = values.ndim == 1 and values.size >= 8 and (np.diff(values) < 0).all()
+    if is_falling and 0 < 100 * values[-1] < values[0] <= 1:  # Frequencies, however rescaled.
+        return True
     return any(
         _is_series(np.moveaxis(values, axis, 0).reshape(length, -1), _tolerance(tensor, length))
         for axis, length in enumerate(values.shape)

@@ -161,7 +161,9 @@ class _GraphCheck:
         doubts = {
             name: reason
             for name, reason in self._rules.unmatched.items()
-            if name not in self._chosen and not self._excuses.may_keep(name)
+            if name not in self._chosen
+            and self._feeders.get(name, name) == name
+            and not self._excuses.may_keep(name)
         }
         for name in self._feeders:
             doubt = None if self._excuses.may_keep(name) else self._doubt(name)

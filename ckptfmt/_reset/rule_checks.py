@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from ckptfmt._reset import model_settings
 from ckptfmt._reset.policy import Policy
 from ckptfmt._rules import engine
 from ckptfmt._rules.outcome import Outcome
-from ckptfmt._rules.rules import Rules
+from ckptfmt._rules.rules import Drop, Rules, listed
 from ckptfmt._storage.checksums import tensor_digest
 
 
@@ -85,7 +86,26 @@ def changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
             f"{'it' if len(changed) == 1 else 'them'} in a form that can't be renewed"
         )
         conflicts.append(Conflict(reason, (remedy,)))
-    return conflicts
+    return [*conflicts, *_dropped_biases(rules, source)]
+
+
+def _dropped_biases(rules: Rules, source: Checkpoint) -> list[Conflict]:
+    """Object if stored rules drop a folded bias that the graph lacks, and it is no longer zero."""
+    drops = (rule for rule in rules.rules if isinstance(rule, Drop) and rules.graph is not None)
+    dropped = [name for rule in drops for name in listed(rule.names) if name.endswith("~new")]
+    if not dropped:
+        return []
+    before = takewhile(lambda rule: not isinstance(rule, Drop), rules.rules)
+    weights = engine.apply(source, Rules(list(before))).checkpoint.weights
+    return [
+        Conflict(
+            f"The rules drop the bias that goes with {name.removesuffix('~new')!r}, which is no "
+            "longer zero",
+            (Remedy("makes rules that put it back", (command("match"),)),),
+        )
+        for name in dropped
+        if name in weights and weights[name].numpy().any()
+    ]
 
 
 def _has_digest(tensor: Tensor, digest: str) -> bool:

@@ -317,12 +317,23 @@ class Scale(_Arithmetic):
 
 @dataclass(frozen=True)
 class Add(_Arithmetic):
-    """The addition of a number."""
+    """The addition of a number: to every element, or to `ranges` of them, counted in C order."""
 
     offset: float
+    ranges: Sequence[tuple[int, int]] | None = None
 
     def _each(self, tensor: Tensor) -> Tensor:
-        return self._compute(tensor, lambda array: array + self.offset, tensor)
+        ranges = [(0, tensor.size)] if self.ranges is None else self.ranges
+        if not all(0 <= start <= stop <= tensor.size for start, stop in ranges):
+            raise UsageError(f"the ranges must lie within {describe(tensor)}")
+
+        def add(array: Array) -> Array:
+            elements = array.flatten()
+            for start, stop in ranges:
+                elements[start:stop] += self.offset
+            return elements.reshape(array.shape)
+
+        return self._compute(tensor, add, tensor)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ from ckptfmt._match.graph.verdicts import (
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.graph import Graph, Place
-from ckptfmt._model.regularity import is_fill
+from ckptfmt._model.regularity import is_fill, is_neutral
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,14 @@ def bind(graph: Graph, weights: Weights, values: Values, eps: float | None) -> B
     verdicts |= binder.check_against_exporter(verdicts, is_original)
     verdicts |= binder.restore_biases(verdicts)
 
-    choices, unmatched, held = {}, {}, {}
-    omitted = _placeless_shifts(choices_among(verdicts).values())
+    choices = choices_among(verdicts)
+    if eps is None and (usual := _eps_of_the_others(choices.values())) is not None:
+        return bind(whole, weights, values, usual)
+    unmatched, held = {}, {}
+    omitted = [*_placeless_shifts(choices.values()), *_gates_beside_folds(graph, choices)]
     for name, place in graph.places.items():
         match verdicts.get(name):
             case Choice() as choice:
-                choices[name] = choice
                 omitted += proof.omitted_sources(choice.recipe, place, weights)
                 if graph.may_hide_arithmetic(place):
                     omitted += choice.recipe.sources
@@ -93,7 +95,37 @@ def bind(graph: Graph, weights: Weights, values: Values, eps: float | None) -> B
                 is_constant = place.kind == "constant" or name in whole.spares
                 if not is_constant or isinstance(verdicts.get(origins.get(name, "")), Choice):
                     held[name] = sources
+    choices = {name: choices[name] for name in graph.places if name in choices}
     return Binding(graph, choices, unmatched, held, omitted, is_original)
+
+
+def _eps_of_the_others(choices: Iterable[Choice]) -> float | None:
+    """Return the one eps that folds have shown, if another is assumed for those that show none."""
+    recipes = [choice.recipe for choice in choices]
+    assumed = {recipe.evidence.assumed_eps for recipe in recipes} - {None}
+    shown = {each.fold.eps for each in recipes if each.fold and each.evidence.assumed_eps is None}
+    return shown.pop() if len(shown) == 1 and assumed - shown else None
+
+
+def _gates_beside_folds(graph: Graph, choices: Mapping[str, Choice]) -> list[str]:
+    """Return the gates at 0 or 1 whose module also computed a weight, by an unknown formula."""
+    if graph.parameters:
+        return []
+    places = {name: graph.places[name] for name in choices}
+    folding = {
+        use.scope
+        for place in places.values()
+        if place.kind == "derived" and not is_fill(place.tensor)
+        for use in place.uses
+        if use.is_learnt and use.scope is not None
+    }
+    return [
+        choices[name].recipe.sources[0]
+        for name, place in places.items()
+        for use in place.uses
+        if use.is_arithmetic and use.follows is None and use.scope in folding
+        if is_neutral(place.tensor)
+    ]
 
 
 def _placeless_shifts(choices: Iterable[Choice]) -> list[str]:
@@ -219,7 +251,7 @@ class _Binder:
             place, suggested = self._places[name], self._suggested[name]
             sources = None
             if not suggested or (must_rebuild and is_fill(place.tensor)):
-                sources = origins.of(place, name in self._origins, is_original)
+                sources = origins.of(name, place, name in self._origins, is_original)
             if name in self._constants:
                 settled[name] = Held([])
             elif sources is not None:

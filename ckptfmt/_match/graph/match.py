@@ -33,8 +33,9 @@ def match_graph(graph: Graph, checkpoint: Checkpoint, eps: float | None) -> Matc
     Args:
         eps: that of the BatchNorms, if the user gave it.
     """
-    scopes = [use.scope for place in graph.places.values() for use in place.uses if use.scope]
-    source = respelled(Checkpoint(weights=checkpoint.weights), [*graph.places, *scopes]).weights
+    source = checkpoint.weights
+    if graph.digest:  # The reset of a graph does the same, so this needs no rule.
+        source = respelled(Checkpoint(weights=source), graph.places).weights
     named = {name for name, place in graph.places.items() if place.kind == "weight"}
     prefixes = prefix_rules(source, graph.parameters or named or _module_names(graph))
     weights = engine.apply(Checkpoint(weights=source), Rules(prefixes)).checkpoint.weights

@@ -20,7 +20,7 @@ class Origins:
     """The source's weights, sorted by the kinds of constant that they could have become."""
 
     def __init__(self, graph: Graph, weights: Weights, choices: Mapping[str, Choice]) -> None:
-        self._weights, self._is_optimized = weights, graph.is_optimized
+        self._graph, self._weights = graph, weights
         recipes = (recipe for choice in choices.values() for recipe in choice.recipes)
         read = identities_read(recipes, weights)
         self._unread = [name for name, tensor in weights.items() if tensor._identity not in read]
@@ -33,7 +33,7 @@ class Origins:
             for source in choice.recipe.sources
         }
 
-    def of(self, place: Place, is_shared: bool, is_original: bool) -> list[str] | None:
+    def of(self, name: str, place: Place, is_shared: bool, is_original: bool) -> list[str] | None:
         """Return the weights that must keep their values for a place to keep its own.
 
         Args:
@@ -43,11 +43,8 @@ class Origins:
             None if the place may owe something to any weight.
         """
         tensor = place.tensor
-        # An optimizer may make up any name, but only a table is beyond doubt under such a one.
-        if place.kind == "weight" and not (
-            self._is_optimized and is_table(tensor) and not is_fill(tensor)
-        ):
-            return None
+        if place.kind == "weight":
+            return self._of_named(name, place) if is_original else None
         if not tensor.dtype.inexact:
             return self._of_indices(place)
         if is_fill(tensor):
@@ -55,12 +52,29 @@ class Origins:
             if is_guess and any(weight.size == tensor.size for weight in self._weights.values()):
                 return None
             # Values that differ can make a fill too, as saturated gates do.
-            unread = [name for name in self._unread if self._may_fill(name, place)]
+            unread = [each for each in self._unread if self._may_fill(each, place)]
             return list(place.folded_from) or [*unread, *self._of_fill(place, is_shared)]
         if not place.folded_from and is_table(tensor):
-            # Its frequencies may be learnt, or a mask may have been computed from scores.
-            return [name for name in self._unread if self._weights[name].size <= tensor.size]
+            return self._of_table(place)
         return [] if place.kind == "constant" else None
+
+    def _of_named(self, name: str, place: Place) -> list[str] | None:
+        """Judge a tensor that seems to have a weight's name, though the source lacks it."""
+        if not self._graph.is_optimized or name in self._weights:
+            return None
+        # The dynamo exporter names the buffers that no checkpoint has, like any others.
+        is_attribute = "." in name and not name.endswith(("weight", "bias"))
+        is_at_layer = any(use.is_learnt for use in place.uses)
+        if self._graph.exporter == "dynamo" and is_attribute and not is_at_layer:
+            return [each for each in self._unread if self._weights[each].size == place.tensor.size]
+        # An optimizer may make up any name, but only a table is beyond doubt under such a one.
+        return (
+            self._of_table(place) if is_table(place.tensor) and not is_fill(place.tensor) else None
+        )
+
+    def _of_table(self, place: Place) -> list[str]:
+        """Return the unread weights that could be a table's frequencies, or a mask's scores."""
+        return [name for name in self._unread if self._weights[name].size <= place.tensor.size]
 
     def _may_fill(self, name: str, place: Place) -> bool:
         weight, tensor = self._weights[name], place.tensor

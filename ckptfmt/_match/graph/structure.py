@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from ckptfmt._frameworks.exported import Norm, batch_norms, bias_beside, layer_of
+from ckptfmt._frameworks.exported import Norm, batch_norms, bias_beside, is_norm_layer, layer_of
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, ONNX_GATE_ORDERS, module_of
 from ckptfmt._match.graph.recipes import (
     FOLDED_BIAS,
@@ -45,7 +45,6 @@ _ROLES = {
     **{op: {BIAS_INPUT: "bias"} for op in FUSING_OPERATORS},
 }
 _AFFINE_ROLES = {"Mul": "weight", "Add": "bias"}
-_NORM_MODULE = re.compile(r"(?i).*(norm|(^|[._])ln)[^.]*\.")
 _RESHAPING = {"unsqueeze", "squeeze", "view", "reshape", "expand", "clone", "to", "_to_copy"}
 
 
@@ -63,9 +62,12 @@ class Structure:
         """Index a graph, in which the places of `origins` are single uses of the tensors named."""
         self._graph, self._weights, self._origins = graph, weights, origins
         self._eps = _USUAL_EPS if eps is None else eps
-        self._norms_by_parent: dict[str, list[Norm]] = defaultdict(list)
+        # A parent module, and a child's name or the numbers in it → the BatchNorms that have them.
+        self._norms: dict[tuple[str, ...], list[Norm]] = defaultdict(list)
         for norm in absent_norms(graph, weights):
-            self._norms_by_parent[_parent_and_name(norm.layer)[0]].append(norm)
+            parent, name = _parent_and_name(norm.layer)
+            self._norms[parent, "named", name].append(norm)
+            self._norms[parent, "numbered", *_numbers_in(name)].append(norm)
         # A scope → the operators in it that take a place.
         self._operators: dict[str | None, Counter[str]] = defaultdict(Counter)
         for place in graph.places.values():
@@ -128,7 +130,7 @@ class Structure:
         operators, role = self._operators[use.scope], None
         is_group_norm = bool(operators["InstanceNormalization"])
         if use.op in _AFFINE_ROLES:
-            is_norm = is_group_norm or _NORM_MODULE.fullmatch(module)
+            is_norm = is_group_norm or is_norm_layer(module)
             if is_norm and operators[use.op] == 1 and is_fill(place.tensor):
                 role = _AFFINE_ROLES[use.op]
         elif not (is_group_norm and (operators["Mul"] or operators["Add"])):
@@ -247,11 +249,10 @@ class Structure:
     def norm_after(self, weight: str) -> Norm | None:
         """Return the sibling that is next in a Sequential, has the same number, or is alone."""
         parent, name = _parent_and_name(layer_of(weight))
-        siblings = [
-            norm
-            for norm in self._norms_by_parent.get(parent, ())
-            if _may_follow(_parent_and_name(norm.layer)[1], name)
-        ]
+        if name.isdecimal():
+            siblings = self._norms[parent, "named", str(int(name) + 1)]
+        else:
+            siblings = self._norms[parent, "numbered", *_numbers_in(name)]
         # Keras numbers each kind of layer apart, so its names say nothing.
         return siblings[0] if len(siblings) == 1 and "/" not in weight else None
 
@@ -263,11 +264,8 @@ def _parent_and_name(module: str) -> tuple[str, str]:
     return parent, path.removeprefix(parent)
 
 
-def _may_follow(norm: str, layer: str) -> bool:
-    """Tell whether a norm's name goes with a layer's: `1` with `0`, or `bn2` with `conv2`."""
-    if layer.isdecimal():
-        return norm == str(int(layer) + 1)
-    return re.findall(r"\d+", norm) == re.findall(r"\d+", layer)
+def _numbers_in(name: str) -> list[str]:
+    return re.findall(r"\d+", name)
 
 
 def absent_norms(graph: Graph, weights: Weights) -> list[Norm]:

@@ -4,7 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 from enum import Enum
 
-from ckptfmt._frameworks.exported import is_for_pretraining, is_obsolete_buffer, layer_of
+from ckptfmt._frameworks.exported import (
+    is_for_pretraining,
+    is_norm_layer,
+    is_obsolete_buffer,
+    layer_of,
+)
 from ckptfmt._frameworks.torch.layers import is_batch_counter, is_bookkeeping, module_of
 from ckptfmt._match.graph.binder import Binding
 from ckptfmt._match.graph.recipes import Weights, identities_read
@@ -41,7 +46,7 @@ def with_equals(binding: Binding, weights: Weights, values: Values) -> Binding:
         if name in named or is_batch_counter(name):
             continue
         if tensor._identity in tied:
-            originals = tied[tensor._identity]
+            originals = tied[tensor._identity] if binding.graph.digest else []
         elif binding.is_original and tensor.dtype.inexact and not is_fill(tensor):
             twins = (twin for twin in values.twins(name) if same_bits(weights[twin], tensor))
             originals = [each for twin in twins for each in tied.get(weights[twin]._identity, ())]
@@ -76,6 +81,8 @@ def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[
         if not graph.places[name].folded_from
         and (graph.is_optimized or graph.places[name].kind != "weight")
     }
+    accounted = {name for name in weights if weights[name]._identity in read} | held | mentioned
+    may_have_lost_norms = graph.is_optimized or graph.exporter is None or bool(binding.unmatched)
     fates = {}
     for name, tensor in weights.items():
         if tensor._identity in read or is_batch_counter(name):
@@ -92,6 +99,8 @@ def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[
             fates[name] = Fate.PINNED if may_matter else Fate.IGNORED
         elif not binding.is_original:
             fates[name] = Fate.UNKNOWN
+        elif _is_idle_norm(name, weights, accounted) and not may_have_lost_norms:
+            fates[name] = Fate.IGNORED
         elif name in mentioned or values.twins(name) or values.holders(name):
             fates[name] = Fate.PINNED
         elif _has_vanished(name, graph, weights):
@@ -107,6 +116,15 @@ def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[
         if name.endswith(".bias") and fates.get(f"{module_of(name)}weight") is Fate.IGNORED:
             fates[name] = Fate.IGNORED
     return fates
+
+
+def _is_idle_norm(name: str, weights: Weights, accounted: set[str]) -> bool:
+    """Tell whether a weight is of a norm that left no trace, which no exporter would delete."""
+    layer = module_of(name)
+    parts = {f"{layer}weight", f"{layer}bias"}
+    is_whole = name in parts and parts <= weights.keys() and parts.isdisjoint(accounted)
+    is_foldable = f"{layer}running_var" in weights or weights[name].size == 1
+    return is_whole and is_norm_layer(layer) and not is_foldable
 
 
 def _mentioned_by_exporter(graph: Graph) -> set[str]:

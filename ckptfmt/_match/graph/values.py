@@ -27,11 +27,11 @@ from ckptfmt._match.graph.recipes import (
     transposing,
 )
 from ckptfmt._match.graph.runs import RunIndex, bits_of, gathering
-from ckptfmt._model.arithmetic import cast
+from ckptfmt._model.arithmetic import cast, widened
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._model.graph import Place
-from ckptfmt._model.regularity import is_real
+from ckptfmt._model.regularity import MASKED, is_real
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._rules.steps import (
     Add,
@@ -110,6 +110,7 @@ class Values:
             yield self._recurrent(place)
             yield self._fused(place)
             yield self._in_runs(place)
+            yield self._masked(place)
             yield self._computed(place)
             yield self._affine(place)
 
@@ -282,6 +283,23 @@ class Values:
                 yield Recipe(tuple(sources), tuple(steps), _BY_VALUES)
             if any(covers):
                 return
+
+    def _masked(self, place: Place) -> Iterator[Recipe]:
+        """Propose a lookup that was repeated for each window, with a mask added, as in Swin."""
+        if place.tensor.ndim < 3:
+            return
+        array = widened(place.tensor.numpy())
+        is_masked = array < MASKED / 2
+        for axis in range(array.ndim - 2) if is_masked.any() else ():
+            if is_masked.all(axis).any():
+                continue
+            unmasked = array.max(axis, keepdims=True)
+            offset = float((array - unmasked)[is_masked].mean().round())
+            edges = np.flatnonzero(np.diff(is_masked.ravel(), prepend=False, append=False))
+            masking = Add(offset, [(start, stop) for start, stop in edges.reshape(-1, 2).tolist()])
+            lookup = replace(place, tensor=Tensor(unmasked.astype(place.tensor.dtype.numpy())))
+            for recipe in self._in_runs(lookup):
+                yield replace(recipe, steps=(*recipe.steps, Broadcast(array.shape), masking))
 
     def _computed(self, place: Place) -> Iterator[Recipe]:
         """Propose the few formulas that models often apply to a weight before they use it."""

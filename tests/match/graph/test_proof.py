@@ -69,7 +69,7 @@ def test_merged_norms_are_parted_by_their_nodes_and_a_constant_stays(case):
 
 
 def test_without_rules_a_weight_that_also_serves_as_a_constant_is_refused(case):
-    model = nn.Sequential(nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4, elementwise_affine=False))
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4, 1e-5, False))
     exported = case(model, (2, 4), "dynamo")
     train(model)
     assert exported.error() < 1e-5
@@ -150,16 +150,73 @@ def test_tables_of_positions_are_constants_and_a_sum_over_a_weight_is_not(case):
     assert case(model, (2, 6, 4), optimizer="ort-basic").report.unmatched
 
 
-def test_a_lookup_of_relative_positions_as_in_swin(case):
+@pytest.mark.parametrize(("heads", "exporter"), [(1, "legacy"), (3, "dynamo")])
+def test_a_lookup_of_relative_positions_as_in_swin(case, heads, exporter):
     index = (torch.arange(4)[:, None] - torch.arange(4) + 3).flatten()
 
-    def formula(m, x):
-        return x + m.table[index].view(4, 4, -1).permute(2, 0, 1)[None]
+    windows = torch.zeros(2, 1, 4, 4)
+    windows[1, :, :2, 2:] = windows[1, :, 2:, :2] = -100
 
-    for heads in (1, 3):
-        exported = case(Formula(formula, table=torch.randn(7, heads)), (2, heads, 4, 4))
-        train(exported.model)
-        assert exported.error() < 1e-5
+    def formula(m, x):
+        bias = m.table[index].view(4, 4, -1).permute(2, 0, 1)[None]
+        return (x + (bias + m.fixed)).softmax(-1) + bias
+
+    model = Formula(formula, table=torch.randn(7, heads), fixed=windows)
+    exported = case(model, (2, heads, 4, 4), exporter)
+    train(model)
+    assert exported.error() < 1e-5
+
+
+def test_a_buffer_that_no_checkpoint_has_stays_once_the_metadata_is_gone(case):
+    layer = Formula(lambda m, x: m.fc(x - m.fixed), fc=nn.Linear(4, 4), fixed=torch.randn(4))
+    exported = case(nn.Sequential(layer), (2, 4), "dynamo", "onnxslim")
+    train(exported.model)
+    assert exported.error() < 1e-5
+
+
+def test_an_untrained_norm_that_never_ran_may_change(case):
+    model = Formula(lambda m, x: m.norm(m.fc(x)), fc=nn.Linear(4, 4), norm=nn.LayerNorm(4))
+    model.pooler_norm = nn.LayerNorm(4)
+    exported = case(model, (2, 4))
+    train(model)
+    assert exported.error() < 1e-5
+
+
+def test_a_gate_may_have_been_folded_into_a_weight_of_its_module(case):
+    parts = {"w": torch.randn(4, 4), "g": torch.ones(4)}
+    exported = case(Formula(lambda m, x: x @ (m.w * m.g) + m.g * x, **parts), (2, 4))
+    nudge(exported.model.g)
+    with pytest.raises(RefusedError, match="'g' has changed"):
+        exported.error()
+
+
+def test_a_fold_of_zeros_has_the_eps_of_the_others(case):
+    blocks = [nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, 1e-2)) for _ in range(2)]
+    nn.init.zeros_(blocks[1][1].weight)
+    exported = case(nn.Sequential(*blocks), (1, 4, 3, 3))
+    train(exported.model)
+    assert exported.error() < 1e-5
+
+
+def test_stored_rules_that_drop_a_folded_bias_hold_while_it_is_zero(case):
+    model = nn.Sequential(nn.ConvTranspose2d(4, 4, 1, bias=False), nn.BatchNorm2d(4))
+    exported = case(model, (1, 4, 3, 3), "dynamo")
+    exported.rules.write_text(
+        f"""graph = "{exported.report.rules.graph}"
+        proven = true
+        [[rule]]
+        from = ["0.weight", "1.weight", "1.bias", "1.running_mean", "1.running_var"]
+        to = ["0.weight", "0.weight~new"]
+        steps = [{{ fold_batch_norm = {{ eps = 1e-05, axis = 1 }} }}]
+        [[rule]]
+        drop = "0.weight~new"
+        """
+    )
+    nudge(model[0].weight)
+    assert exported.error() < 1e-5
+    nudge(model[1].bias)
+    with pytest.raises(RefusedError, match="no longer zero"):
+        exported.error()
 
 
 @pytest.mark.parametrize("exporter", ["legacy", "dynamo"])
@@ -208,7 +265,9 @@ def test_a_keras_model_as_tf2onnx_leaves_it(tmp_path):
         return {name: rng.uniform(0.5, 2, shape).astype("f") for name, shape in shapes.items()}
 
     def tensors(source):
-        scales = [source[f"bn{i}/gamma"] / np.sqrt(source[f"bn{i}/{parts[3]}"] + 1e-3) for i in "12"]
+        scales = [
+            source[f"bn{i}/gamma"] / np.sqrt(source[f"bn{i}/{parts[3]}"] + 1e-3) for i in "12"
+        ]
         shifts = [
             source[f"bn{i}/beta"] - source[f"bn{i}/moving_mean"] * scale
             for i, scale in zip("12", scales, strict=True)

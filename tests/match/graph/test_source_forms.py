@@ -117,7 +117,9 @@ def test_an_adapter_goes_onto_a_graph_with_unmerged_lora(tmp_path, exporter):
     models.export(model, inputs, graph, exporter)
     model.save_pretrained(tmp_path / "old")
     whole = ckptfmt.Checkpoint(weights={k: v.numpy() for k, v in model.state_dict().items()})
-    from_adapter, from_whole = (ckptfmt.match(graph, old).rules for old in (tmp_path / "old", whole))
+    from_adapter, from_whole = (
+        ckptfmt.match(graph, old).rules for old in (tmp_path / "old", whole)
+    )
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn_like(parameter)
