@@ -98,7 +98,7 @@ def test_s3_is_sent_frozen_weights_once(s3):
     assert {name[:13] for name in s3.names()} == {"step-00000002", "step-00000003"}
 
     shard = largest_object(s3, manager.path(3))
-    s3.direct.pipe_file(shard, s3.direct.cat_file(shard)[:-1] + b"?")
+    s3.direct.pipe_file(shard, s3.direct.cat_file(shard)[:-4] + b"junk")
     with pytest.warns(CheckpointWarning, match="damaged in 1 save"):
         expected.append(run.save(manager))
     assert [ckptfmt.fingerprint(manager.path(step)) for step in manager.steps()] == expected[2:]

@@ -59,11 +59,16 @@ class Run:
         data = torch.randn(96, 5, generator=torch.Generator().manual_seed(1))
         sampler = DistributedSampler(data, size, rank)
         self.loader = ckptfmt.torch.ResumableLoader(DataLoader(data, 3, sampler=sampler))
+        self.batches = self._epochs()
         for reseed in (torch.manual_seed, random.seed, np.random.seed):
             reseed(100 * seed + rank)
 
+    def _epochs(self):
+        while True:
+            yield from self.loader
+
     def backward(self):
-        self.model(next(iter(self.loader)) * random.random()).square().mean().backward()
+        self.model(next(self.batches) * random.random()).square().mean().backward()
 
     def train(self, steps):
         for _ in range(steps):
@@ -79,7 +84,9 @@ class Run:
 
     def restore(self, source, **options):
         objects = {"scheduler": self.scheduler, "loader": self.loader}
-        return ckptfmt.torch.restore(source, self.model, self.optimizer, **objects, **options)
+        restored = ckptfmt.torch.restore(source, self.model, self.optimizer, **objects, **options)
+        self.batches = self._epochs()
+        return restored
 
     def values(self):
         """Every weight and slot, by flat name, gathered by torch."""
