@@ -95,6 +95,8 @@ def save(
         objects: anything with a `state_dict`, random generators, data loaders, and plain values.
     """
     objects |= _as_object(frozen)
+    if _is_skip(frozen) and (weights_only or dtype is not None):
+        raise UsageError('weights_only and dtype publish a whole model; leave out frozen="skip"')
     ranks = ranks_of([model, *objects.values()], optimizer, process_group)
     with ranks.together():
         run = Run(model, optimizer, objects)

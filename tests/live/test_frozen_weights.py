@@ -269,6 +269,8 @@ def test_a_save_that_skips_is_no_model_until_its_base_is_reset_from_it(tmp_path)
     ]
     with pytest.raises(RefusedError, match="left out"):
         ckptfmt.convert(save, tmp_path / "model.safetensors", weights_only=True)
+    with pytest.raises(ckptfmt.UsageError, match="whole model"):
+        run.save(tmp_path / "model.safetensors", frozen="skip", weights_only=True)
     ckptfmt.reset(base, save, tmp_path / "model.safetensors", optimizer="ignore")
     assert ckptfmt.fingerprint(tmp_path / "model.safetensors") == expected
     assert ckptfmt.validate(tmp_path / "model.safetensors")
