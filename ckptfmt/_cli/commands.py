@@ -226,13 +226,17 @@ def schema(
 @click.option("--rtol", type=float, default=0.0, help="Floats may differ by this part of A's.")
 @click.option("--atol", type=float, default=0.0, help="Floats may differ by this much more.")
 @options.flag("--weights-only", "Compare nothing but the weights.")
+@click.option("--rules", metavar="FILE", help="Apply these rules to A first.")
+@click.option("--all", "everything", is_flag=True, help="List every difference, without folding.")
 @options.reading
 @options.reporting
-def diff(a: str, b: str, as_json: bool, **settings: Any) -> None:
+def diff(a: str, b: str, everything: bool, as_json: bool, **settings: Any) -> None:
     """Compare two checkpoints of any formats, exactly unless a tolerance is given."""
+    from ckptfmt._cli import difference
+
     report = ckptfmt.diff(a, b, **settings)
     terminal.tell("note", report.notes)
-    _show(report, views.difference(report), as_json)
+    _show(report, difference.lines(report, everything=everything), as_json)
     sys.exit(0 if report.equal else options.FAILED)
 
 

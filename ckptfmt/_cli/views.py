@@ -12,8 +12,7 @@ from ckptfmt._model.report import Change, counted
 from ckptfmt._storage.format import PARTS
 
 if TYPE_CHECKING:  # One command is not to import the operations of all.
-    from ckptfmt import ConvertReport, DiffReport, MatchReport, ResetReport, ValidationReport
-    from ckptfmt._checks.diff import Changed
+    from ckptfmt import ConvertReport, MatchReport, ResetReport, ValidationReport
     from ckptfmt._files.runs.listing import ListedSave, RunListing
     from ckptfmt._reset.report import Item
 
@@ -118,22 +117,6 @@ def formats(listed: Mapping[str, Mapping[str, Any]]) -> list[str]:
         abilities = (format["read"], format["write"], *(part in format["holds"] for part in PARTS))
         rows.append((name, suffix, *("yes" if able else "-" for able in abilities)))
     return table(rows, indent="", fit=False)
-
-
-def difference(report: DiffReport) -> Iterator[str]:
-    """Yield the number of differences, and a row for each."""
-    rows = [("removed", name, "") for name in report.removed]
-    rows += [("added", name, "") for name in report.added]
-    rows += [("reshaped", tensor.name, f"{tensor.a} -> {tensor.b}") for tensor in report.reshaped]
-    rows += [("changed", tensor.name, _extent(tensor)) for tensor in report.changed]
-    rows += [("differs", value.name, f"{value.a} -> {value.b}") for value in report.values]
-    yield "equal" if report.equal else counted(len(rows), "difference")
-    yield from table(rows, fit=False)
-
-
-def _extent(changed: Changed) -> str:
-    error = "not finite" if changed.max_error is None else f"by up to {changed.max_error:.3g}"
-    return f"{changed.count:,} of {changed.size:,}, {error}"
 
 
 def run(listing: RunListing) -> Iterator[str]:

@@ -88,7 +88,7 @@ def convert(
 
     The other arguments are those of `load` and `save`.
     """
-    apply_rules, dtype = _rule_applier(rules), float_dtype(dtype)
+    apply_rules, dtype = rule_applier(rules), float_dtype(dtype)
     is_published = weights_only or ema
     output_format = registry.for_output(destination, format)
     if ema and adapter is not None:
@@ -102,10 +102,10 @@ def convert(
                 f"{option('weights_only', True)} or {option('allow_loss', True)}"
             )
         file = replace(file, result=merged)
-        if file.result.left_out and _is_same_file(file.source.path, path_of(destination)):
+        if file.result.left_out and is_same_file(file.source.path, path_of(destination)):
             raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
         is_for_loading = is_published or adapter is not None
-        if is_for_loading and _needs_its_folder(file) and _may_be_folder(destination):
+        if is_for_loading and needs_its_folder(file) and may_be_folder(destination):
             output_format = registry.for_output(destination, format, default=file.format)
         outcome = Outcome(file.checkpoint)
         if is_published or rules is not None or dtype is not None:
@@ -153,7 +153,7 @@ def convert(
     )
 
 
-def _rule_applier(rules: RulesLike) -> Callable[[Checkpoint], Outcome]:
+def rule_applier(rules: RulesLike) -> Callable[[Checkpoint], Outcome]:
     """Return a function that applies the rules. Bad ones are refused now."""
     if rules is None:
         return Outcome
@@ -173,7 +173,7 @@ def _stranded_slots_error(outcome: Outcome) -> RefusedError:
     )
 
 
-def _is_same_file(source: str | None, destination: str | None) -> bool:
+def is_same_file(source: str | None, destination: str | None) -> bool:
     if source is None or destination is None:
         return False
     if os.path.exists(source) and os.path.exists(destination):
@@ -181,13 +181,13 @@ def _is_same_file(source: str | None, destination: str | None) -> bool:
     return source == destination
 
 
-def _needs_its_folder(file: io.Opened) -> bool:
+def needs_its_folder(file: io.Opened) -> bool:
     """Tell whether a source's weights are published with other files of their folder."""
     is_folder = file.source.is_folder or not file.format.suffixes
     return is_folder and file.format.publish is not None
 
 
-def _may_be_folder(destination: Location) -> bool:
+def may_be_folder(destination: Location) -> bool:
     """Tell whether a folder can be written to a destination, as it is no file or stream."""
     path = path_of(destination)
     if path is None:

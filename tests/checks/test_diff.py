@@ -137,3 +137,86 @@ def test_the_readers_notes_are_passed_on(tmp_path):
     assert ckptfmt.validate(path).notes == [note]
     with pytest.raises(AssertionError, match=note):
         assert_same(Checkpoint(), path)
+
+
+def layers(scales, **others):
+    weights = {f"h.{index}.w": np.float32(scale) * ONES for index, scale in enumerate(scales)}
+    return Checkpoint(weights=weights | others)
+
+
+def shown(run, tmp_path, a, b, *options):
+    paths = save(a, tmp_path / "a"), save(b, tmp_path / "b")
+    lines = run("diff", *paths, *options, status=1).stdout.splitlines()
+    return [" ".join(line.split()) for line in lines]
+
+
+def test_the_largest_change_leads_and_alike_layers_fold(tmp_path, run):
+    before, after = layers([1] * 6), layers([1.01, 1.015, 1.01, 41, 1.5, 1.01])
+    assert shown(run, tmp_path, before, after) == [
+        "6 differences",
+        "weights, by relative change:",
+        "h.3.w 40x 3 of 3, by up to 40",
+        "h.4.w 50% 3 of 3, by up to 0.5",
+        "h.{0..2,5}.w 1% to 1.5% 12 of 12, by up to 0.015",
+    ]
+    assert len(shown(run, tmp_path, before, after, "--all")) == 8
+
+
+def test_the_rest_is_counted_and_shown_on_request(tmp_path, run):
+    before = Checkpoint(weights={name: ONES.copy() for name in "abcdefghijklm"})
+    after = Checkpoint(weights={name: 2 * ONES for name in "abcdefghijklm"})
+    assert shown(run, tmp_path, before, after)[-1] == "and 3 more, which --all lists"
+    assert shown(run, tmp_path, before, after, "--all")[-1].startswith("m 100%")
+
+
+def test_nothing_hides_the_weight_that_moved_most():
+    def at(weight, bias, variance, count):
+        others = {"b": bias * ONES, "bn.running_var": variance * ONES, "n": np.array(count)}
+        optimizer = Optimizer(slots={"h.0.w": {"v": variance * ONES}})
+        return replace(layers([weight], **others), optimizers={"main": optimizer})
+
+    report = ckptfmt.diff(at(1, 0, 1, 1), at(1.5, 0.125, 1025, 100))
+    assert [(item.name, item.part) for item in report.ranking] == [
+        ("h.0.w", "weight"),
+        ("b", "weight"),
+        ("bn.running_var", "buffer"),
+        ("n", "buffer"),
+        ("optimizers/main/h.0.w/v", "slot"),
+    ]
+    assert [item.relative for item in report.ranking] == pytest.approx([0.5, 0.125, 1024, 99, 1024])
+    assert [item.name for item in report.changed] == [item.name for item in report.ranking]
+
+
+def test_what_turned_non_finite_comes_first(tmp_path, run):
+    lines = shown(run, tmp_path, layers([1, 1]), layers([1e30, np.nan]))
+    assert lines[2] == "h.1.w not finite 3 of 3 turned NaN or infinite"
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e300, 1j])
+def test_the_relative_change_spans_chunks_and_does_not_overflow(scale):
+    old, new = np.random.default_rng(0).normal(size=(2, CHUNK // 7))
+    [ranked] = ckptfmt.diff(of(scale * old), of(scale * new)).ranking
+    assert ranked.relative == pytest.approx(np.linalg.norm(new - old) / np.linalg.norm(old))
+
+
+def test_rules_rename_the_first(tmp_path, run):
+    rules = tmp_path / "rules.toml"
+    rules.write_text('[[rule]]\nfrom = "w"\nto = "v"\n')
+    renamed = Checkpoint(weights={"v": 2 * ONES})
+    assert shown(run, tmp_path, of(ONES), renamed, "--rules", rules)[2].startswith("v 100%")
+    assert ckptfmt.diff(of(2 * ONES), renamed, rules=rules)
+
+
+def test_a_config_is_compared_by_its_keys():
+    def with_config(text):
+        return Checkpoint(state={"config.json": ckptfmt.Tensor(np.frombuffer(text, "u1"))})
+
+    before = with_config(b'{"rope": {"theta": 100}, "layers": 2}')
+    report = ckptfmt.diff(before, with_config(b'{"rope": {"theta": 5000}, "layers": 2, "x": true}'))
+    assert not report.reshaped
+    assert [(item.name, item.a, item.b) for item in report.values] == [
+        ("state/config.json/rope/theta", "100", "5000"),
+        ("state/config.json/x", "absent", "True"),
+    ]
+    for other in (b'{"rope":{"theta":100},"layers":2}', b"{", b"[" * 100_000):
+        assert ckptfmt.diff(before, with_config(other)).reshaped
