@@ -26,7 +26,7 @@ def test_a_user_written_optimizer_comes_back_as_it_was(tmp_path, name, dtype):
     place = tmp_path / name if name else io.BytesIO()
     save(place, model, optimizer, step=10)
     restored = OwnAdamW(fresh.parameters(), lr=5, betas=[0, 0])
-    assert restore(place, fresh, restored).step == 10
+    assert restore(place, fresh, restored, hyperparameters="restore").step == 10
     equal(fresh.state_dict(), model.state_dict())
     expected, actual = optimizer.state_dict(), restored.state_dict()
     assert actual["param_groups"] == expected["param_groups"]
@@ -66,7 +66,7 @@ def test_torchs_optimizers_go_on_exactly(name):
         return getattr(torch.optim, name)(parameters, **{"momentum": 0.9} if name == "SGD" else {})
 
     original, resumed = run(0, make, 3), run(1, make)
-    restore(saved(*original), *resumed, hyperparameters="restore")
+    restore(saved(*original), *resumed)
     equal(train(*resumed)[0].state_dict(), train(*original)[0].state_dict())
 
 
