@@ -98,7 +98,7 @@ class Filler:
     def _config(self, live: Any, state: Any) -> Any:
         """Refill a config. A field that was added since the save keeps its value."""
         if omega.is_config(live):
-            self.undo.append(omega.refill(live, state))
+            omega.refill(live, state, self.undo)
             return live
         present = configs.fields_of(live)
         saved = state if isinstance(state, dict) else configs.fields_of(state)

@@ -4,14 +4,17 @@ An interpolation such as `${eval:...}` calls a resolver when its value is read. 
 that come back from a file are references to other keys and to the environment.
 """
 
+import copy
 import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ckptfmt._live.classes import attributes_in
 from ckptfmt._model.records import Global, Record
+from ckptfmt._reset.undo import Undo
 
 DICT = Global("omegaconf.dictconfig", "DictConfig")
 LIST = Global("omegaconf.listconfig", "ListConfig")
@@ -102,19 +105,11 @@ def is_read_only(config: Any) -> bool:
     return bool(_library().OmegaConf.is_readonly(config))
 
 
-def refill(config: Any, saved: Any) -> Callable[[], None]:
-    """Merge a saved config into a live one, and return what takes that back."""
-    library = _library()
-    before = library.OmegaConf.to_container(config)
-    merged = library.OmegaConf.merge(before, saved if is_config(saved) else create(saved, dict))
-
-    def set_contents(new: Any) -> None:
-        with library.open_dict(config):
-            config.clear()
-            config.merge_with(new)
-
-    set_contents(merged)
-    return lambda: set_contents(before)
+def refill(config: Any, saved: Any, undo: Undo) -> None:
+    """Merge a saved config into a live one."""
+    undo.append(partial(config._set_value, copy.deepcopy(config)))
+    with _library().open_dict(config):
+        config.merge_with(saved if is_config(saved) else create(saved, dict))
 
 
 def _is_harmless(text: str) -> bool:

@@ -64,7 +64,8 @@ def pair(
     optimizers, slot_findings = _with_mapped_slots(optimizers, source, mapped)
     findings += [*optimizer_findings, *slot_findings]
     findings += _unplaced(source_index, findings)
-    findings = [_harmless_if_kept(finding, kept) for finding in findings]
+    if kept:
+        findings = [_harmless_if_kept(finding, kept, target) for finding in findings]
     step, step_findings = _counter("step", target, source, policy)
     epoch, epoch_findings = _counter("epoch", target, source, policy)
     state = _state_with(weights, target)
@@ -89,8 +90,12 @@ def _takes_shape(finding: Finding, shapeless: Set[str]) -> bool:
     return isinstance(finding, Misfit) and finding.dtype_fits and finding.name in shapeless
 
 
-def _harmless_if_kept(finding: Finding, kept: Set[str]) -> Finding:
-    if isinstance(finding, Unplaced | Unfilled) and {finding.name, finding.parameter} & kept:
+def _harmless_if_kept(finding: Finding, kept: Set[str], target: Checkpoint) -> Finding:
+    """Excuse what belongs to a kept weight. A warm start of a model alone needs no slots at all."""
+    if not isinstance(finding, Unplaced | Unfilled):
+        return finding
+    is_unwanted = finding.is_optimizer_state and not target.optimizers
+    if is_unwanted or {finding.name, finding.parameter} & kept:
         return replace(finding, is_harmless=True)
     return finding
 

@@ -18,6 +18,7 @@ from ckptfmt.torch import _subclasses
 
 _SIZE = Global("torch", "Size")
 _DEVICE = Global("torch", "device")
+_GENERATOR = Global("torch._C", "Generator")
 _LAYOUT = Global("torch.serialization", "_get_layout")
 _CONSTANTS = (torch.dtype, torch.layout, torch.qscheme)
 _QUANTIZED_STORAGES = {
@@ -54,6 +55,10 @@ def to_record(value: Any) -> Record | Global | None:
         return Record(_SIZE, (tuple(value),))
     if isinstance(value, torch.device):
         return Record(_DEVICE, (str(value),))
+    if isinstance(value, torch.Generator):
+        offset = None if value.device.type == "cpu" else value.get_offset()
+        state = (value.initial_seed(), offset, value.get_state())
+        return Record(_GENERATOR, (value.device,), state=state)
     if isinstance(value, torch.layout):
         return Record(_LAYOUT, (str(value),))
     if isinstance(value, _CONSTANTS):
@@ -130,6 +135,8 @@ def from_record(record: Global | Record, convert: Convert, classes: LoadedClasse
             return cls
     elif record.cls == vocabulary.FROM_TYPE:
         return _subclass(record, convert, classes)
+    elif record.cls == _GENERATOR:
+        return torch.Generator(*convert(record.args)).set_state(convert(record.state)[2])
     elif record.cls in _BUILDERS:
         return _BUILDERS[record.cls](*convert(record.args))
     elif (elements := vocabulary.storage_contents(record)) is not None:

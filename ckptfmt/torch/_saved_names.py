@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ckptfmt._frameworks.torch import state_dicts
 from ckptfmt._frameworks.torch.survey import weights_in
 from ckptfmt._model.checkpoint import Checkpoint, rename_parameters
 from ckptfmt._reset.undo import Undo
@@ -66,6 +67,27 @@ def with_modules_from_state(
         weights = {prefix + name: tensor for name, tensor in entries.items()}
         source = replace(source, weights={**source.weights, **weights}, state=state)
     return source
+
+
+def with_packed_entries(
+    source: Checkpoint, modules: Mapping[str, tuple[LiveModule, str]]
+) -> Checkpoint:
+    """Put a quantized layer's entries together again, which the reader has made weights of."""
+    if not any(module.others for module, _ in modules.values()):
+        return source
+    packed = state_dicts.packed_entries(source)
+    weights, state = dict(source.weights), dict(source.state)
+    for keyword, (module, prefix) in modules.items():
+        key = next((k for k in spellings(keyword) if isinstance(state.get(k), dict)), None)
+        for name in (name for name in module.others if prefix + name in packed):
+            entry, parts = packed[prefix + name]
+            for part in parts:
+                weights.pop(part, None)
+            if key is None:  # The file is a bare state dict.
+                state[name] = entry
+            else:
+                state[key] = {**state[key], name: entry}
+    return replace(source, weights=weights, state=state) if packed else source
 
 
 def start_lazy_averages(modules: Mapping[str, Any], source: Checkpoint, undo: Undo) -> None:

@@ -15,6 +15,18 @@ from ckptfmt._model.findings import Caution
 from ckptfmt._reset.undo import Undo
 from ckptfmt.torch import _subclasses, _tensors
 
+# A buffer that is still all of this value has not been initialised.
+_UNSET = 113
+
+
+def _meta_buffers(module: nn.Module) -> list[str]:
+    return [name for name, live in module.named_buffers() if live.is_meta]
+
+
+def _device() -> torch.device:
+    device = torch.get_default_device()
+    return _tensors.CPU if device.type == "meta" else device
+
 
 class UnmadeWeights:
     """Gives the modules' weights memory that is still untouched. A lazy one has no elements yet."""
@@ -26,7 +38,12 @@ class UnmadeWeights:
         self._unsaved: list[str] = []
         for module in modules:
             for path, submodule in module.named_modules():
-                self._make_all(submodule, f"{path}." if path else "")
+                prefix = f"{path}." if path else ""
+                self._make_all(submodule, prefix)
+            holders = {name.rpartition(".")[0] for name in _meta_buffers(module)}
+            for path in holders:
+                self._make_unsaved(module, path)
+            self._unsaved += _meta_buffers(module)
 
     def _make_all(self, module: nn.Module, prefix: str) -> None:
         for name, live in (*module._parameters.items(), *module._buffers.items()):
@@ -41,10 +58,34 @@ class UnmadeWeights:
                     f"{prefix + name!r} is offloaded by Accelerate, whose copy would come back; "
                     "restore the model before dispatching it"
                 )
-            elif name in module._non_persistent_buffers_set:
-                self._unsaved.append(prefix + name)
-            else:
+            elif name not in module._non_persistent_buffers_set:
                 self._make_meta(live)
+
+    def _make_unsaved(self, model: nn.Module, path: str) -> None:
+        """Have a transformers model work out the buffers that no file has, as when it loads."""
+        module = model.get_submodule(path)
+        unsaved = {name: live for name, live in module.named_buffers(recurse=False) if live.is_meta}
+        # It would also initialise any weight within the module, and that can't be undone.
+        tensors = (*module.parameters(), *module.buffers())
+        if not unsaved or not all(t.is_meta or id(t) in self._ways_back for t in tensors):
+            return
+        steps = path.split(".")
+        holders = (model.get_submodule(".".join(steps[:end])) for end in range(len(steps), -1, -1))
+        initializer: Any = next(
+            (each for each in holders if hasattr(each, "all_tied_weights_keys")), None
+        )
+        if initializer is None:
+            return
+        self._undo.append(partial(module._buffers.update, unsaved))
+        marks = {
+            name: torch.full_like(live, _UNSET, device=_device()) for name, live in unsaved.items()
+        }
+        module._buffers.update({name: mark.clone() for name, mark in marks.items()})
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            initializer._init_weights(module)
+        for name, mark in marks.items():
+            if torch.equal(module.get_buffer(name), mark):
+                module._buffers[name] = unsaved[name]
 
     def _make_lazy(self, live: Any) -> None:
         cls, data = type(live), live.data
@@ -57,8 +98,7 @@ class UnmadeWeights:
         self._note(live, way_back)
 
     def _make_meta(self, live: torch.Tensor) -> None:
-        device = torch.get_default_device()
-        other = torch.empty_like(live, device=_tensors.CPU if device.type == "meta" else device)
+        other = torch.empty_like(live, device=_device())
         if isinstance(live, nn.Parameter):
             other = nn.Parameter(other, live.requires_grad)
         vars(other).update(vars(live))

@@ -45,6 +45,7 @@ class WeightLoader:
             self._versions[keyword] = _saved_versions(source, module, prefix, has_rules)
         models = {key: entry for key, entry in run.modules.items() if key not in run.averages}
         if not has_rules:
+            source = _saved_names.with_packed_entries(source, models)
             source = _saved_names.with_modules_from_state(source, target, models)
             source = _saved_names.without_wrappers(source, target)
             for keyword, (module, prefix) in models.items():

@@ -80,6 +80,8 @@ def assert_alike(first, second):
     if isinstance(first, list | tuple):
         for pair in zip(first, second, strict=True):
             assert_alike(*pair)
+    elif isinstance(first, torch.Generator):
+        equal(first.get_state(), second.get_state())
     elif not torch.is_tensor(first):
         assert first == second
     else:
@@ -103,6 +105,7 @@ def leaves():
         *(tensor.shape, tensor.dtype, tensor.device, None, 3, 0.5, "text", b"\0", {1, 2}),
         *(Config(0.1), Mode.FAST, Name("a"), Point(1, 2.0), argparse.Namespace(mode=Mode.FAST)),
         OmegaConf.create({"a": 1, "b": {"c": "${a}", "d": [1, 2]}}),
+        torch.Generator().manual_seed(3),
         nn.BatchNorm1d(2).state_dict(),
         run(0, steps=1)[1].state_dict(),
     ]

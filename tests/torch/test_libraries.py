@@ -115,6 +115,14 @@ def test_bitsandbytes_layers(layer, options):
         equal(model(INPUTS), expected)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated")
+def test_torchs_own_quantized_layers():
+    original = torch.ao.quantization.quantize_dynamic(wide(0))
+    for stream in streams(original):
+        restore(stream, model := torch.ao.quantization.quantize_dynamic(wide(1)))
+        equal(model(INPUTS), original(INPUTS))
+
+
 @pytest.mark.parametrize("options", [{}, {"include_online_model": False}, {"lazy_init_ema": True}])
 def test_ema_pytorch(options):
     wrapper = pytest.importorskip("ema_pytorch").EMA
@@ -153,6 +161,16 @@ def test_a_folder_goes_into_the_model_that_wrote_it(tmp_path, name, settings):
     (original := pretrained(name, 0, **settings)).save_pretrained(tmp_path)
     restore(tmp_path, model := pretrained(name, 1, **settings))
     equal(model.state_dict(), original.state_dict())
+
+
+def test_a_model_on_the_meta_device_gets_the_buffers_that_no_file_has(tmp_path):
+    (original := pretrained("LlamaForCausalLM", 0, tie_word_embeddings=True)).save_pretrained(
+        tmp_path
+    )
+    with torch.device("meta"):
+        model = pretrained("LlamaForCausalLM", 1, tie_word_embeddings=True)
+    restore(tmp_path, model)
+    equal(model(TOKENS).logits, original(TOKENS).logits)
 
 
 def test_old_and_obsolete_keys_go_as_in_from_pretrained(tmp_path):

@@ -71,6 +71,7 @@ def test_a_new_head_takes_the_keyword_that_the_refusal_names(name, advice, write
         restore(stream, model, optimizer)
     with pytest.raises(UsageError, match="'haed'"):
         restore(stream, model, optimizer, keep="haed")
+    restore(stream, build(name, 5)[0], keep=["head", name])
     restore(stream, model, optimizer, keep=["head", name])
     equal((model[0].weight, model[1].weight), (original[0][0].weight, head))
     same_slots((original[0][0], original[1]), (model[0], optimizer))
@@ -151,6 +152,17 @@ def test_a_config_is_put_back_only_with_a_warning(make, tmp_path):
     with pytest.warns(CheckpointWarning, match="rate was 0.1 and is 0.5 here"):
         restore(path, mlp(1), cfg=live)
     assert live == make(rate=0.1)
+
+
+def test_a_structured_config_is_refilled_or_left_whole():
+    schema = dataclasses.make_dataclass("Schema", [("rate", float, 0.1), ("path", str, "???")])
+    live, progress = OmegaConf.structured(schema(0.5)), [torch.zeros(1)]
+    stream = saved(mlp(0), cfg=OmegaConf.structured(schema), progress=[torch.zeros(2)])
+    with pytest.raises(RefusedError, match="progress"):
+        restore(stream, mlp(0), cfg=live, progress=progress)
+    assert live.rate == 0.5
+    restore(stream, mlp(0), cfg=live, hyperparameters="restore")
+    assert (live.rate, OmegaConf.get_type(live)) == (0.1, schema)
 
 
 def test_a_frozen_config_is_compared():

@@ -83,6 +83,18 @@ def versions(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def packed_entries(checkpoint: Checkpoint) -> dict[str, tuple[Any, list[str]]]:
+    """Return each entry that was spread out, as it was saved and with the weights that it became."""
+    entries = {}
+    for model in _models(checkpoint):
+        weights = {name.removeprefix(model.prefix): t for name, t in checkpoint.weights.items()}
+        whole = quantized.gathered(weights, model.templates)
+        for key in model.templates.keys() & whole.keys():
+            parts = [model.prefix + part for part in quantized.part_keys(model.templates[key])]
+            entries[model.prefix + key] = whole[key], parts
+    return entries
+
+
 def unread_weights(checkpoint: Checkpoint) -> dict[str, str]:
     """Return each weight that was kept as state → what it is, such as "one rank's pieces"."""
     unread = {}
