@@ -84,7 +84,7 @@ def versions(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def packed_entries(checkpoint: Checkpoint) -> dict[str, tuple[Any, list[str]]]:
-    """Return each entry that was spread out, as it was saved and with the weights that it became."""
+    """Return each entry that was spread out, whole, and the weights that it became."""
     entries = {}
     for model in _models(checkpoint):
         weights = {name.removeprefix(model.prefix): t for name, t in checkpoint.weights.items()}
