@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
     from ckptfmt._checks.fingerprint import fingerprint
     from ckptfmt._checks.schema_writer import schema
     from ckptfmt._checks.validate import ValidationReport, validate
+    from ckptfmt._files.average import AverageReport, average
     from ckptfmt._files.convert import ConvertReport, convert
     from ckptfmt._files.io import load, save
     from ckptfmt._in_place import reset_weights
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AverageReport",
     "Checkpoint",
     "CheckpointError",
     "CheckpointWarning",
@@ -58,6 +60,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "ValidationReport",
+    "average",
     "convert",
     "diff",
     "fingerprint",
@@ -86,6 +89,7 @@ _HOMES = {
     "_model.optimizer": ("Group", "Optimizer"),
     "_model.records": ("Global", "Record"),
     "_model.tensor": ("Tensor",),
+    "_files.average": ("AverageReport", "average"),
     "_files.convert": ("ConvertReport", "convert"),
     "_checks.diff": ("DiffReport", "diff"),
     "_checks.fingerprint": ("fingerprint",),

@@ -21,10 +21,10 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = {
     "ckptfmt": """
         Checkpoint DType Global Group Manager Optimizer Origin Record Tensor
-        ConvertReport DiffReport MatchReport ResetReport ValidationReport
+        AverageReport ConvertReport DiffReport MatchReport ResetReport ValidationReport
         CheckpointError CheckpointWarning InvalidFileError RefusedError StorageError
         UnsupportedError UsageError
-        convert diff fingerprint load match reset reset_weights save schema validate
+        average convert diff fingerprint load match reset reset_weights save schema validate
     """,
     "ckptfmt.converters": "Format Output Source",
     "ckptfmt.jax": "Restored capture restore resume save",

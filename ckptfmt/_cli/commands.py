@@ -240,6 +240,43 @@ def diff(a: str, b: str, everything: bool, as_json: bool, **settings: Any) -> No
     sys.exit(0 if report.equal else options.FAILED)
 
 
+def _numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
+
+
+@cli.command()
+@click.argument("sources", nargs=-1, required=True, metavar="SRC...")
+@click.option("-o", "--output", required=True, metavar="OUT", help="Where to write the mean.")
+@click.option("--last", type=int, metavar="N", help="Take a run's last N saves.")
+@click.option("--best", type=int, metavar="N", help="Take a run's best N saves.")
+@click.option("--metric", metavar="NAME", help="Tell the best by this; by default, as the run did.")
+@click.option("--mode", type=click.Choice(["min", "max"]), help="Which --metric is the best.")
+@click.option("--weights", type=_numbers, metavar="W,W,...", help="A weight for each source.")
+@click.option("--decay", type=float, help="Weigh them as an exponential moving average.")
+@click.option(
+    "--to", "format", metavar="FORMAT", help="The output's format; by default, its suffix tells."
+)
+@click.option("--dtype", help="Round the mean to this type, such as bf16.")
+@click.option(
+    "--allow-inf", multiple=True, metavar="PATTERN", help="Weights that are masks with infinities."
+)
+@options.flag("--allow-loss", "Write what the format can hold, instead of refusing.")
+@click.option("--max-shard-size", type=in_bytes, metavar="SIZE", help="Write a folder of shards.")
+@options.reading
+@options.flag("--no-fsync", "Don't wait until the output is on the disk.")
+@options.force
+@options.reporting
+def average(
+    sources: list[str], output: str, force: bool, no_fsync: bool, as_json: bool, **settings: Any
+) -> None:
+    """Write the mean of the weights of checkpoints, or of the saves in a run's folder."""
+    options.check_free(output, force)
+    with progress_bar("averaging") as progress:
+        report = ckptfmt.average(sources, output, fsync=not no_fsync, progress=progress, **settings)
+    terminal.tell("note", report.notes)
+    _show(report, views.averaging(report), as_json)
+
+
 @cli.command("list")
 @click.argument("folder")
 @click.option(

@@ -13,6 +13,7 @@ from ckptfmt._storage.format import PARTS
 
 if TYPE_CHECKING:  # One command is not to import the operations of all.
     from ckptfmt import ConvertReport, MatchReport, ResetReport, ValidationReport
+    from ckptfmt._files.average import AverageReport
     from ckptfmt._files.runs.listing import ListedSave, RunListing
     from ckptfmt._reset.report import Item
 
@@ -27,6 +28,20 @@ def conversion(report: ConvertReport, dry_run: bool) -> Iterator[str]:
     )
     if dry_run:
         yield from _changes(report.changes)
+    for item in report.dropped:
+        yield f"  dropped {item}"
+
+
+def averaging(report: AverageReport) -> Iterator[str]:
+    """Yield what `average` wrote, and each source's share in it."""
+    yield (
+        f"wrote {report.destination} ({report.destination_format}): "
+        f"{counted(report.weights, 'weight')}, the mean of"
+    )
+    rows = [(f"{source.share:.1%}", source.path) for source in report.sources]
+    yield from table(rows, right={0}, fit=False)
+    if report.copied:
+        yield f"  with {counted(len(report.copied), 'integer tensor')} of the last"
     for item in report.dropped:
         yield f"  dropped {item}"
 

@@ -126,7 +126,8 @@ def _without_copies(
     return replace(checkpoint, weights=weights, kinds=kinds), lines
 
 
-def _special_entries(checkpoint: Checkpoint) -> dict[str, state_dicts.SpecialEntry]:
+def special_entries(checkpoint: Checkpoint) -> dict[str, state_dicts.SpecialEntry]:
+    """Return the entries that are no plain tensors, in a checkpoint or in its folder's files."""
     files = [checkpoint, *configs.model_files(checkpoint)]
     return {
         name: entry for file in files for name, entry in state_dicts.special_entries(file).items()
@@ -135,7 +136,7 @@ def _special_entries(checkpoint: Checkpoint) -> dict[str, state_dicts.SpecialEnt
 
 def _exact_parts(checkpoint: Checkpoint) -> list[str]:
     """Return the weights that torch's quantized tensors are made of, which keep their dtypes."""
-    entries = _special_entries(checkpoint).values()
+    entries = special_entries(checkpoint).values()
     has_subclasses = settings.SUBCLASSES in metadata.in_origin(checkpoint.origin)
     if has_subclasses or any(entry.kind == "subclass" for entry in entries):
         raise RefusedError(
@@ -165,14 +166,14 @@ def _unpublished_entries(
     checkpoint: Checkpoint, published: Checkpoint, *, allow_loss: bool, trust_records: bool
 ) -> list[str]:
     """List the special entries that are left out or in parts, and refuse those that are needed."""
-    kept = _special_entries(published)
+    kept = special_entries(published)
     subclasses = [name for name, entry in kept.items() if entry.kind == "subclass"]
     if subclasses and not trust_records:
         raise RefusedError(
             f"{quote_names(subclasses)} are of a tensor subclass, which torch.load would import; "
             f"if you trust the source, {option('trust_records', True)} writes them"
         )
-    lost = {name: entry for name, entry in _special_entries(checkpoint).items() if name not in kept}
+    lost = {name: entry for name, entry in special_entries(checkpoint).items() if name not in kept}
     lines = []
     if packed := [name for name, entry in lost.items() if entry.kind == "quantized"]:
         lines.append(f"the packing of {quote_names(packed)}, whose integers and scales are written")

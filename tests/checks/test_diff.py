@@ -164,7 +164,7 @@ def test_the_largest_change_leads_and_alike_layers_fold(tmp_path, run):
 
 def test_the_rest_is_counted_and_shown_on_request(tmp_path, run):
     before = Checkpoint(weights={name: ONES.copy() for name in "abcdefghijklm"})
-    after = Checkpoint(weights={name: 2 * ONES for name in "abcdefghijklm"})
+    after = Checkpoint(weights=dict.fromkeys("abcdefghijklm", 2 * ONES))
     assert shown(run, tmp_path, before, after)[-1] == "and 3 more, which --all lists"
     assert shown(run, tmp_path, before, after, "--all")[-1].startswith("m 100%")
 
