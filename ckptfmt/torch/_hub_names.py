@@ -22,6 +22,7 @@ from ckptfmt._model.findings import Caution
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import parsing
 from ckptfmt.converters.huggingface.companions import ADAPTER_CONFIG
+from ckptfmt.converters.safetensors import FORMAT as SAFETENSORS
 from ckptfmt.converters.safetensors.model_folder import CONFIG
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._memory import memory_of
@@ -60,6 +61,9 @@ def translate(module: LiveModule, saved: Mapping[str, Tensor], source: Checkpoin
         return _of_adapters(module, model, saved, source)
     library: Any = sys.modules.get("transformers.modeling_utils")
     if library is not None and isinstance(model, library.PreTrainedModel):
+        # A few weights are converted and keep their names, but never in a plain state dict.
+        if not is_folder and getattr(source.origin, "format", None) != SAFETENSORS.name:
+            saved = {name: saved[name] for name in saved if name not in module.tensors}
         return _of_pretrained(module, model, saved)
     return Translation()
 

@@ -195,6 +195,8 @@ def _subclass(record: Record, convert: Convert, classes: LoadedClasses) -> torch
     cls: Any = classes.get(record.args[1])
     if cls is None or not issubclass(cls, torch.Tensor) or hasattr(cls, "__del__"):
         raise ValueError("the program lacks its class")
+    if cls.__module__.startswith("torch.distributed."):
+        raise ValueError("it needs its process group")
     is_wrapper = subclasses.wrapper_class(record) is not None
     if is_wrapper != _subclasses.is_wrapper_class(cls):
         raise ValueError("its class is of another kind")

@@ -228,7 +228,9 @@ def with_binding(checkpoint, binding):
 
 def test_a_restored_run_goes_on_as_the_saved_one(new, tmp_path):
     source, target = new(0, steps=3), new(1, steps=1, rate=0.25)
-    restored = target.restore(source.save(tmp_path / "a.ckptfmt", epoch=2))
+    restored = target.restore(
+        source.save(tmp_path / "a.ckptfmt", epoch=2), hyperparameters="restore"
+    )
     assert (restored.step, restored.epoch, target.rate()) == (3, 2, 0.5)
     for run in (source, target):
         run.update(dict.fromkeys(run.layers, np.ones((2, 2), "float32")))
