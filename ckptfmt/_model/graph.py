@@ -69,6 +69,12 @@ class Use:
         """Whether this is an operand of plain arithmetic, as a gate or a scale is."""
         return self.op in _ARITHMETIC
 
+    def stands_for(self, parameter: str) -> bool:
+        """Tell whether the exporter's account leaves no doubt that this input is a parameter."""
+        if self.owner is not None or (self.is_learnt and self.op != "MatMul"):
+            return self.owner == parameter
+        return self.parameters == (parameter,)
+
     def place_at(self, index: int) -> str | None:
         """Return the place that the node takes at one of its inputs, if it takes one there."""
         return self.inputs[index] if index < len(self.inputs) else None

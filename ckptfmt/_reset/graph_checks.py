@@ -179,7 +179,7 @@ class _GraphCheck:
         if graph.may_hide_arithmetic(place):
             return "a tool may have deleted arithmetic that had no effect only at its value"
         is_parted = name in self._chosen or any(use.spare in self._places for use in place.uses)
-        is_accounted = graph.parameters and all(name in use.parameters for use in place.uses)
+        is_accounted = graph.parameters and all(use.stands_for(name) for use in place.uses)
         if graph.may_serve_another(place) and not is_parted and not is_accounted:
             return "a tool may have merged it with another tensor of the same value"
         return None

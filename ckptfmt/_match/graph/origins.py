@@ -23,7 +23,11 @@ class Origins:
         self._graph, self._weights = graph, weights
         recipes = (recipe for choice in choices.values() for recipe in choice.recipes)
         read = identities_read(recipes, weights)
-        self._unread = [name for name, tensor in weights.items() if tensor._identity not in read]
+        self._unread = [
+            name
+            for name, tensor in weights.items()
+            if tensor._identity not in read and not is_bookkeeping(name)
+        ]
         # A model may compute anything from these, unlike from the weights of a known layer.
         self._gates = {
             source

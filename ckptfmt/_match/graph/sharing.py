@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS
+from ckptfmt._match.graph.structure import BIAS_INPUT
 from ckptfmt._model.graph import Graph, Place, Use
 
 
@@ -47,4 +49,8 @@ def _is_in_doubt(graph: Graph, place: Place, has_equals: Callable[[Place], bool]
     """Tell whether a place may serve another weight than it is named for, or a constant."""
     if not all(use.spare for use in place.uses[1:]):
         return False
-    return graph.may_serve_another(place) or (len(place.uses) > 1 and has_equals(place))
+    if graph.may_serve_another(place):
+        return True
+    # No search explains a folded bias, which goes with the weight beside each use.
+    is_bias = any(use.op in FUSING_OPERATORS and use.index == BIAS_INPUT for use in place.uses)
+    return len(place.uses) > 1 and (is_bias or has_equals(place))

@@ -96,7 +96,7 @@ class Structure:
                     yield from self._fused_by_scope(use)
         if name in self._origins:
             origin = self._origins[name]
-            if any(use.parameters == (origin,) and not use.owner for use in place.uses):
+            if any(use.stands_for(origin) for use in place.uses):
                 yield Recipe((origin,), (), Evidence(Clue.METADATA))
         elif place.kind != "derived":
             yield Recipe((name,), (), Evidence(Clue.SAME_NAME))

@@ -251,3 +251,5 @@ def train(model):
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var", "._u", "._v")):
             buffer += 0.3 * torch.rand_like(buffer)
+        elif name.endswith("num_batches_tracked"):
+            buffer += 1

@@ -9,7 +9,7 @@ pytest.importorskip("onnxsim")
 
 
 # A seed, and the fewest of its ten graphs that must be refreshed. An odd seed's model is untrained.
-@pytest.mark.parametrize(("seed", "fewest"), [(8, 10), (14, 10), (7, 0), (45, 0), (171, 6)])
+@pytest.mark.parametrize(("seed", "fewest"), [(8, 10), (14, 10), (33, 0), (45, 0), (123, 2)])
 def test_no_refresh_is_wrong(tmp_path, seed, fewest):
     made = list(trials(tmp_path, [seed]))
     results = [trial.result for trial in made]

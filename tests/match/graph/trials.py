@@ -15,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 
 import ckptfmt
+from tests.match.graph import random_models
 
 EXPORTERS = ("legacy", "dynamo")
 OPTIMIZERS = ("plain", "ort-basic", "ort-extended", "onnxslim", "onnxsim")
@@ -62,10 +64,6 @@ def optimize(graph, optimizer, destination):
 
 def prepare(folder, seed):
     """Write a model's graphs, its checkpoints before and after training, and its new outputs."""
-    import torch
-
-    from tests.match.graph import random_models
-
     torch.manual_seed(seed)
     builder, is_trained = random_models.Builder(seed), seed % 2 == 0
     model = builder.model().eval()
@@ -93,20 +91,42 @@ def prepare(folder, seed):
     (folder / "facts.json").write_text(json.dumps(facts | {"graphs": graphs}))
 
 
+def refresh(graph, source, x, expected, **options):
+    """Reset a graph and run it. Return the result, and the reason for a refusal."""
+    new = graph.with_name("new.onnx")
+    try:
+        ckptfmt.reset(graph, source, new, fsync=False, **options)
+    except ckptfmt.RefusedError as error:
+        return "refused", str(error)
+    return "refreshed" if agrees(run(new, x), expected) else "wrong", ""
+
+
+def trained_but_for(pinned, folder, x):
+    """Write a checkpoint in which all but some weights have changed, and return its outputs."""
+    model = random_models.Builder(int(folder.name)).model().eval()
+    old, new = (torch.load(folder / name) for name in ("old.pt", "new.pt"))
+    model.load_state_dict(new)
+    model.load_state_dict({name: old[name] for name in pinned}, strict=False)
+    torch.save(model.state_dict(), folder / "partly.pt")
+    return model(torch.from_numpy(x)).detach().numpy()
+
+
 def attempt(graph, facts):
     folder = graph.parent
-    rules, new = folder / "rules.toml", folder / "new.onnx"
+    rules, check = folder / "rules.toml", np.load(folder / "check.npz")
+    x, y = check["x"], check["y"]
+    report = ckptfmt.match(graph, folder / "old.pt", rules)
+    result, reason = refresh(graph, folder / "new.pt", x, y, rules=rules)
+    # A refusal must not hide a wrong rule, and no option may get a wrong graph without rules.
+    if result == "refused" and not report.unmatched:
+        partly = trained_but_for(report.rules.unchanged, folder, x)
+        if refresh(graph, folder / "partly.pt", x, partly, rules=rules)[0] == "wrong":
+            result, reason = "wrong", "with the pinned weights left alone"
+    if refresh(graph, folder / "new.pt", x, y, extra="ignore", missing="keep")[0] == "wrong":
+        result, reason = "wrong", "without rules"
     # A tool can delete or merge a weight only if it is neutral or has an equal.
-    has_equals = not facts["trained"] or any(part in ("tied", "twice") for part in facts["parts"])
-    is_excusable = has_equals or bool(facts["foldable"])
-    ckptfmt.match(graph, folder / "old.pt", rules)
-    try:
-        ckptfmt.reset(graph, folder / "new.pt", new, rules=rules, fsync=False)
-    except ckptfmt.RefusedError as error:
-        return Trial(graph, "refused", str(error), is_excusable)
-    check = np.load(folder / "check.npz")
-    is_right = agrees(run(new, check["x"]), check["y"])
-    return Trial(graph, "refreshed" if is_right else "wrong", "", is_excusable)
+    is_excusable = not facts["trained"] or bool(facts["foldable"])
+    return Trial(graph, result, reason, is_excusable)
 
 
 def trials(root, seeds):
