@@ -13,12 +13,13 @@ from ckptfmt._checks.resume_checks import check_resumable
 from ckptfmt._checks.schema import Schema
 from ckptfmt._checks.schema_checks import check_schema
 from ckptfmt._checks.schema_reader import read_schema
-from ckptfmt._checks.value_checks import check_optimizers, check_tensors
+from ckptfmt._checks.value_checks import Reader, check_optimizers, check_tensors
 from ckptfmt._files import io, registry
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
 from ckptfmt._model.options import option
-from ckptfmt._model.report import Progress, Report
+from ckptfmt._model.report import Progress, Report, counting
+from ckptfmt._model.statistics import runs
 from ckptfmt._native.schema import NATIVE
 from ckptfmt._publishing.defects import NO_WEIGHTS, defects
 from ckptfmt._reset.files import reset
@@ -96,7 +97,8 @@ def validate(
                 findings += check_container(file)
             notes += read.notes
             findings += _check_fitness(read.checkpoint, is_native=format in (None, NATIVE))
-            findings += _check_contents(read, expected, masks, resumable, progress)
+            reader = _plain_reader(read.checkpoint, progress)
+            findings += _check_contents(read, expected, masks, resumable, reader)
         except UsageError:
             raise
         except CheckpointError as error:
@@ -115,6 +117,27 @@ def validate(
         findings=findings,
         notes=notes,
     )
+
+
+def findings_of(opened: io.Opened | Checkpoint, values_of: Reader) -> list[Finding]:
+    """Return what `validate` finds by default, for a caller that has a use for the values too."""
+    findings: list[Finding] = []
+    try:
+        if isinstance(opened, Checkpoint):
+            read, is_native = ReadResult(opened), True
+        else:
+            read, is_native = opened.result, opened.format.name == NATIVE
+            findings += check_container(opened)
+        findings += _check_fitness(read.checkpoint, is_native=is_native)
+        findings += _check_contents(read, None, Patterns([]), False, values_of)
+    except CheckpointError as error:
+        return list(dict.fromkeys([*findings, finding_of_error(error)]))
+    return findings
+
+
+def _plain_reader(checkpoint: Checkpoint, progress: Progress | None) -> Reader:
+    advance = counting(progress, checkpoint)
+    return lambda entry: runs(entry.tensor, advance)
 
 
 def _check_option_names(reset_options: dict[str, Any], *, has_target: bool) -> None:
@@ -145,10 +168,10 @@ def _check_contents(
     schema: Schema | None,
     masks: Patterns,
     resumable: bool,
-    progress: Progress | None,
+    values_of: Reader,
 ) -> Iterator[Finding]:
     checkpoint = read.checkpoint
-    yield from check_tensors(checkpoint, partial(_may_be_infinite, read, schema, masks), progress)
+    yield from check_tensors(checkpoint, partial(_may_be_infinite, read, schema, masks), values_of)
     if schema is not None:
         yield from check_schema(checkpoint, schema)
     if resumable:

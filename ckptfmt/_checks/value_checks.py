@@ -1,7 +1,7 @@
 """Checks that a checkpoint's values make sense, and that its optimizers fit its weights."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +11,13 @@ from ckptfmt._frameworks.algorithms import half_present
 from ckptfmt._frameworks.quantization import quantized_parts
 from ckptfmt._model.checkpoint import Checkpoint, misfits
 from ckptfmt._model.counters import as_counter
-from ckptfmt._model.dtypes import DType
+from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.flat import Entry, entries, slot_name
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.options import option
-from ckptfmt._model.report import Progress, counted, counting
+from ckptfmt._model.report import counted
 from ckptfmt._model.roles import FACTORS, PENDING, Role, role_of
-from ckptfmt._model.statistics import runs
 from ckptfmt._model.tensor import Tensor, describe
 
 _NEVER_NEGATIVE = FACTORS | {
@@ -31,7 +30,8 @@ _NEVER_NEGATIVE = FACTORS | {
 # These names mean a square in whatever optimizer they appear.
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg")
 
-_Advance = Callable[[int], None] | None
+# Reads a tensor, and yields its values a run at a time.
+Reader = Callable[[Entry], Iterable[Array]]
 
 
 class _BadValues(NamedTuple):
@@ -43,14 +43,13 @@ class _BadValues(NamedTuple):
 
 
 def check_tensors(
-    checkpoint: Checkpoint, may_be_infinite: Callable[[str], bool], progress: Progress | None
+    checkpoint: Checkpoint, may_be_infinite: Callable[[str], bool], values_of: Reader
 ) -> Iterator[Finding]:
     """Read every tensor, which checks its checksums, and judge the weights and the slots.
 
     Args:
         may_be_infinite: tells by a weight's name whether it, and its slots, may hold infinities.
     """
-    advance = counting(progress, checkpoint)
     aliases, parts = checkpoint.aliases, quantized_parts(checkpoint.weights)
     for entry in entries(checkpoint):
         if entry.name in aliases:
@@ -59,20 +58,19 @@ def check_tensors(
             bits = Tensor._lazy(DType.UINT8, (entry.tensor.nbytes,), entry.tensor._blob)
             entry = Entry(entry.name, bits, entry.part)
         try:
-            yield from _check_tensor(checkpoint, entry, may_be_infinite, advance)
+            yield from _check_tensor(checkpoint, entry, may_be_infinite, values_of)
         except CheckpointError as error:
             yield finding_of_error(error, entry.name)
 
 
 def _check_tensor(
-    checkpoint: Checkpoint, entry: Entry, may_be_infinite: Callable[[str], bool], advance: _Advance
+    checkpoint: Checkpoint, entry: Entry, may_be_infinite: Callable[[str], bool], values_of: Reader
 ) -> Iterator[Finding]:
     name, tensor = entry.name, entry.tensor
     role = role_of(checkpoint.optimizers[entry.optimizer], entry.slot) if entry.slot else None
     is_square = role in _NEVER_NEGATIVE or entry.slot in _SQUARES
     nans, infinities, negatives = _count_bad_values(
-        tensor,
-        advance,
+        values_of(entry),
         # State may hold any value, such as an infinite best loss.
         must_be_finite=entry.part in ("weight", "slot") and tensor.dtype.inexact,
         must_not_be_negative=is_square and tensor.dtype.kind == "float",
@@ -95,11 +93,11 @@ def _check_tensor(
 
 
 def _count_bad_values(
-    tensor: Tensor, advance: _Advance, *, must_be_finite: bool, must_not_be_negative: bool
+    runs: Iterable[Array], *, must_be_finite: bool, must_not_be_negative: bool
 ) -> _BadValues:
     """Read all of a tensor, and count only the kinds of value that it must not have."""
     nans = infinities = negatives = 0
-    for run in runs(tensor, advance):
+    for run in runs:
         with np.errstate(invalid="ignore"):
             if must_be_finite and not np.isfinite(run).all():
                 nans += int(np.isnan(run).sum())

@@ -80,7 +80,7 @@ def list_run(
     best = [save.name for save in history.best_order(scoring) if save.name not in failures][:1]
     runs = list(dict.fromkeys(save.run for save in history.saves if save.sequence is not None))
     listed = []
-    for save in _in_listed_order(history.saves):
+    for save in in_listed_order(history.saves):
         files = folder.files_of(save).values()
         if not files or not (save.is_finished or folder.may_be_lost(save)):
             continue
@@ -138,7 +138,7 @@ def _check_all(folder: RunFolder, progress: Progress | None) -> dict[str, str]:
     return failures
 
 
-def _in_listed_order(saves: list[Save]) -> list[Save]:
+def in_listed_order(saves: list[Save]) -> list[Save]:
     """Put each save whose place is unknown after the last one that has no higher step."""
     ordered = [save for save in saves if save.sequence is not None]
     for save in saves:

@@ -49,7 +49,7 @@ class TrainerFolder(RunFolder):
         if trainer_seal.is_unfinished(state):
             return replace(save, problem=Problem("unfinished", "its save did not finish"))
         metrics: dict[str, float] = {}
-        for entry in _log_of(state):
+        for entry in log_of(state):
             if entry.get("step") == save.step:
                 metrics |= entry
         seal = trainer_seal.read(self.path_of(save.name))
@@ -78,7 +78,7 @@ class TrainerFolder(RunFolder):
         return trainer_seal.read_state(self.path_of(save.name))
 
 
-def _log_of(state: Mapping[str, Any]) -> list[dict[str, float]]:
+def log_of(state: Mapping[str, Any]) -> list[dict[str, float]]:
     """Return the numbers of each entry that the Trainer logged."""
     log = state.get("log_history")
     entries = []
@@ -92,7 +92,7 @@ def _log_of(state: Mapping[str, Any]) -> list[dict[str, float]]:
 def _scoring_in(state: Mapping[str, Any]) -> Scoring:
     """Work out what the Trainer ranked by. Its state has the best value, but not the name."""
     evaluations: dict[str, list[float]] = {}
-    for entry in _log_of(state):
+    for entry in log_of(state):
         for key, value in entry.items():
             if key.startswith("eval_") and not math.isnan(value):
                 evaluations.setdefault(key, []).append(value)
