@@ -11,8 +11,9 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container, schema, sealed
 from ckptfmt._native.packing import held_as
 from ckptfmt._native.unpacking import check_digests
-from ckptfmt._storage.checksums import BLANK_DIGEST, DIGEST_LENGTH, chunk_count, chunk_digests
+from ckptfmt._storage.checksums import BLANK_DIGEST, DIGEST_LENGTH, Verified, chunk_count
 from ckptfmt._storage.output import Output
+from ckptfmt._storage.parallel_reads import read_through
 from ckptfmt._storage.source import Source
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -80,11 +81,20 @@ def is_sound(path: str) -> bool:
     """Tell whether a shard can be read in full, and has the content that its name stands for."""
     try:
         with Source(path) as source:
-            pieces = read(source.blob, path).values()
-            found = chunk_digests(piece.tensor._blob for piece in pieces)
+            read_through(_checked(key, piece) for key, piece in read(source.blob, path).items())
     except (InvalidFileError, StorageError):
         return False
-    return all(found[piece.tensor._blob] == piece.digests for piece in pieces)
+    return True
+
+
+def _checked(key: str, piece: Piece) -> Tensor:
+    def damaged(name: str, offset: int) -> InvalidFileError:
+        return InvalidFileError(f"the piece of {name!r} is damaged at its byte {offset}")
+
+    tensor = piece.tensor
+    return Tensor._lazy(
+        tensor.dtype, tensor.shape, Verified(tensor._blob, piece.digests, key, damaged)
+    )
 
 
 def read(blob: Blob, name: str) -> dict[str, Piece]:
