@@ -4,7 +4,7 @@ Each framework's `layers.py` fills in one `LayerConventions`, and `layer_registr
 Most of these are Structs, which cost far less than dataclasses to define at start-up.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -134,11 +134,13 @@ class Template(Struct, frozen=True):
             "kernel", "recurrent" and "output" are required where listed;
             "bias", "output_bias", "mean" and "var" may be absent. A norm's "kernel" is its gain.
         is_half: whether it is one of two layers under one name, and so goes by its kernel's name.
+        rank: the number of axes of its first tensor, where other layers can have these names.
     """
 
     kinds: tuple[str, ...]
     parts: Mapping[str, str]
     is_half: bool = False
+    rank: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,16 +208,21 @@ class Wiring(Struct, frozen=True):
             layer = layer.rpartition("/")[0]
         return layer or None
 
-    def ancestors(self, path: str) -> set[str]:
-        """Return the paths of all the nodes whose results flow into this one."""
+    def ancestors(self, *paths: str) -> set[str]:
+        """Return the paths of all the nodes whose results flow into any of these."""
         ancestors: set[str] = set()
-        waiting = [path]
+        waiting = list(paths)
         while waiting:
             if node := self.nodes.get(waiting.pop()):
                 new = set(node.inputs) - ancestors
                 ancestors |= new
                 waiting += new
         return ancestors
+
+    def nearest(self, path: str, among: Collection[str]) -> set[str]:
+        """Return the last of some nodes on each way by which data flows into this one."""
+        earlier = self.ancestors(path).intersection(among)
+        return earlier - self.ancestors(*earlier)
 
     def feeder(self, path: str) -> Node | None:
         """Return the one node that last arranged this node's input, if the wiring shows it."""
@@ -238,6 +245,10 @@ class LayerConventions:
         separator: what stands between the segments of a weight's name.
         telltale: a regular expression that is found in names which only this framework gives.
         templates: of these, a tensor belongs to the first that fits.
+        dense_attention: the templates of attention that is built from dense layers. They count
+            only if the other side's attention is one layer.
+        automatic_name: a regular expression for the last segment of a name that the framework
+            made up, by counting the layers of a class.
         forms: a `layout` step's kind → this framework's layout of it.
         alternative_layouts: a kind of layer → the framework whose layout it has instead under an
             option that no file records.
@@ -255,6 +266,8 @@ class LayerConventions:
     separator: str
     telltale: str
     templates: Sequence[Template]
+    dense_attention: Sequence[Template] = ()
+    automatic_name: str = r"\d+"
     forms: Mapping[str, Form]
     alternative_layouts: Mapping[str, str] = field(default_factory=dict)
     class_kinds: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -32,6 +32,7 @@ LAYERS = LayerConventions(
                 "output": "out.kernel",
                 "output_bias": "out.bias",
             },
+            rank=3,
         ),
         Template(
             ("lstm",),
@@ -54,6 +55,7 @@ LAYERS = LayerConventions(
         Template(("norm",), {"kernel": "scale", "bias": "bias", "mean": "mean", "var": "var"}),
         Template(("norm",), {"mean": "mean", "var": "var", "bias": "bias"}),
     ],
+    automatic_name=r"([A-Z]\w*_)?\d+",
     forms={
         **CHANNELS_LAST_FORMS,
         "depthwise": Form([WindowFirst((1, 0))]),

@@ -33,6 +33,7 @@ LAYERS = LayerConventions(
                 "output": "attention_output/kernel",
                 "output_bias": "attention_output/bias",
             },
+            rank=3,
         ),
         Template(
             RECURRENT_CELLS, {"kernel": "kernel", "bias": "bias", "recurrent": "recurrent_kernel"}
@@ -46,6 +47,7 @@ LAYERS = LayerConventions(
         Template(("norm",), {**_STATISTICS, "bias": "beta"}),
         Template(("norm",), {"kernel": "scale"}),
     ],
+    automatic_name=r"(dense|embedding|\w*conv\dd\w*|\w+_(normalization|attention))(_\d+)?",
     forms={
         **CHANNELS_LAST_FORMS,
         "depthwise": Form([WindowFirst((1, 0)), MultiplierAxis()]),

@@ -85,6 +85,17 @@ def _is_input_major(layer: Layer, weights: Mapping[str, Tensor]) -> bool:
     return bias.shape != kernel.shape[:1]
 
 
+def _dense_attention(inputs: str, output: str) -> Template:
+    """Return the template of attention with these Linears for query, key and value, and output."""
+    parts = {
+        "kernel": " ".join(f"{name}.weight" for name in inputs.split()),
+        "bias": " ".join(f"{name}.bias" for name in inputs.split()),
+        "output": f"{output}.weight",
+        "output_bias": f"{output}.bias",
+    }
+    return Template(("attention",), parts, rank=2)
+
+
 _ATTENTION = {"bias": "in_proj_bias", "output": "out_proj.weight", "output_bias": "out_proj.bias"}
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}
 
@@ -106,6 +117,15 @@ LAYERS = LayerConventions(
             {"kernel": "weight", "bias": "bias", **_STATISTICS},
         ),
         Template(("norm",), _STATISTICS),
+    ],
+    dense_attention=[
+        _dense_attention("self.query self.key self.value", "output.dense"),
+        _dense_attention("attention.query attention.key attention.value", "output.dense"),
+        _dense_attention("q_proj k_proj v_proj", "out_proj"),
+        _dense_attention("q_proj k_proj v_proj", "o_proj"),
+        _dense_attention("q_lin k_lin v_lin", "out_lin"),
+        _dense_attention("query key value", "out"),
+        _dense_attention("q k v", "o"),
     ],
     # These are the reference layouts, so none is rearranged.
     forms={

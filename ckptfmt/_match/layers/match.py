@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfmt._frameworks.layer_registry import conventions_of
-from ckptfmt._frameworks.layers import Layer
+from ckptfmt._frameworks.layers import Layer, LayerConventions
 from ckptfmt._frameworks.torch.layers import is_batch_counter
 from ckptfmt._match.layers.answers import given_layers, given_pairs
 from ckptfmt._match.layers.feature_maps import Link, Question, find_flattened
-from ckptfmt._match.layers.networks import Network
+from ckptfmt._match.layers.networks import Network, is_norm
 from ckptfmt._match.layers.pairs import Clue, Pair, pair_layers
 from ckptfmt._match.layers.transfers import Reading, Transfer, Translator
 from ckptfmt._match.report import NO_PLACE, Matched, MatchReport, assuming
@@ -19,19 +19,9 @@ from ckptfmt._rules.rules import AddPrefix, Move, Rule, Rules
 from ckptfmt._rules.steps import step_names
 from ckptfmt._storage.assumptions import Assumptions
 
-_UNPROVEN = (
-    "The rules are unproven: no file shows what a model computes. Compare the two models' outputs "
-    "once."
-)
-_DRIFT = (
-    "Running variances drift between frameworks: torch gathers the unbiased variance, and Keras "
-    "and flax the biased one. That changes evaluation, and not training."
-)
-_NORM_SETTINGS = (
-    "Give the norms the source's eps and momentum, since the defaults differ. BatchNorm's eps is "
-    "1e-5, but 1e-3 in Keras; LayerNorm's is 1e-5 in torch, 1e-3 in Keras and 1e-6 in flax. "
-    "torch's momentum of 0.1 is 0.9 in the others, whose default is 0.99."
-)
+_UNPROVEN = "No file shows what a model computes, so compare the two models' outputs once."
+_DRIFT = "Running variances drift in further training: only torch gathers the unbiased variance."
+_NORM_SETTINGS = "Give the norms the source's eps and momentum: each framework has other defaults."
 _UNPAIRED_CONVOLUTIONS = "whether it follows a flatten depends on unpaired convolutions"
 _NOT_LEARNT = "it isn't floating-point, so it is taken for a counter or a table, and ignored"
 # The prefix that gets the source's names out of the way of the target's.
@@ -49,7 +39,8 @@ def match_layers(
     if target_conventions is source_conventions:
         return None
     translator = Translator(
-        Network(target, target_conventions), Network(source, source_conventions)
+        _network(target, target_conventions, Network(source, source_conventions)),
+        _network(source, source_conventions, Network(target, target_conventions)),
     )
 
     pairing = pair_layers(translator, given_pairs(assumed, translator.target, translator.source))
@@ -77,6 +68,12 @@ def match_layers(
         unused=_unused(translator.source, evidence),
         advice=_advice(translator, pairing.pairs, rules),
     )
+
+
+def _network(checkpoint: Checkpoint, conventions: LayerConventions, other: Network) -> Network:
+    """Return one side's layers, with its attention in one piece if the other side has it so."""
+    has_attention = any("attention" in layer.kinds for layer in other.layers)
+    return Network(checkpoint, conventions, joins_attention=has_attention)
 
 
 def _read_pairs(
@@ -189,10 +186,10 @@ def _advice(translator: Translator, pairs: Sequence[Pair], rules: Rules) -> list
     advice = [_UNPROVEN]
     if any(pair.clue is Clue.ORDER for pair in pairs):
         advice.append(
-            "Layers of one kind and shape were paired in order, so both models must make them in "
-            f"the same order. If they don't, say {assuming('pairs', 'TARGET:SOURCE,...')}"
+            "If the models make layers of one shape in different orders, say "
+            f"{assuming('pairs', 'TARGET:SOURCE,...')}"
         )
-    norms = [layer for layer in translator.target.layers if "norm" in layer.kinds]
+    norms = [layer for layer in translator.target.layers if is_norm(layer)]
     target, source = translator.target.conventions, translator.source.conventions
     variances_differ = target.has_unbiased_variance != source.has_unbiased_variance
     if variances_differ and any("var" in layer.parts for layer in norms):

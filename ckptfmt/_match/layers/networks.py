@@ -20,6 +20,9 @@ from ckptfmt._model.tensor import Tensor
 # The kind of a weight that belongs to no layer of a known kind.
 ARRAY = "array"
 
+# The segments of a module's name.
+Module = tuple[str, ...]
+
 _REQUIRED_PARTS = ("kernel", "recurrent", "output")
 _CELL_BY_GATES = {4: "lstm", 3: "gru"}
 _DIRECTIONS = {"forward": 0, "backward": 1}
@@ -28,11 +31,19 @@ _DIRECTIONS = {"forward": 0, "backward": 1}
 class Network:
     """A checkpoint's weights as layers, by the names that its framework gives them.
 
+    Args:
+        joins_attention: whether the dense layers that make up an attention count as one layer.
+
     Attributes:
         layers: in the file's order. Every floating-point weight is in one of them.
     """
 
-    def __init__(self, checkpoint: Checkpoint, conventions: LayerConventions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, conventions: LayerConventions, joins_attention: bool = False
+    ) -> None:
+        if joins_attention:
+            templates = [*conventions.dense_attention, *conventions.templates]
+            conventions = replace(conventions, templates=templates)
         self.conventions = conventions
         self.weights, self.aliases = checkpoint.weights, checkpoint.aliases
         self.wiring = conventions.read_wiring(checkpoint)
@@ -45,6 +56,28 @@ class Network:
         """Return the shape of a part's first tensor; without that part, of the layer's first."""
         return self.weights[layer.parts.get(part, layer.tensors)[0]].shape
 
+    def widths(self, layer: Layer) -> tuple[int, int]:
+        """Return the numbers of features that a layer takes and gives, as its likeliest kind."""
+        part = "output" if "output" in layer.parts else "kernel"
+        shape = self.shape(layer, part) or (1,)
+        if len(shape) == 1:
+            return shape[0], shape[0]
+        is_output_first = self.conventions.flattens_by_channel
+        inputs, outputs = shape[1::-1] if is_output_first else shape[-2:]
+        # A transposed convolution may have its channels the other way round.
+        if "bias" in layer.parts and self.shape(layer, "bias") == (inputs,):
+            return outputs, inputs
+        return inputs, outputs
+
+    def has_automatic_name(self, layer: Layer) -> bool:
+        """Tell whether a layer's name only says how many of its class were made before it."""
+        return re.fullmatch(self.conventions.automatic_name, segments(layer)[-1]) is not None
+
+    def is_wired(self, layers: Sequence[Layer]) -> bool:
+        """Tell whether the file shows how data flows among these layers."""
+        nodes = {self.wiring.enclosing(layer.name) for layer in layers}
+        return None not in nodes and len(nodes) == len(layers)
+
     def obstacle(self, layer: Layer) -> str | None:
         """Return why no other framework's layer can take this one's place, if the file says so."""
         path = self.wiring.enclosing(layer.name)
@@ -56,13 +89,15 @@ class Network:
             return sorted(layers, key=lambda layer: self._positions[layer])
 
         def count_earlier(layer: Layer) -> int:
-            return sum(self._precedes(other, layer) for other in layers)
+            return sum(self.precedes(other, layer) for other in layers)
 
         ordered = sorted(layers, key=count_earlier)
-        return ordered if all(self._precedes(*pair) for pair in pairwise(ordered)) else None
+        return ordered if all(self.precedes(*pair) for pair in pairwise(ordered)) else None
 
-    def _precedes(self, first: Layer, second: Layer) -> bool:
-        """Tell whether the flow of data, or else the numbers in their names, put a layer first."""
+    def precedes(self, first: Layer, second: Layer) -> bool:
+        """Tell whether the file's order, the flow of data or their names put a layer first."""
+        if self._is_in_order:
+            return self._positions[first] < self._positions[second]
         first_node = self.wiring.enclosing(first.name)
         second_node = self.wiring.enclosing(second.name)
         if first_node and second_node and first_node != second_node:
@@ -79,6 +114,22 @@ class Network:
 def segments(layer: Layer) -> list[str]:
     """Return the segments of a layer's name."""
     return re.split(r"[./]", layer.name)
+
+
+def words(name: str) -> tuple[str, ...]:
+    """Return the words and numbers of a name, which `blocks.0.fc` and `blocks_0/fc` share."""
+    return tuple(re.findall(r"[^\W\d_]+|\d+", name.lower()))
+
+
+def modules(layer: Layer) -> list[Module]:
+    """Return the modules that a layer is within, from the inside out."""
+    path = segments(layer)
+    return [tuple(path[:length]) for length in reversed(range(len(path)))]
+
+
+def is_norm(layer: Layer) -> bool:
+    """Tell whether a layer normalizes. No layer that may be a norm may be anything else."""
+    return "norm" in layer.kinds
 
 
 def _numbered(segment: str) -> tuple[str, int]:
@@ -110,7 +161,7 @@ def _find_layers(
     """Return the layers that the floating-point weights make up, in the file's order."""
     floating = [name for name, tensor in weights.items() if tensor.dtype.inexact]
     layers = []
-    for layer in _named_layers(floating, conventions):
+    for layer in _named_layers(floating, weights, conventions):
         class_name = classes.get(layer.name, segments(layer)[-1])
         if kinds := _possible_kinds(layer, weights, conventions, class_name):
             layers.append(replace(layer, kinds=kinds))
@@ -121,7 +172,9 @@ def _find_layers(
     return sorted(layers, key=lambda layer: positions[layer.tensors[0]])
 
 
-def _named_layers(names: Sequence[str], conventions: LayerConventions) -> Iterator[Layer]:
+def _named_layers(
+    names: Sequence[str], weights: Mapping[str, Tensor], conventions: LayerConventions
+) -> Iterator[Layer]:
     """Yield the layers whose names fit the framework's templates. No weight is in two."""
     # A name as the templates have it → the weight's real name.
     free = {conventions.respell(name): name for name in names}
@@ -133,6 +186,8 @@ def _named_layers(names: Sequence[str], conventions: LayerConventions) -> Iterat
                 if all(name in free for name in spelt):
                     present[part] = spelt
             if any(part in template.parts and part not in present for part in _REQUIRED_PARTS):
+                continue
+            if template.rank and weights[free[present["kernel"][0]]].ndim != template.rank:
                 continue
             parts = {part: tuple(map(free.pop, spelt)) for part, spelt in present.items()}
             if template.is_half:

@@ -1,6 +1,5 @@
 """Which layer of the source is which of the target."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,15 +7,16 @@ from enum import Enum
 from typing import NamedTuple
 
 from ckptfmt._frameworks.layers import Layer
-from ckptfmt._match.layers.networks import ARRAY, Network, segments
+from ckptfmt._match.layers import branches, norms
+from ckptfmt._match.layers.networks import ARRAY, Module, Network, is_norm, modules, segments, words
 from ckptfmt._match.layers.transfers import Translator
 from ckptfmt._match.report import assuming
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.options import option
 
-_Module = tuple[str, ...]
+_Words = tuple[str, ...]
 # A module → the numbers of the pairs that have a layer within it.
-_Contents = Mapping[_Module, set[int]]
+_Contents = Mapping[Module, set[int]]
 
 
 class Clue(Enum):
@@ -24,6 +24,7 @@ class Clue(Enum):
 
     ASSUMED = "as assumed"
     NAME = "by name"
+    LEADER = "by the layer that it follows"
     SHAPE = "by shape"
     ORDER = "by order"
 
@@ -49,32 +50,162 @@ class Pairing:
 
 
 class _Rivals(NamedTuple):
-    """Layers of the target, and those of the source that they could be."""
+    """Layers of the target, and those of the source that they could be.
+
+    Attributes:
+        share_a_module: whether they are all that is left in two modules which are a pair.
+    """
 
     targets: list[Layer]
     sources: list[Layer]
+    share_a_module: bool = False
+
+    @property
+    def are_arrays(self) -> bool:
+        """Whether nothing is known of their layout, so that only names can pair them."""
+        return ARRAY in self.targets[0].kinds
 
 
 def pair_layers(translator: Translator, given: Mapping[Layer, Layer]) -> Pairing:
-    """Pair the layers that the user named, then those that are alike, then those within modules."""
-    pairs = _given_pairs(translator, given)
-    unsettled = []
-    for rivals in _find_rivals(translator, taken={*given, *given.values()}):
-        if settled := _settle(translator, rivals):
-            pairs += settled
-        else:
-            unsettled.append(rivals)
-
-    target_contents = _contents(pair.target for pair in pairs)
-    source_contents = _contents(pair.source for pair in pairs)
+    """Pair the layers that the user named, then those that are alike, and the norms last."""
+    pairer = _Pairer(translator, _given_pairs(translator, given))
+    groups = _find_rivals(translator, taken={*given, *given.values()})
+    groups = pairer.settle([rivals for rivals in groups if not is_norm(rivals.targets[0])]) + [
+        rivals for rivals in groups if is_norm(rivals.targets[0])
+    ]
     questions: dict[Layer, str] = {}
-    for rivals in unsettled:
-        for neighbours in _split_by_module(rivals, target_contents, source_contents):
-            if settled := _settle(translator, neighbours):
-                pairs += settled
-            else:
-                questions |= dict.fromkeys(neighbours.targets, _question(neighbours))
-    return Pairing(pairs, questions)
+    for rivals in pairer.settle(groups):
+        questions |= dict.fromkeys(rivals.targets, _question(rivals))
+    return Pairing(pairer.pairs, questions)
+
+
+class _Pairer:
+    """Settles rivals by the clues that the files give. Each new pair may be a clue to others."""
+
+    def __init__(self, translator: Translator, pairs: list[Pair]) -> None:
+        self._translator, self.pairs = translator, pairs
+        self._target, self._source = translator.target, translator.source
+        self._leaders = norms.leaders(self._target) | norms.leaders(self._source)
+
+    def settle(self, groups: list[_Rivals]) -> list[_Rivals]:
+        """Pair all that can be paired, and return the rivals that are left."""
+        while True:
+            count = len(self.pairs)
+            groups = [rest for rivals in groups if (rest := self._without_pairs(rivals)).targets]
+            if len(self.pairs) > count:
+                continue
+            target_contents = _contents(pair.target for pair in self.pairs)
+            source_contents = _contents(pair.source for pair in self.pairs)
+            split = [
+                neighbours
+                for rivals in groups
+                for neighbours in _split_by_module(rivals, target_contents, source_contents)
+            ]
+            if split == groups:
+                return groups
+            groups = split
+
+    def _without_pairs(self, rivals: _Rivals) -> _Rivals:
+        """Add the pairs that the strongest clue gives, and return the other rivals."""
+        for clue, find in (
+            (Clue.NAME, self._by_chosen_names),
+            (Clue.LEADER, self._by_all_leaders),
+            (Clue.NAME, self._by_all_names),
+            (Clue.SHAPE, self._by_shape),
+            (Clue.ORDER, self._by_order),
+            (Clue.LEADER, self._by_some_leaders),
+        ):
+            found = find(rivals)
+            if found and all(self._translator.readings(*pair) for pair in found.items()):
+                self.pairs += [Pair(target, source, clue) for target, source in found.items()]
+                return rivals._replace(
+                    targets=[layer for layer in rivals.targets if layer not in found],
+                    sources=[layer for layer in rivals.sources if layer not in found.values()],
+                )
+        return rivals
+
+    def _by_chosen_names(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        """Pair the layers that their authors named alike, though either side may have more."""
+        targets = _families(self._target, rivals.targets, rivals.share_a_module)
+        sources = _families(self._source, rivals.sources, rivals.share_a_module)
+        found = {}
+        for stem, family in targets.items():
+            others = sources.get(stem, {})
+            # Of `fc0, fc1` and `fc1, fc2`, the two that are called fc1 are no pair.
+            if family.keys() <= others.keys() or others.keys() <= family.keys():
+                found |= {layer: others[name] for name, layer in family.items() if name in others}
+        return found
+
+    def _by_all_names(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        """Pair rivals that have the very same names on both sides, whoever gave them."""
+        targets = {words(layer.name): layer for layer in rivals.targets}
+        sources = {words(layer.name): layer for layer in rivals.sources}
+        are_distinct = len(targets) == len(rivals.targets) == len(rivals.sources)
+        if not are_distinct or targets.keys() != sources.keys():
+            return {}
+        return {layer: sources[name] for name, layer in targets.items()}
+
+    def _by_shape(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        if len(rivals.targets) == len(rivals.sources) == 1 and not rivals.are_arrays:
+            return {rivals.targets[0]: rivals.sources[0]}
+        return {}
+
+    def _by_all_leaders(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        found = norms.by_leaders(rivals.targets, rivals.sources, self._leaders, self._partners())
+        return found if len(found) == len(rivals.targets) == len(rivals.sources) else {}
+
+    def _by_some_leaders(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        """Pair some of the norms through their layers, if they can't stand before those instead."""
+        partners = self._partners()
+        # Several embeddings are often summed, so which of them a norm follows says little.
+        embeddings = {layer for pair in partners.items() if _is_embedding(*pair) for layer in pair}
+        leaders = {norm: layer for norm, layer in self._leaders.items() if layer not in embeddings}
+        found = norms.by_leaders(rivals.targets, rivals.sources, leaders, partners)
+        widths = [self._target.widths(leaders[norm]) for norm in found]
+        return found if any(inputs != outputs for inputs, outputs in widths) else {}
+
+    def _by_order(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        """Pair rivals in order, but for those that could be on branches which have swapped."""
+        if len(rivals.targets) != len(rivals.sources) or rivals.are_arrays:
+            return {}
+        targets = self._target.in_order(rivals.targets)
+        sources = self._source.in_order(rivals.sources)
+        if targets is None or sources is None:
+            return {}
+        found = dict(zip(targets, sources, strict=True))
+        if is_norm(targets[0]):
+            is_sure = branches.norms_keep_order(
+                self._translator, found, self._partners(), self._leaders
+            )
+            return found if is_sure else {}
+        if self._target.is_wired(targets) or self._source.is_wired(sources):
+            return found
+        parallel = branches.side_by_side(self._target, targets)
+        parallel |= branches.side_by_side(self._source, sources)
+        return dict(pair for pair in found.items() if parallel.isdisjoint(pair))
+
+    def _partners(self) -> dict[Layer, Layer]:
+        """Return the source's layer for each of the target's that is paired, and is no norm."""
+        return {pair.target: pair.source for pair in self.pairs if not is_norm(pair.target)}
+
+
+def _is_embedding(*pair: Layer) -> bool:
+    return any(layer.kinds == ("embedding",) for layer in pair)
+
+
+def _families(
+    network: Network, layers: list[Layer], by_last_segment: bool
+) -> dict[_Words, dict[_Words, Layer]]:
+    """Index the layers whose names were chosen and are distinct: by words, then with numbers."""
+    named = defaultdict(list)
+    for layer in layers:
+        if not network.has_automatic_name(layer):
+            named[words(segments(layer)[-1] if by_last_segment else layer.name)].append(layer)
+    families: dict[_Words, dict[_Words, Layer]] = defaultdict(dict)
+    for name, namesakes in named.items():
+        if len(namesakes) == 1:
+            families[tuple(word for word in name if not word.isdecimal())][name] = namesakes[0]
+    return families
 
 
 def _given_pairs(translator: Translator, given: Mapping[Layer, Layer]) -> list[Pair]:
@@ -126,59 +257,18 @@ def _alike(network: Network, taken: Collection[Layer]) -> list[list[Layer]]:
     return list(groups.values())
 
 
-def _settle(translator: Translator, rivals: _Rivals) -> list[Pair]:
-    """Return a pair for each of these rivals, if the files show them all; otherwise none."""
-    pairs = _propose(translator, rivals)
-    if all(translator.readings(pair.target, pair.source) for pair in pairs):
-        return pairs
-    return []
-
-
-def _propose(translator: Translator, rivals: _Rivals) -> list[Pair]:
-    """Pair rivals by their names, by being alone, or by their order; or not at all."""
-    targets, sources = rivals
-    if len(targets) != len(sources):
-        return []
-    by_words = {_words(layer): layer for layer in sources}
-    if len(by_words) == len(targets) and by_words.keys() == set(map(_words, targets)):
-        return [Pair(layer, by_words[_words(layer)], Clue.NAME) for layer in targets]
-    if ARRAY in targets[0].kinds:  # Nothing is known of its layout.
-        return []
-    if len(targets) == 1:
-        return [Pair(targets[0], sources[0], Clue.SHAPE)]
-    ordered_targets = translator.target.in_order(targets)
-    ordered_sources = translator.source.in_order(sources)
-    if ordered_targets is None or ordered_sources is None:
-        return []
-    return [
-        Pair(target, source, Clue.ORDER)
-        for target, source in zip(ordered_targets, ordered_sources, strict=True)
-    ]
-
-
-def _words(layer: Layer) -> tuple[str, ...]:
-    """Return the words and numbers of a name, which `blocks.0.fc` and `blocks_0/fc` share."""
-    return tuple(re.findall(r"[^\W\d_]+|\d+", layer.name.lower()))
-
-
-def _modules(layer: Layer) -> list[_Module]:
-    """Return the modules that a layer is within, from the inside out."""
-    path = segments(layer)
-    return [tuple(path[:length]) for length in reversed(range(len(path)))]
-
-
 def _contents(paired: Iterable[Layer]) -> _Contents:
     """Return which pairs each module of one side holds, given that side's layer of each pair."""
     contents = defaultdict(set)
     for number, layer in enumerate(paired):
-        for module in _modules(layer):
+        for module in modules(layer):
             contents[module].add(number)
     return contents
 
 
 def _nearest_pairs(layer: Layer, contents: _Contents) -> frozenset[int]:
     """Return the pairs within the innermost of a layer's modules that has any."""
-    for module in _modules(layer):
+    for module in modules(layer):
         if module in contents:
             return frozenset(contents[module])
     return frozenset()
@@ -188,13 +278,20 @@ def _split_by_module(
     rivals: _Rivals, target_contents: _Contents, source_contents: _Contents
 ) -> list[_Rivals]:
     """Split rivals by the pairs that they share a module with, if both sides split alike."""
-    groups: dict[frozenset[int], _Rivals] = defaultdict(lambda: _Rivals([], []))
+    groups: dict[frozenset[int], _Rivals] = defaultdict(lambda: _Rivals([], [], True))
     for layer in rivals.targets:
         groups[_nearest_pairs(layer, target_contents)].targets.append(layer)
     for layer in rivals.sources:
         groups[_nearest_pairs(layer, source_contents)].sources.append(layer)
-    if all(len(group.targets) == len(group.sources) for group in groups.values()):
+    everything = frozenset(target_contents.get((), ()))
+    is_balanced = all(len(group.targets) == len(group.sources) for group in groups.values())
+    if is_balanced and len(groups) > 1:
         return list(groups.values())
+    # One side may have more outside all the modules, as an encoder has a pooler.
+    outside = groups.pop(everything, _Rivals([], []))
+    is_balanced = all(len(group.targets) == len(group.sources) for group in groups.values())
+    if is_balanced and groups and not (outside.targets and outside.sources):
+        return [*groups.values(), *([outside] if outside.targets else [])]
     return [rivals]
 
 
@@ -208,11 +305,12 @@ def _question(rivals: _Rivals) -> str:
     targets = quote_names([layer.name for layer in rivals.targets])
     sources = quote_names([layer.name for layer in rivals.sources])
     answer = assuming("pairs", "TARGET:SOURCE,...")
-    if ARRAY in rivals.targets[0].kinds:
+    if rivals.are_arrays:
         return (
             f"its layout is unknown; if it is a plain copy of {sources}, say {answer}; "
             "else give it a rule"
         )
-    return (
-        f"the files don't show which of {targets} is which of the source's {sources}; say {answer}"
-    )
+    question = f"the files don't show which of {targets} is which of the source's {sources}"
+    if is_norm(rivals.targets[0]):
+        answer = f"{answer}, first for any layer that they follow"
+    return f"{question}; say {answer}. {{n}} in both names stands for any number"
