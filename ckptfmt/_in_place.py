@@ -1,25 +1,26 @@
 """`reset_weights`, and the registry of the objects in memory that it takes."""
 
-import sys
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from ckptfmt._files import io
+from ckptfmt._files.in_memory import as_source, is_instance, parsed_graph
 from ckptfmt._files.merging import AdapterLike, with_adapter
-from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._frameworks.torch import live_modules
 from ckptfmt._model.errors import UsageError
 from ckptfmt._reset.arrays import ArraysTarget
 from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
 from ckptfmt._reset.report import ResetReport
+from ckptfmt._reset.samples import CheckLike
 from ckptfmt._reset.target import Target
 from ckptfmt._rules.files import RulesLike, as_rules
-from ckptfmt._storage.files import Location
 
 
 def reset_weights(
     target: Any,
-    source: Location | Checkpoint,
+    source: Any,
     *,
     optimizer: OptimizerPolicy = "carry",
     extra: ExtraPolicy = "error",
@@ -27,31 +28,41 @@ def reset_weights(
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: AdapterLike = None,
+    check: CheckLike = None,
     assume: io.Assume = None,
 ) -> ResetReport:
-    """Give an `onnx.ModelProto`, a torch or Keras model or a dict of arrays the source's values.
+    """Give a graph, a torch or Keras model or a dict of arrays the source's values, in place.
 
-    It is changed in place. The arguments are those of `reset`. After any error it is as it was.
+    A graph is an `onnx.ModelProto`, an onnx_ir model or an `ONNXProgram`. The other arguments are
+    those of `reset`. After any error the target is as it was.
     """
     policy = Policy(
-        optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
+        optimizer=optimizer,
+        extra=extra,
+        missing=missing,
+        map=map,
+        rules=as_rules(rules),
+        check=check,
     )
     in_place = _target_for(target, policy)
-    with io.opened(source, assume=assume) as base, with_adapter(base, adapter) as values:
+    weights = as_source(source)
+    if weights is not source and live_modules.is_module(target):
+        weights = copy.deepcopy(weights)  # They may be the very tensors that are overwritten.
+    with io.opened(weights, assume=assume) as base, with_adapter(base, adapter) as values:
         return reset_target(in_place, values, policy)
 
 
 def _target_for(live: Any, policy: Policy) -> Target:
     """Wrap an object in the target for its kind, and import only the adapter that it needs."""
-    if _is_instance(live, "onnx", "ModelProto"):
+    if (graph := parsed_graph(live)) is not None:
         from ckptfmt._reset.onnx_model import OnnxModelTarget
 
-        return OnnxModelTarget(live)
-    if _is_instance(live, "keras", "Layer"):  # Before torch: it may be a torch module too.
+        return OnnxModelTarget(graph)
+    if is_instance(live, "keras", "Layer"):  # Before torch: it may be a torch module too.
         from ckptfmt.keras.target import KerasTarget
 
         return KerasTarget.of_model(live, policy)
-    if _is_instance(live, "torch.nn", "Module"):
+    if live_modules.is_module(live):
         from ckptfmt.torch.target import TorchTarget
 
         return TorchTarget.of_model(live, policy)
@@ -60,8 +71,3 @@ def _target_for(live: Any, policy: Policy) -> Target:
     raise UsageError(
         f"a {type(live).__name__} cannot be reset in place; for a file, use ckptfmt.reset"
     )
-
-
-def _is_instance(value: Any, library: str, class_name: str) -> bool:
-    """Tell an object's class without importing its library, which an instance has imported."""
-    return isinstance(value, getattr(sys.modules.get(library), class_name, ()))

@@ -1,5 +1,5 @@
-"""For exporters that build their own ONNX graph."""
+"""For exporters: the initializers of a graph of their own, and the file that checks a reset."""
 
-from ckptfmt.converters.onnx.in_memory import initializers
+from ckptfmt._reset.exporters import initializers, save_check
 
-__all__ = ["initializers"]
+__all__ = ["initializers", "save_check"]

@@ -30,7 +30,7 @@ PUBLIC = {
     "ckptfmt.jax": "Restored capture restore resume save",
     "ckptfmt.keras": "Checkpointer Restored capture restore resume save",
     "ckptfmt.lightning": "CheckpointIO ExactResume",
-    "ckptfmt.onnx": "initializers",
+    "ckptfmt.onnx": "initializers save_check",
     "ckptfmt.rules": """
         AddPrefix Drop Move Rules Select StripPrefix dumps read
         Add BatchNormAsAffine Broadcast Cast Concatenate Exp Flip FoldBatchNorm FoldWeightNorm

@@ -66,6 +66,7 @@ def convert(
 @click.option("-o", "--output", metavar="OUT", help="Where to write the result.")
 @options.adapter
 @options.reset_policy
+@click.option("--check", metavar="FILE.npz", help="Run the new graph, and compare its outputs.")
 @options.dry_run
 @options.reading
 @options.writing

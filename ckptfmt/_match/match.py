@@ -2,8 +2,10 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from ckptfmt._files import io
+from ckptfmt._files.in_memory import as_source, parsed_graph
 from ckptfmt._files.opened import Opened
 from ckptfmt._files.text_outputs import check_not_a_checkpoint
 from ckptfmt._match.graph.match import match_graph
@@ -27,8 +29,8 @@ _HEADING = (
 
 
 def match(
-    target: Location,
-    source: Location | Checkpoint,
+    target: Any,
+    source: Any,
     destination: Location | None = None,
     *,
     ignore_manifest: bool = False,
@@ -37,8 +39,9 @@ def match(
     """Work out the rules by which a checkpoint becomes a graph's weights, or another framework's.
 
     Args:
+        target: a file, an `onnx.ModelProto`, an onnx_ir model or an `ONNXProgram`.
         source: the checkpoint that the graph was exported from, which proves the rules; or
-            any other of the same model.
+            any other of the same model. It may be a torch module or a state dict.
         destination: where to write the rules as TOML, complete or not. A checkpoint that is
             there is never replaced.
     """
@@ -46,9 +49,13 @@ def match(
         check_not_a_checkpoint(destination, "rules")
     assumed = Assumptions(assume)
     with ExitStack() as stack:
-        target_file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
-        stack.enter_context(target_file.checkpoint)
-        notes = _which_save(target, target_file)
+        if (graph := parsed_graph(target)) is not None:
+            read, notes = graph.read, []
+        else:
+            target_file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
+            stack.enter_context(target_file.checkpoint)
+            read, notes = target_file.result, _which_save(target, target_file)
+        source = as_source(source)
         if isinstance(source, Checkpoint):
             checkpoint = stack.enter_context(io.opened(source, assume=assumed)).checkpoint
         else:
@@ -56,7 +63,7 @@ def match(
             checkpoint = stack.enter_context(source_file.checkpoint)
             stack.enter_context(errors_at(source_file.name))
             notes += _which_save(source, source_file)
-        report = _match(target_file.result, checkpoint, assumed)
+        report = _match(read, checkpoint, assumed)
     report = replace(report, advice=[*notes, *report.advice])
     if destination is not None:
         with writing(destination, WriteOptions()) as output:

@@ -94,6 +94,10 @@ class Caution:
     remedies: tuple[Remedy, ...] = ()
 
 
+class Unproven(Caution):
+    """Nothing vouches for the result but running it, so a check that passes settles this."""
+
+
 @dataclass(frozen=True)
 class Note:
     """Something was assumed or left alone, which the user may want to know."""

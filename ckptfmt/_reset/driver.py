@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import UsageError
 from ckptfmt._model.findings import Assignment, Finding, Note, Unplaced
 from ckptfmt._model.frozen_weights import skipped_weights, without_signatures
+from ckptfmt._model.options import option
 from ckptfmt._optimizers.binding import bind_by_position
 from ckptfmt._optimizers.cross_framework import Translated, translate
 from ckptfmt._reset import graph_checks, rule_checks, source_forms
@@ -42,6 +44,8 @@ def reset_target(
     with undone_on_error() as undo:
         skipped = skipped_weights(source.checkpoint)
         view = target.view(without_signatures(source.checkpoint), undo)
+        if policy.check is not None and view.graph is None:
+            raise UsageError(f"{option('check')} runs the target, which must be an ONNX graph")
         rule_checks.check_made_for(policy.rules, view.graph)
         view, policy = source_forms.conformed(view, policy)
         outcome = engine.apply(_bind(view, policy), policy.rules)
@@ -55,6 +59,11 @@ def reset_target(
         findings = [*plan.findings, *target.prepare(plan)]
         findings = _among_ranks([*_reader_notes(source, outcome, findings), *findings], agree)
         report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
+        if policy.check is not None:
+            from ckptfmt._reset.output_check import checked  # It imports onnx.
+
+            findings = checked(target, plan, policy.check, findings)
+            report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
 
         cautions = target.stage(plan, undo)
         agree(None)

@@ -1,8 +1,10 @@
 """Resetting one file from another."""
 
 from dataclasses import replace
+from typing import Any
 
 from ckptfmt._files import io, registry
+from ckptfmt._files.in_memory import as_source
 from ckptfmt._files.merging import AdapterLike, input_paths, with_adapter
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
@@ -11,6 +13,7 @@ from ckptfmt._model.report import Progress, counting
 from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap, OptimizerPolicy, Policy
 from ckptfmt._reset.report import ResetReport
+from ckptfmt._reset.samples import CheckLike
 from ckptfmt._reset.target import Plan, Target, View
 from ckptfmt._reset.undo import Undo
 from ckptfmt._rules.files import RulesLike, as_rules
@@ -22,7 +25,7 @@ from ckptfmt._storage.parallel_reads import read_through
 
 def reset(
     target: Location,
-    source: Location | Checkpoint,
+    source: Any,
     destination: Location | None,
     *,
     optimizer: OptimizerPolicy = "carry",
@@ -31,6 +34,7 @@ def reset(
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: AdapterLike = None,
+    check: CheckLike = None,
     trust_records: bool = False,
     ignore_manifest: bool = False,
     assume: io.Assume = None,
@@ -40,6 +44,7 @@ def reset(
     """Write a file with the target's structure and the source's values.
 
     Args:
+        source: a file, a `Checkpoint`, a torch module or a state dict.
         destination: None for a dry run. It gets the target's format, unless its suffix
             names another.
         optimizer: "carry" the source's optimizer state over, "ignore" it and leave the
@@ -49,13 +54,21 @@ def reset(
         map: the flat name of a source's tensor → that of its place in the target.
         adapter: a LoRA to merge into the source, before the rules apply.
         rules: a rules file, or `ckptfmt.rules` objects, to apply to the source first.
+        check: an .npz file or a dict of inputs and expected outputs, or a model and its inputs.
+            The new graph is run in onnxruntime, and written only if its outputs agree.
 
     Raises:
         RefusedError: with the whole account as its `report`. Nothing was written.
     """
     policy = Policy(
-        optimizer=optimizer, extra=extra, missing=missing, map=map, rules=as_rules(rules)
+        optimizer=optimizer,
+        extra=extra,
+        missing=missing,
+        map=map,
+        rules=as_rules(rules),
+        check=check,
     )
+    source = as_source(source)
     options = WriteOptions(
         fsync=fsync, trust_records=trust_records, sources=input_paths(source, adapter)
     )
@@ -95,6 +108,10 @@ class _FileTarget(Target):
             notes += read.binding_notes
         notes += [f"the target's file {name!r} is not copied" for name in self._file.unread_files]
         return [Note(note) for note in notes]
+
+    def write_graph(self, plan: Plan, path: str) -> None:
+        format = replace(self._file.format, write=self._file.result.rewrite)
+        io.write(plan.result, path, format, WriteOptions(fsync=False))
 
     def stage(self, plan: Plan, undo: Undo) -> list[Caution]:
         if self._destination is not None:

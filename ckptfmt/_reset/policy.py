@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from ckptfmt._model.errors import UsageError
 from ckptfmt._optimizers.binding import BindChoice
+from ckptfmt._reset.samples import CheckLike
 from ckptfmt._rules.rules import Rules
 
 OptimizerPolicy = Literal["carry", "ignore", "fresh"]
@@ -31,6 +32,7 @@ class Policy:
     missing: MissingPolicy = "error"
     map: NameMap = ()
     rules: Rules = field(default_factory=Rules)
+    check: CheckLike = None
     bind: BindChoice = field(default_factory=BindChoice)
     keep: tuple[str, ...] | None = None
     keep_hyperparameters: bool = False

@@ -8,7 +8,7 @@ from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, quote_names
-from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy, Unplaced
+from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy, Unplaced, Unproven
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.options import command
 from ckptfmt._model.regularity import is_real
@@ -56,7 +56,7 @@ def findings_of(policy: Policy, outcome: Outcome, result: Checkpoint) -> list[Fi
         findings += [Caution(f"slots stay behind at {why}") for why in outcome.stranded.values()]
     if rules.proven is False:
         findings.append(
-            Caution("the rules are unproven; compare the result's outputs with the model's")
+            Unproven("the rules are unproven; compare the result's outputs with the model's")
         )
     if result.optimizers:
         findings += map(Caution, rules._caveats())

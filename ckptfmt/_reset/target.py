@@ -75,6 +75,10 @@ class Target(ABC):
         """Pair what the view doesn't show, such as a scheduler, and report. Change nothing."""
         return []
 
+    def write_graph(self, plan: Plan, path: str) -> None:
+        """Write the plan's result as an ONNX file, for a check to run. Only graphs are asked to."""
+        raise NotImplementedError
+
     @abstractmethod
     def stage(self, plan: Plan, undo: Undo) -> list[Caution]:
         """Do all that can fail: read and verify the values, and make changes that can be undone."""
