@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptfmt._files import registry
 from ckptfmt._files.opened import Opened as Opened
-from ckptfmt._files.opened import closed_on_error, open_checkpoint, read_source
+from ckptfmt._files.opened import closed_on_error, open_checkpoint, open_source, read_source
 from ckptfmt._files.replacement import check_replacement
 from ckptfmt._files.runs import sightings
 from ckptfmt._model.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def read(
     Whoever shares `Assumptions` among several files checks that all were used.
     """
     assumed = assume if isinstance(assume, Assumptions) else Assumptions(assume)
-    source = Source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
+    source = open_source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
     with closed_on_error(source):
         detected = registry.detect(source, format) if source.is_folder else None
         file = None

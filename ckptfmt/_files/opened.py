@@ -1,15 +1,17 @@
 """One file or folder, opened by its format's reader."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckptfmt._files import registry
 from ckptfmt._files.run_record import SaveRecord, split_record
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import MissingFileError
 from ckptfmt._optimizers.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location, is_url
+from ckptfmt._storage.files import Location, is_url, path_of
 from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.source import Source, errors_at
 
@@ -53,9 +55,19 @@ def open_checkpoint(
     assumed: Assumptions | None = None,
 ) -> Opened:
     """Open a file or folder that is one checkpoint."""
-    source = Source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
+    source = open_source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
     with closed_on_error(source):
         return read_source(source, registry.for_input(source, format))
+
+
+def open_source(location: Location, **options: Any) -> Source:
+    """Open a file or folder, or else the index of the TensorFlow checkpoint with this prefix."""
+    try:
+        return Source(location, **options)
+    except MissingFileError:
+        with suppress(MissingFileError):
+            return Source(f"{path_of(location)}.index", **options)
+        raise
 
 
 def read_source(source: Source, format: Format) -> Opened:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
-from ckptfmt._files.lookalikes import explain, explain_folder
+from ckptfmt._files.lookalikes import explain
 from ckptfmt._model.errors import RefusedError, UnsupportedError, UsageError, quote_names, warn
 from ckptfmt._model.options import Spelling
 from ckptfmt._native.format import FORMAT as NATIVE
@@ -23,6 +23,7 @@ _BUILT_IN = (
     "deepspeed",
     "fsdp",
     "torch",
+    "tensorflow",
     "keras",
     "npz",
     "hdf5",
@@ -93,8 +94,6 @@ def for_input(source: Source, name: str | None) -> Format:
 
 def _only_checkpoint_in(folder: Source) -> str:
     """Return the name of the one checkpoint file in a folder, or raise."""
-    if explanation := explain_folder(folder):
-        raise UnsupportedError(explanation)
     names = []
     for name in folder.listing():
         info = folder.facts(name)

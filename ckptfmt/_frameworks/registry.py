@@ -3,6 +3,7 @@
 from ckptfmt._frameworks.flax.algorithms import OPTAX
 from ckptfmt._frameworks.forms import Framework as Framework
 from ckptfmt._frameworks.keras.algorithms import KERAS
+from ckptfmt._frameworks.tensorflow.algorithms import TENSORFLOW
 from ckptfmt._frameworks.torch.algorithms import TORCH
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.variant import Variant
@@ -10,6 +11,7 @@ from ckptfmt._model.variant import Variant
 # Those between which optimizers are handed over.
 FRAMEWORKS = {framework.name: framework for framework in (TORCH, KERAS, OPTAX)}
 _OTHERS = {name: Framework(name=name) for name in ("onnx", "popart")}
+_OTHERS[TENSORFLOW.name] = TENSORFLOW  # It is only read, so it only hands over.
 
 
 def framework_named(name: str | None) -> Framework | None:

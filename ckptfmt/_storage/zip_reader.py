@@ -1,7 +1,6 @@
 """The members of a zip archive as blobs, checked against their CRC-32."""
 
 import struct
-import threading
 import zipfile
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes, Generated
 from ckptfmt._model.errors import InvalidFileError, StorageError, UnsupportedError
+from ckptfmt._storage.crc import CheckedWhole
 from ckptfmt._storage.files import as_file
 from ckptfmt._storage.source import Source, errors_at, parsing
 
@@ -93,8 +93,8 @@ def _inflate(deflated: Blob, what: str, path: str) -> Iterator[Bytes]:
                 break
 
 
-class Member(Blob):
-    """A member that is checked as a whole, before any part of it is handed out.
+class Member(CheckedWhole):
+    """A member that is checked against its CRC-32.
 
     Attributes:
         tensor: the tensor to name if it is damaged.
@@ -105,38 +105,16 @@ class Member(Blob):
     ) -> None:
         """Open a member without its first `skip` bytes, which still count towards the CRC."""
         whole = unchecked_member(source, info)
-        self._data = whole.window(skip, whole.size - skip)
+        super().__init__(whole.window(skip, whole.size - skip), verify=source.verify and has_crc)
         self._path, self._name, self._crc = source.name, info.filename, info.CRC
-        self._wants_check = self._unproven = source.verify and has_crc
         self._skipped = whole.window(0, skip)
-        self._lock = threading.Lock()
-        self.size = self._data.size
         self.tensor: str | None = None
 
     def _start_crc(self) -> int:
         return zlib_ng.crc32(self._skipped.read()) if self._skipped.size else 0
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        if self._wants_check and len(buffer) == self.size:
-            crc = self._start_crc()
-            self._data.read_into(buffer, 0)
-            self._check(zlib_ng.crc32(buffer, crc))
-            return
-        with self._lock:
-            if self._unproven:
-                for _ in self.chunks():
-                    pass
-        self._data.read_into(buffer, offset)
-
-    def chunks(self) -> Iterator[memoryview]:
-        crc, left = self._start_crc(), self.size
-        for chunk in self._data.chunks():
-            left -= len(chunk)
-            if self._wants_check:
-                crc = zlib_ng.crc32(chunk, crc)
-                if not left:
-                    self._check(crc)
-            yield chunk
+    def _extend(self, data: Bytes, crc: int) -> int:
+        return zlib_ng.crc32(data, crc)
 
     def _check(self, crc: int) -> None:
         if crc != self._crc:
@@ -148,4 +126,3 @@ class Member(Blob):
                 rule="data-checksum",
                 tensor=self.tensor,
             )
-        self._unproven = False

@@ -57,8 +57,8 @@ def test_output_follows_the_option_then_the_suffix_and_input_its_content(
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"GGUF\3\0\0\0", "GGUF"),
         (pickle.dumps({"a": 1}), "plain pickle"),
-        (bytes(range(40)) + bytes.fromhex("57fb808b247547db"), "TensorFlow"),
-        (b'model_checkpoint_path: "ckpt-1"', "TensorFlow"),
+        (bytes(40) + bytes.fromhex("57fb808b247547db"), "TensorFlow"),
+        (b'model_checkpoint_path: "ckpt-1"', "'ckpt-1.index', which it needs"),
         (b"PK\3\4" + bytes(range(200)), "cut short"),
         (b"hello", "no format that ckptfmt reads"),
     ],
@@ -67,19 +67,6 @@ def test_lookalikes_are_named(tmp_path, content, message):
     (tmp_path / "model.pt").write_bytes(content)
     with pytest.raises(ckptfmt.CheckpointError, match=message):
         ckptfmt.load(tmp_path / "model.pt")
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("saved_model.pb", "TensorFlow"),
-        ("ckpt-1.data-00000-of-00001", "TensorFlow"),
-    ],
-)
-def test_lookalike_folders_are_named(tmp_path, name, message):
-    ckptfmt.save(ckptfmt.Checkpoint(step=1), tmp_path / name, format="torch")
-    with pytest.raises(ckptfmt.UnsupportedError, match=message):
-        ckptfmt.load(tmp_path)
 
 
 def test_a_folder_stands_for_its_only_checkpoint(tmp_path):

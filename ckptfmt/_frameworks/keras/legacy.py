@@ -270,7 +270,7 @@ def _slots_by_name(variables: Sequence[_Variable], model: _Model) -> _Slots:
     slots: dict[str, dict[str, Tensor]] = {}
     rest = []
     for variable in variables:
-        splits = [split for split in _splits(variable.spelling) if split[0] in uses]
+        splits = [split for split in slot_name_splits(variable.spelling) if split[0] in uses]
         spelling, slot = max(splits, key=lambda split: len(split[0]), default=("", ""))
         weight = weight_by_spelling.get(spelling)
         if (
@@ -284,7 +284,7 @@ def _slots_by_name(variables: Sequence[_Variable], model: _Model) -> _Slots:
     return _Slots(slots, "recorded", rest)
 
 
-def _splits(name: str) -> Iterator[tuple[str, str]]:
+def slot_name_splits(name: str) -> Iterator[tuple[str, str]]:
     """Yield each way to read a variable's name as a weight's name and a slot's."""
     parts = name.split("/")
     for start in range(1, len(parts)):
