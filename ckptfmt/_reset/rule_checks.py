@@ -20,6 +20,8 @@ from ckptfmt._rules.outcome import Outcome
 from ckptfmt._rules.rules import Drop, Rules, listed
 from ckptfmt._storage.checksums import tensor_digest
 
+_MOST_LISTED = 8
+
 
 def check_made_for(rules: Rules, graph: Graph | None) -> None:
     """Refuse rules that were worked out for another graph."""
@@ -65,12 +67,11 @@ def findings_of(policy: Policy, outcome: Outcome, result: Checkpoint) -> list[Fi
 
 def changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
     """Object to each weight or setting that the rules pin, and that the source has otherwise."""
-    conflicts = [
-        Conflict(f"The graph was made with other settings: {change}", (Remedy("export it again"),))
-        for change in model_settings.changes(
-            rules.config, model_settings.settings_of(source) if rules.config else {}
-        )
-    ]
+    settings = model_settings.settings_of(source) if rules.config else {}
+    conflicts = []
+    if changes := list(model_settings.changes(rules.config, settings)):
+        reason = f"The graph was made with other settings: {'; '.join(changes[:_MOST_LISTED])}"
+        conflicts.append(Conflict(reason, (Remedy("export it again"),)))
     changed = [
         name
         for name, digest in rules.unchanged.items()
@@ -80,10 +81,10 @@ def changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
         remedy = Remedy(
             "export again or, if the graph doesn't use it, take it out of the rules' [unchanged]"
         )
-        subject = f"{quote_names(changed)} {'has' if len(changed) == 1 else 'have'}"
+        verb, pronoun = ("has", "it") if len(changed) == 1 else ("have", "them")
         reason = (
-            f"{subject} changed since the export, and the graph may hold "
-            f"{'it' if len(changed) == 1 else 'them'} in a form that can't be renewed"
+            f"{quote_names(changed)} {verb} changed since the export, and the graph may hold "
+            f"{pronoun} in a form that can't be renewed"
         )
         conflicts.append(Conflict(reason, (remedy,)))
     return [*conflicts, *_dropped_biases(rules, source)]
@@ -123,24 +124,23 @@ def _has_digest(tensor: Tensor, digest: str) -> bool:
 def _disagreements(rules: Rules, outcome: Outcome) -> list[Finding]:
     """Object where the results that could each be the graph's tensor have come to differ."""
     weights = outcome.checkpoint.weights
-    made_from = {target: change.sources for change in outcome.changes for target in change.targets}
-
-    def sources(name: str) -> set[str]:
-        # A result may have waited under a spare name.
-        earlier = made_from.get(name, [name])
-        return {
-            first for each in earlier for first in made_from.get(each, [each]) if "~" in each
-        } or set(earlier)
-
-    findings: list[Finding] = []
+    broken = []
     for names in rules.same:
-        present = [name for name in names if name in weights]
-        odd = [name for name in present[1:] if not same_bits(weights[name], weights[present[0]])]
-        if odd or 0 < len(present) < len(names):
-            rivals = sorted(set().union(*map(sources, names)))
-            reason = (
-                f"The graph's {names[0]!r} could be any of {quote_names(rivals)}, which were equal "
-                "at the export and now differ"
-            )
-            findings.append(Conflict(reason, (Remedy("export again"),)))
-    return findings
+        tensors = [weights[name] for name in names if name in weights]
+        is_partial = 0 < len(tensors) < len(names)
+        if is_partial or not all(same_bits(other, tensors[0]) for other in tensors[1:]):
+            broken.append(names)
+    if not broken:
+        return []
+    sources: dict[str, set[str]] = {}
+    for change in outcome.changes:
+        first_sources = set().union(*(sources.get(name, {name}) for name in change.sources))
+        sources |= dict.fromkeys(change.targets, first_sources)
+    rivals = set().union(*(sources.get(name, {name}) for name in broken[0]))
+    reason = (
+        f"The graph's {broken[0][0]!r} could be any of {quote_names(sorted(rivals))}, which were "
+        "equal at the export and now differ"
+    )
+    if len(broken) > 1:
+        reason += f", and so it is with {quote_names([names[0] for names in broken[1:]], 3)}"
+    return [Conflict(reason, (Remedy("export again"),))]

@@ -78,7 +78,10 @@ class Origins:
 
     def _of_table(self, place: Place) -> list[str]:
         """Return the unread weights that could be a table's frequencies, or a mask's scores."""
-        return [name for name in self._unread if self._weights[name].size <= place.tensor.size]
+        shape = place.tensor.shape
+        # RoPE repeats each frequency twice.
+        sizes = {1, place.tensor.size, *shape, *(length // 2 for length in shape)}
+        return [name for name in self._unread if self._weights[name].size in sizes]
 
     def _may_fill(self, name: str, place: Place) -> bool:
         weight, tensor = self._weights[name], place.tensor

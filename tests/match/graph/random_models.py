@@ -15,7 +15,7 @@ PER_CHANNEL = {"image": (WIDTH, 1, 1), "tokens": (WIDTH,), "vector": (WIDTH,)}
 
 
 class Formula(nn.Module):
-    """A function of its parts. Floating-point tensors among them become parameters."""
+    """A function of its parts. Floats become parameters, but for `mask` and `fixed`."""
 
     def __init__(self, formula, **parts):
         super().__init__()

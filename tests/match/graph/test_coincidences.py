@@ -15,27 +15,10 @@ import ckptfmt
 from ckptfmt import Checkpoint
 from ckptfmt.rules import Rules, dumps
 from tests.match.graph import models
+from tests.match.graph.random_models import Formula
 
 pytestmark = pytest.mark.xdist_group("coincidences")
 LAX = {"extra": "ignore", "missing": "keep"}
-
-
-class Formula(nn.Module):
-    """Floating-point tensors become parameters, but for `mask` and `fixed`, and others buffers."""
-
-    def __init__(self, formula, **parts):
-        super().__init__()
-        self.formula = formula
-        for name, part in parts.items():
-            if isinstance(part, nn.Module):
-                self.add_module(name, part)
-            elif name in ("mask", "fixed") or not part.is_floating_point():
-                self.register_buffer(name, part, persistent=name != "fixed")
-            else:
-                self.register_parameter(name, nn.Parameter(part))
-
-    def forward(self, x):
-        return self.formula(self, x)
 
 
 class Exported:
