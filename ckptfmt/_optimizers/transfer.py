@@ -56,6 +56,10 @@ class Fate(Enum):
     CLEAR = auto()  # The target's value goes, since the saved run had none either.
 
 
+# What schedule-free, D-Adaptation and fused optimizers keep in a group, though it is no setting.
+_PROGRESS = {"step", "k", "weight_sum", "lr_max", "scheduled_lr", "train_mode"}
+_PROGRESS |= {"d", "d_max", "d_hat", "d_numerator", "d_denom", "numerator_weighted"}
+
 ANY = None
 
 # fmt: off
@@ -298,7 +302,7 @@ class _Transfer:
         if self._target_variant.session_settings:
             return list(self.target.groups), self._settings_left_behind()
         if keep_hyperparameters:
-            return list(self.target.groups), []
+            return [_with_progress(*pair) for pair in self._offered_settings()], []
         groups = []
         findings: list[Finding] = []
         kept: set[str] = set()
@@ -393,6 +397,15 @@ class _Transfer:
                 "about as small as epsilon"
             )
         return [Caution(reason) for reason in reasons]
+
+
+def _with_progress(group: Group, offered: list[Mapping[str, Any]]) -> Group:
+    """Return a group with its settings, and with the source's running values."""
+    saved = offered[0] if offered else {}
+    # Lookahead's k and Adafactor's d are settings, and come without any of the others.
+    keys = _PROGRESS & saved.keys()
+    progress = {key: saved[key] for key in keys} if keys - {"k", "d"} else {}
+    return Group(group.parameters, {**group.hyperparameters, **progress}) if progress else group
 
 
 def _kind_by_role(optimizer: Optimizer, slot: str) -> Kind:

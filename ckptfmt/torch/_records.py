@@ -190,7 +190,7 @@ def _with_attributes(tensor: torch.Tensor, _requires_grad: bool, _hooks: Any, st
     return tensor
 
 
-def _subclass(record: Record, convert: Convert, classes: LoadedClasses) -> torch.Tensor:
+def _subclass(record: Record, convert: Convert, classes: LoadedClasses) -> Any:
     """Build a tensor of a subclass that the program has, without running any of its code."""
     cls: Any = classes.get(record.args[1])
     if cls is None or not issubclass(cls, torch.Tensor) or hasattr(cls, "__del__"):
@@ -201,7 +201,6 @@ def _subclass(record: Record, convert: Convert, classes: LoadedClasses) -> torch
     if is_wrapper != _subclasses.is_wrapper_class(cls):
         raise ValueError("its class is of another kind")
     attributes = attributes_in(convert(record.args[-1]))
-    tensor: torch.Tensor
     if is_wrapper:
         dtype, shape, strides, offset, _, _, requires_grad = convert(record.args[2][1:])
         inner = [value for value in attributes.values() if isinstance(value, torch.Tensor)]

@@ -9,7 +9,7 @@ from torch import nn
 
 import ckptfmt
 from ckptfmt import CheckpointWarning, RefusedError
-from ckptfmt.torch import dump, load, restore
+from ckptfmt.torch import dump, load, restore, save
 from tests.torch.runs import equal, mlp, saved
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
@@ -64,7 +64,7 @@ def test_torchao_weights(config):
 @pytest.mark.parametrize(
     "name", ["torchao.AdamW8bit", "torchao.Adam4bit", "torchao.AdamFp8", "bitsandbytes.Adam8bit"]
 )
-def test_low_bit_optimizers(name):
+def test_low_bit_optimizers(name, tmp_path):
     library, _, cls = name.partition(".")
     make = getattr(pytest.importorskip(f"{library}.optim"), cls)
 
@@ -73,7 +73,9 @@ def test_low_bit_optimizers(name):
         return model, make(model.parameters())
 
     steps(*(original := build(0)))
-    written, expected = streams(*original), steps(*original)
+    with ckptfmt.Manager(tmp_path, background=True) as manager:
+        save(manager, *original, step=2)
+        written, expected = (*streams(*original), manager), steps(*original)
     assert ckptfmt.validate(written[0]).ok
     for stream in written:
         restore(stream, *(resumed := build(1)))

@@ -122,6 +122,16 @@ def test_another_schedule_goes_on_at_the_saved_position(make):
             restore(stream, **scheduled(make, 0.1, 20, 0))
 
 
+def test_kept_settings_leave_no_running_value_behind():
+    make = pytest.importorskip("schedulefree").AdamWScheduleFree
+    original, resumed = run(0, make), run(1, lambda parameters: make(parameters, lr=0.5))
+    original[1].train()
+    restore(saved(*train(*original)), *resumed, hyperparameters="keep")
+    assert resumed[1].state_dict()["param_groups"] == [
+        {**original[1].state_dict()["param_groups"][0], "lr": 0.5}
+    ]
+
+
 def test_a_rate_that_the_loop_moved_is_no_changed_setting():
     model, optimizer = run(0, steps=1)
     optimizer.param_groups[0]["lr"] /= 7
