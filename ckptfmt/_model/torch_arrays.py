@@ -11,6 +11,8 @@ _FLOAT4_PAIR = "float4_e2m1fn_x2"
 
 
 def is_torch_tensor(value: Any) -> bool:
+    if type(value) is np.ndarray:  # The usual case, and asking torch's metaclass is slow.
+        return False
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
