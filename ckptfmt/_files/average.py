@@ -119,7 +119,7 @@ def average(
         inputs = [_opened(source, stack, ignore_manifest, assumed) for source in listed]
         assumed.check_all_used()
         files = [item.file for item in inputs if item.file is not None]
-        if any(is_same_file(file.source.path, path_of(destination)) for file in files):
+        if any(is_same_file(file.source.given_path, path_of(destination)) for file in files):
             message = "it is one of the sources, which the mean would replace; choose another name"
             raise RefusedError(message, path=name_of(destination))
         folders = list(filter(needs_its_folder, files))

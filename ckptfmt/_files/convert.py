@@ -102,6 +102,7 @@ def convert(
                 f"{option('weights_only', True)} or {option('allow_loss', True)}"
             )
         file = replace(file, result=merged)
+        check_not_onto_wrapper(file, destination)
         if file.result.left_out and is_same_file(file.source.path, path_of(destination)):
             raise RefusedError(f"converting it onto itself would lose {file.result.left_out[0]}")
         is_for_loading = is_published or adapter is not None
@@ -171,6 +172,15 @@ def _stranded_slots_error(outcome: Outcome) -> RefusedError:
         f'Say slots = "drop" in the rule, or pass {option("weights_only", True)} or '
         f"{option('allow_loss', True)}."
     )
+
+
+def check_not_onto_wrapper(file: io.Opened, destination: Location) -> None:
+    """Refuse to write over the archive or the compressed file that a checkpoint came out of."""
+    if file.source.wrappers and is_same_file(file.source.given_path, path_of(destination)):
+        raise RefusedError(
+            "it is packed, and ckptfmt would write only what is in it; choose another name",
+            path=file.name,
+        )
 
 
 def is_same_file(source: str | None, destination: str | None) -> bool:

@@ -41,6 +41,7 @@ def read(
     assumed = assume if isinstance(assume, Assumptions) else Assumptions(assume)
     source = open_source(location, verify=verify, use_manifest=not ignore_manifest, assumed=assumed)
     with closed_on_error(source):
+        registry.unwrap(source)
         detected = registry.detect(source, format) if source.is_folder else None
         file = None
         if source.is_folder and detected is None:
@@ -67,6 +68,7 @@ def _read_run(folder: Source, format: str | None) -> Opened | None:
         assumed=folder.assumed,
     )
     file = choice.open_for_resume(run, opener)
+    file.source.on_close(folder.close)
     note = f"{folder.name} is a run's folder; a resume would take {file.name}, which is read"
     return replace(file, result=replace(file.result, notes=(note, *file.result.notes)))
 

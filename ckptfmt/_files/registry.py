@@ -5,22 +5,26 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
-from ckptfmt._files.lookalikes import explain
+from ckptfmt._files.lookalikes import explain, explain_folder
 from ckptfmt._model.errors import RefusedError, UnsupportedError, UsageError, quote_names, warn
-from ckptfmt._model.options import Spelling
+from ckptfmt._model.options import Spelling, assumption
 from ckptfmt._native.format import FORMAT as NATIVE
+from ckptfmt._storage import wrappers
 from ckptfmt._storage.files import Location, name_of, path_of
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.source import Source, errors_at
 from ckptfmt._storage.stores import store_for
 
 ENTRY_POINTS = "ckptfmt.formats"
+# The assumption that names a file or folder in an archive.
+_MEMBER = "member"
 
 # Formats with a magic number go before those that are known by a pattern.
 _BUILT_IN = (
     "dcp",
     "snnlab",
     "deepspeed",
+    "sb3",
     "fsdp",
     "torch",
     "tensorflow",
@@ -31,6 +35,7 @@ _BUILT_IN = (
     "safetensors",
     "flax",
     "orbax",
+    "pickles",
     "onnx",
 )
 
@@ -80,31 +85,60 @@ def detect(source: Source, name: str | None = None) -> Format | None:
 def for_input(source: Source, name: str | None) -> Format:
     """Choose a source's format by name, or else by content, since suffixes lie.
 
-    A folder that is no checkpoint is entered, if it holds just one.
+    A wrapper is unpacked, and a folder that is no checkpoint is entered if it holds just one.
     """
+    unwrap(source)
     if source.is_folder:
         if (format := detect(source, name)) is not None:
             return format
         source.enter(_only_checkpoint_in(source))
+        return for_input(source, name)
     format = detect(source) if name is None else by_name(name)
     if format is None:
         raise UnsupportedError(explain(source))
     return format
 
 
+def unwrap(source: Source) -> None:
+    """Unpack a source until it is no wrapper. A zip archive of a format's own stays as it is."""
+    while (wrapper := wrappers.wrapper_of(source)) is not None and detect(source) is None:
+        wrappers.unpack(source, wrapper)
+        member = source.assumed.get(_MEMBER) if wrapper.is_archive else None
+        for step in filter(None, str(member or "").split("/")):
+            if step not in source.listing():
+                known = quote_names(source.listing())
+                raise UsageError(f"the archive has no member {step!r} there, but {known}")
+            source.enter(step)
+
+
 def _only_checkpoint_in(folder: Source) -> str:
     """Return the name of the one checkpoint file in a folder, or raise."""
-    names = []
+    if explanation := explain_folder(folder):
+        raise UnsupportedError(explanation)
+    # Pickles and wrappers may hold anything, so they count only where there is nothing else.
+    names, doubtful = [], []
     for name in folder.listing():
         info = folder.facts(name)
         # A pipe has no size, and is left unread.
         if info is None or not (info.size or info.is_folder) or name.startswith("."):
             continue
-        with Source(os.path.join(folder.path or "", name)) as member, errors_at(member.name):
+        shown = os.path.join(folder.name, name)
+        with Source(os.path.join(folder.path or "", name)) as member, errors_at(shown):
             if info.is_folder and NATIVE.detect(member):
                 names.append(f"{name}/")
-            elif not info.is_folder and detect(member) is not None:
-                names.append(name)
+            elif not info.is_folder:
+                format = detect(member)
+                if format is not None and format.name != "pickle":
+                    names.append(name)
+                elif format is not None or wrappers.wrapper_of(member) is not None:
+                    doubtful.append(name)
+    # Paddle's optimizer is read with its weights.
+    names = names or [name for name in doubtful if not name.endswith(".pdopt")]
+    if folder.wrappers and (len(names) != 1 or names[0].endswith("/")):
+        raise UnsupportedError(
+            f"this archive is not one checkpoint; {assumption(_MEMBER)} chooses among "
+            f"{quote_names(names or folder.listing()) or 'no files'}"
+        )
     if not names:
         raise UnsupportedError("this folder holds no checkpoint")
     if len(names) > 1:

@@ -1,5 +1,6 @@
 """Reading counters, which frameworks keep as ints, floats and scalar tensors."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,19 @@ def counter_like(model: Any, count: int) -> Any:
     if isinstance(model, np.ndarray):
         return np.full_like(model, count)
     return type(model)(count)
+
+
+def step_by_powers(powers: Iterable[tuple[Tensor | None, float]]) -> int | None:
+    """Return the step t on which Adam's powers agree, given each with its beta: beta ** (t + 1)."""
+    exponents = set()
+    for tensor, beta in powers:
+        if tensor is None or tensor.size != 1 or tensor.dtype.kind != "float":
+            return None
+        power = float(tensor.numpy().item())
+        if not (1e-30 < power < 1 and 0 < beta < 1):
+            return None
+        exponents.add(round(math.log(power, beta), 1))
+    return as_counter(exponents.pop() - 1) if len(exponents) == 1 else None
 
 
 def shared_counter(counters: Iterable[int | None]) -> int | None:

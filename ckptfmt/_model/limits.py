@@ -7,6 +7,9 @@ ELEMENTS = 2**56
 COUNTER = 2**63
 NESTING = 100
 PICKLE_BYTES = 2**31
+ARCHIVE_FILES = 100_000
+# Compression and archives, one inside the other.
+WRAPPERS = 4
 
 # A pickle can name one list many times. Written out, it may have this many values, and
 # this many more for each of its bytes.

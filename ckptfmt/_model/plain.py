@@ -28,6 +28,7 @@ _TYPE_NAMES = {cls: name for name, cls in TYPES.items()}
 _NDARRAY = Global("numpy", "ndarray")
 NUMPY_RECONSTRUCT = Global("numpy._core.multiarray", "_reconstruct")
 NUMPY_SCALAR = Global("numpy._core.multiarray", "scalar")
+NUMPY_FROM_BUFFER = Global("numpy._core.numeric", "_frombuffer")
 NUMPY_DTYPE = Global("numpy", "dtype")
 
 # These go by name, so that their modules are imported only when they are met.
@@ -248,5 +249,5 @@ _BUILDERS: dict[Global, Callable[..., Any]] = {
     NUMPY_DTYPE: _dtype,
     NUMPY_RECONSTRUCT: _array,
     NUMPY_SCALAR: _scalar,
-    Global("numpy._core.numeric", "_frombuffer"): _from_buffer,
+    NUMPY_FROM_BUFFER: _from_buffer,
 }

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfmt._files import io, registry
+from ckptfmt._files.convert import check_not_onto_wrapper
 from ckptfmt._files.in_memory import as_source
 from ckptfmt._files.merging import AdapterLike, input_paths, with_adapter
 from ckptfmt._model.checkpoint import Checkpoint
@@ -126,6 +127,7 @@ class _FileTarget(Target):
 
     def _write(self, result: Checkpoint, destination: Location) -> None:
         file = self._file
+        check_not_onto_wrapper(file, destination)
         format = registry.for_output(destination, None, default=file.format)
         if format is not file.format and file.result.left_out:
             raise RefusedError(

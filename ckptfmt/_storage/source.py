@@ -50,6 +50,8 @@ class Source:
         verify: whether to check checksums.
         use_manifest: False if a manifest in it is to be passed over.
         assumed: what the user says of it, where the file itself is silent.
+        given_path: the path that was named, which stays when a wrapper is unpacked.
+        wrappers: how many wrappers it has come out of.
         notes: what a plug-in's reader has given to `note`.
     """
 
@@ -63,6 +65,8 @@ class Source:
     ) -> None:
         self.assumed = assumed or Assumptions()
         self.name, self.path = name_of(location), path_of(location)
+        self.given_path, self.wrappers = self.path, 0
+        self._packed_size: int | None = None
         self.verify, self.use_manifest = verify, use_manifest
         self.notes: list[str] = []
         self.is_folder = False
@@ -143,14 +147,33 @@ class Source:
                 raise
 
     def enter(self, member: str) -> None:
-        """Turn from a folder to one file in it."""
-        self.expect_to_read_all()
-        self._unread.discard(member)
+        """Turn from a folder to one file or folder in it."""
+        self._unread.update(self.listing())
+        self._mark_read(member)
         self.name = os.path.join(self.name, member)
         self.path = os.path.join(self.path or "", member)
-        self.blob = self._closing(_open(self.path))
-        self.is_folder = False
-        vars(self).pop("head", None)
+        if not self.wrappers:
+            self.given_path = self.path
+        self._open_again()
+
+    def unwrapped_to(self, path: str) -> None:
+        """Turn from a wrapper to the file or folder that it was unpacked to."""
+        if self._packed_size is None:
+            self._packed_size = self.blob.size
+        self.path, self.wrappers = path, self.wrappers + 1
+        self._open_again()
+
+    def _open_again(self) -> None:
+        """Open what is now at the path, and forget what was learnt from the old bytes."""
+        if isinstance(self.blob, OpenFile):
+            self.blob.close()
+        with accessing(self.name):
+            info = store_for(self.path or "").stat(self.path or "")
+        self.is_folder = info is not None and info.is_folder
+        self.blob = InMemory(b"") if self.is_folder else self._closing(_open(self.path or ""))
+        for learnt in ("head", "_neighbours"):
+            vars(self).pop(learnt, None)
+        self._parsed.clear()
 
     def member(self, relative: str) -> "Source":
         """Open a file or folder in this one's folder, for any reader. It closes with this one."""
@@ -221,6 +244,7 @@ class Source:
         """Account for data that is larger than its stored form, and refuse a bomb."""
         self._expanded += nbytes
         stored = self.blob.size + sum(blob.size for blob in self._siblings.values())
+        stored = self._packed_size or stored
         if self._expanded > max(limits.EXPANSION_FREE, limits.EXPANSION_RATIO * stored):
             raise UnsupportedError(
                 f"with {what}, its {stored:,} bytes would expand to {self._expanded:,}, "

@@ -33,8 +33,8 @@ def open_archive(source: Source) -> tuple[Blob, Archive]:
     for name in _NEEDED:
         if name not in members:
             raise UnsupportedError(
-                f"this Keras archive has no {name}; weights in npz form or in shards are not "
-                "read, so save the model again with Keras's defaults"
+                f"this Keras archive has no {name}; weights in npz form are not read, so "
+                "save the model again with Keras's defaults"
             )
     archive = Archive(
         config=bytes(members[CONFIG].read()).decode(),

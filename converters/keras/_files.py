@@ -29,6 +29,7 @@ from ckptfmt.converters.hdf5.structure import (
     creating,
     restore_structure,
 )
+from ckptfmt.converters.keras import _shards
 from ckptfmt.converters.keras._archive import CONFIG, METADATA, WEIGHTS_FILE, open_archive
 
 
@@ -38,13 +39,17 @@ def is_keras_hdf5(source: Source) -> bool:
         tree = _tree_of(source.once(contents_of))
     except CheckpointError:  # The HDF5 reader says what is wrong.
         return False
-    return MANIFEST not in tree.tensors and (legacy.is_legacy(tree) or from_tree.is_keras_3(tree))
+    # A shard may lack the first variable of its only layer.
+    is_keras_3 = from_tree.is_keras_3(tree) or _shards.is_named_as_shard(source)
+    return MANIFEST not in tree.tensors and (legacy.is_legacy(tree) or is_keras_3)
 
 
 def read(source: Source) -> ReadResult:
     # A config is free-form, so one that isn't Keras's can fail in any way.
     with parsing("the Keras file"):
         is_zip = not source.is_folder and bool(zip_reader.directory(source))
+        if index := _shards.index_of(source):
+            return _read_shards(source, index)
         if is_zip or source.is_folder:
             weights_file, archive = open_archive(source)
             contents = contents_of(source, weights_file)
@@ -60,9 +65,24 @@ def read(source: Source) -> ReadResult:
     )
 
 
+def _read_shards(source: Source, index: _shards.Index) -> ReadResult:
+    shards = [contents_of(source, source.sibling(name)) for name in index.shards]
+    tree = _shards.joined(index, list(map(_tree_of, shards)))
+    result = from_tree.to_checkpoint(tree, source.assumed)
+    notes = [note for contents in shards for note in contents.notes]
+    if not _shards.is_index(source):
+        notes.append(f"it is one of {len(shards)} shards, which are all read")
+    return replace(
+        result,
+        notes=(*notes, *result.notes),
+        rewrite=partial(_rewrite, layout_of(result.checkpoint, NAME)),
+    )
+
+
 def _read_bare_file(tree: FileTree, source: Source) -> ReadResult:
     if legacy.is_legacy(tree):
         return legacy.to_checkpoint(tree)
+    _shards.check_not_a_shard(source, tree)
     if from_tree.is_keras_3(tree):
         return from_tree.to_checkpoint(tree, source.assumed)
     raise InvalidFileError("this HDF5 file is not laid out as Keras's are; try the format hdf5")

@@ -5,6 +5,7 @@ are Records. It may share and cycle at will; `pickle_tree` makes a bounded tree 
 """
 
 import pickletools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,11 +51,19 @@ class Persistent:
     id: Any
 
 
-def run(stream: Any) -> tuple[Any, list[Persistent]]:
-    """Read one pickle, and return its raw graph and all its persistent references."""
-    machine = _Machine()
+def run(
+    stream: Any, readers: Mapping[bytes, Callable[[Any], Any]] | None = None
+) -> tuple[Any, list[Persistent]]:
+    """Read one pickle, and return its raw graph and all its persistent references.
+
+    Args:
+        readers: an opcode → what takes its value from the stream, in place of the usual way.
+    """
+    machine, opcodes = _Machine(), _OPCODES
+    if readers:
+        opcodes = opcodes | {code: ("BINBYTES", reader) for code, reader in readers.items()}
     with parsing("the pickle"):
-        return machine.run(stream), machine.persistents
+        return machine.run(stream, opcodes), machine.persistents
 
 
 def check_length(size: int) -> None:
@@ -72,7 +81,7 @@ class _Machine:
         self._below_marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
 
-    def run(self, stream: Any) -> Any:
+    def run(self, stream: Any, opcodes: Mapping[bytes, tuple[str, Any]]) -> Any:
         """Run the opcodes up to STOP, and return the value that they leave.
 
         A tensor takes thirty opcodes, so the commonest are run here, without a call.
@@ -80,9 +89,9 @@ class _Machine:
         memo = self._memo
         # Python 3.11 would not optimize a `while` loop in a function that is called once.
         for code in iter(partial(stream.read, 1), _STOP):
-            if code not in _OPCODES:
+            if code not in opcodes:
                 raise ValueError(f"{code!r} is no opcode" if code else "it has no end")
-            name, read_argument = _OPCODES[code]
+            name, read_argument = opcodes[code]
             argument: Any = read_argument(stream) if read_argument else None
             if name in {"BINPUT", "LONG_BINPUT", "PUT"}:
                 memo[argument] = self.stack[-1]
@@ -141,7 +150,7 @@ class _Machine:
             case "FROZENSET":
                 return Record(_FROZENSET, (self._pop_to_mark(),))
             case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                return _python2_string(argument)
+                return python2_string(argument)
             case "BYTEARRAY8":
                 return Record(Global("builtins", "bytearray"), (bytes(argument),))
             case "GLOBAL":
@@ -219,7 +228,7 @@ def _global(module: Any, name: Any) -> Global:
     return Global(_MOVED_MODULES.get(module, module), _text(name))
 
 
-def _python2_string(latin1: str) -> str | bytes:
+def python2_string(latin1: str) -> str | bytes:
     """Return a Python 2 string as text if it is UTF-8, and otherwise as bytes."""
     raw = latin1.encode("latin1")
     try:

@@ -1,3 +1,4 @@
+import io
 import pickle
 import subprocess
 import sys
@@ -48,6 +49,11 @@ def test_output_follows_the_option_then_the_suffix_and_input_its_content(
     assert ckptfmt.validate((tmp_path / name).rename(tmp_path / "lie.npz")).format == expected
 
 
+def npy(value):
+    np.save(stream := io.BytesIO(), value)
+    return stream.getvalue()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -56,7 +62,13 @@ def test_output_follows_the_option_then_the_suffix_and_input_its_content(
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"GGUF\3\0\0\0", "GGUF"),
-        (pickle.dumps({"a": 1}), "plain pickle"),
+        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (b"7z\xbc\xaf\x27\x1c", "7z x"),
+        (npy(np.ones(2)), "one NumPy array"),
+        (npy(np.ones(2)) * 2, "equinox"),
+        (b'{"width": 2}\n' + npy(np.ones(2)), "equinox"),
+        (npy({"w": np.ones(2)}), "allow_pickle"),
+        (pickle.dumps({"a": 1}), "plain pickle has no arrays"),
         (bytes(40) + bytes.fromhex("57fb808b247547db"), "TensorFlow"),
         (b'model_checkpoint_path: "ckpt-1"', "'ckpt-1.index', which it needs"),
         (b"PK\3\4" + bytes(range(200)), "cut short"),

@@ -24,7 +24,7 @@ from ckptfmt._files import io as files
 from ckptfmt._native.container import MANIFEST_KEY
 from ckptfmt._storage.checksums import BLANK_DIGEST, seal
 from spec.cases import forge, valid_folders
-from tests.fuzz import bundles, rank_files
+from tests.fuzz import bundles, rank_files, wrapped
 
 SCRATCH = tempfile.TemporaryDirectory()
 # Past this, a file's own size justifies the time that it takes.
@@ -218,6 +218,9 @@ TARGETS = {
     "deepspeed": (rank_files.deepspeed, rank_files.deepspeed_seeds),
     "fsdp": (rank_files.fsdp, rank_files.fsdp_seeds),
     "tensorflow": (bundles.bundle, bundles.bundle_seeds),
+    "wrappers": (lambda data: exercise(wrapped.resealed(data), "ckptfmt"), wrapped.wrapper_seeds),
+    "plain-pickle": (lambda data: exercise(data, "ckptfmt"), wrapped.pickle_seeds),
+    "sb3": (lambda data: exercise(wrapped.sb3(data), "ckptfmt"), wrapped.sb3_seeds),
     "onnx": (lambda data: exercise(data, "ckptfmt", format="onnx"), onnx_seeds),
     "archives": (lambda data: exercise(data, "ckptfmt"), archive_seeds),
     "typed": (typed_file, typed_file_seeds),

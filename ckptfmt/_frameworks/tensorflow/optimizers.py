@@ -1,6 +1,5 @@
 """An optimizer of TensorFlow 1 or of Keras, from its slots and its other variables."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from ckptfmt._frameworks.forms import Framework
 from ckptfmt._frameworks.keras import algorithms as keras
 from ckptfmt._frameworks.keras.optimizers import PENDING_BATCHES, RATE
 from ckptfmt._frameworks.tensorflow.algorithms import BERT_SLOTS, BETA1, BETA2, TENSORFLOW
-from ckptfmt._model.counters import as_counter
+from ckptfmt._model.counters import as_counter, step_by_powers
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.variant import EPSILON, FRAMEWORK, SESSION_SETTINGS
@@ -41,7 +40,10 @@ def v1_optimizer(
         roles = form.roles(slot_names)
         if form.epsilon == "before the bias correction":
             variant[EPSILON] = form.epsilon
-    step = _step_by_powers(shared, settings)
+    step = step_by_powers(
+        (shared.get(f"{key}_power"), settings.get(key, default))
+        for key, default, _ in (BETA1, BETA2)
+    )
     return Optimizer(
         algorithm=algorithm,
         variant=variant,
@@ -51,17 +53,6 @@ def v1_optimizer(
         roles=roles,
         shared=shared,
     )
-
-
-def _step_by_powers(shared: Mapping[str, Tensor], settings: Mapping[str, Any]) -> int | None:
-    """Return the step on which Adam's two powers agree. After t updates each is beta ** (t + 1)."""
-    exponents = set()
-    for key, default, _ in (BETA1, BETA2):
-        power, beta = _number(shared.get(f"{key}_power")), settings.get(key, default)
-        if power is None or not (1e-30 < power < 1 and 0 < beta < 1):
-            return None
-        exponents.add(round(math.log(power, beta), 1))
-    return as_counter(exponents.pop() - 1) if len(exponents) == 1 else None
 
 
 def keras_optimizer(
