@@ -4,7 +4,16 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, command_rows, disk, frozen_rows, live_rows, results, small_rows
+from benchmarks import (
+    chart,
+    command_rows,
+    disk,
+    frozen_rows,
+    growth_rows,
+    live_rows,
+    results,
+    small_rows,
+)
 from benchmarks.setting import Setting
 
 ROWS = {
@@ -18,6 +27,7 @@ ROWS = {
     "onnx": command_rows.to_onnx,
     "inspect": command_rows.inspect,
     "small": small_rows.small,
+    "growth": growth_rows.growth,
 }
 
 

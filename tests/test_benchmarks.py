@@ -8,6 +8,12 @@ import pytest
 from benchmarks import speed
 
 
+def test_the_growth_rows_run(tmp_path, capsys):
+    small = ["--scale", "0.001", "--rounds", "1", "--folder", str(tmp_path)]
+    speed.main(speed.parse([*small, "--rows", "growth"]))
+    assert "| 10 wildcard rules on as many weights |" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it empties Linux's page cache")
 def test_it_makes_a_table_and_a_chart(tmp_path, capsys):
     chart = tmp_path / "chart.svg"

@@ -1,7 +1,8 @@
 """Checks of a checkpoint against a schema."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from difflib import get_close_matches
 
 from ckptfmt._checks.findings import Finding, finding
@@ -11,10 +12,12 @@ from ckptfmt._model.flat import slot_name
 from ckptfmt._model.roles import PENDING, role_of
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.tree import path_text, walk
+from ckptfmt._rules.name_index import NameIndex
 from ckptfmt._rules.patterns import Pattern
 
-# Looking for a new name compares every missing one with every extra one.
-_MOST_COMPARISONS = 20_000
+# Comparing two names is slow, and a few hints show what a renaming was.
+_MOST_HINTS = 100
+_MOST_CANDIDATES = 50
 # How deep into the state a schema's names can reach.
 _STATE_DEPTH = 3
 
@@ -28,10 +31,8 @@ def check_schema(checkpoint: Checkpoint, schema: Schema) -> Iterator[Finding]:
     yield from checker.check_counters_and_state()
 
 
-def _matching(pattern: Pattern, names: Collection[str]) -> list[str]:
-    if pattern.exact is not None:
-        return [pattern.exact] if pattern.exact in names else []
-    return [name for name in names if pattern.match(name) is not None]
+def _numbers_in(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[0-9]+", name))
 
 
 class _Checker:
@@ -40,6 +41,8 @@ class _Checker:
     def __init__(self, checkpoint: Checkpoint, schema: Schema) -> None:
         self._checkpoint = checkpoint
         self._schema = schema
+        self._weight_names = NameIndex(checkpoint.weights)
+        self._parameter_names: dict[str, NameIndex] = {}
         # A word → its length, and what gave it that.
         self._lengths = {word: (length, "the schema") for word, length in schema.dimensions.items()}
         # Each pattern of the schema's weights, with its form and the weights that it matches.
@@ -47,7 +50,7 @@ class _Checker:
         described = set()
         for text, form in schema.weights.items():
             pattern = Pattern(text)
-            names = _matching(pattern, checkpoint.weights)
+            names = list(self._weight_names.matches(pattern))
             self._matches.append((pattern, form, names))
             described.update(names)
         # A schema that lists no weights allows any.
@@ -68,16 +71,33 @@ class _Checker:
             for name in weights
             if name in self._undescribed and name not in self._schema.allow_extra
         ]
-        new_names = extra if len(missing) * len(extra) <= _MOST_COMPARISONS else []
+        new_names = self._likely_new_names(missing[:_MOST_HINTS], extra)
         for name, form in missing:
             message = f"the weight {name!r}, {form.text}, is missing"
-            alike = [other for other in new_names if form.shape in (None, weights[other].shape)]
-            if close := get_close_matches(name, alike, n=1, cutoff=0.3):
-                message += f"; was it renamed to {close[0]!r}?"
+            if name in new_names:
+                message += f"; was it renamed to {new_names[name]!r}?"
             yield finding("schema-missing", message, name)
         for name in extra:
             message = f"the weight {name!r}, {describe(weights[name])}, is not in the schema"
             yield finding("schema-extra", message, name)
+
+    def _likely_new_names(
+        self, missing: list[tuple[str, Form]], extra: list[str]
+    ) -> dict[str, str]:
+        """Return the extra weight that resembles each missing one. Most renamings keep numbers."""
+        weights = self._checkpoint.weights
+        by_numbers = defaultdict(list)
+        for name in extra:
+            by_numbers[_numbers_in(name)].append(name)
+        new_names = {}
+        for name, form in missing:
+            candidates = extra if len(extra) <= _MOST_CANDIDATES else by_numbers[_numbers_in(name)]
+            if len(candidates) > _MOST_CANDIDATES:
+                continue
+            alike = [other for other in candidates if form.shape in (None, weights[other].shape)]
+            if close := get_close_matches(name, alike, n=1, cutoff=0.3):
+                new_names[name] = close[0]
+        return new_names
 
     def _check_form(self, name: str, tensor: Tensor, form: Form) -> Iterator[Finding]:
         message = f"{name!r} is {describe(tensor)}, and should be {form.text}"
@@ -104,7 +124,7 @@ class _Checker:
     def check_ties(self) -> Iterator[Finding]:
         weights = self._checkpoint.weights
         for text, name in self._schema.ties.items():
-            aliases = _matching(Pattern(text), weights)
+            aliases = self._weight_names.matches(Pattern(text))
             if not aliases:
                 yield finding("schema-tie", f"{text!r} should be tied to {name!r}", text)
             for alias in aliases:
@@ -149,13 +169,19 @@ class _Checker:
             trainable = trainable_weights(self._checkpoint)
             parameters = [name for name in trainable if name not in self._undescribed]
         else:
-            optimizer = self._checkpoint.optimizers[table.optimizer]
-            known = {*optimizer.parameters, *self._checkpoint.weights}
+            known = self._names_known_to(table.optimizer)
             parameters = []
             for pattern in table.parameters.all:
-                names = _matching(pattern, known)
+                names = known.matches(pattern)
                 parameters += sorted(names) if names else [pattern.text]
         return [name for name in parameters if name not in table.excepted]
+
+    def _names_known_to(self, optimizer_name: str) -> NameIndex:
+        if optimizer_name not in self._parameter_names:
+            parameters = self._checkpoint.optimizers[optimizer_name].parameters
+            names = NameIndex([*parameters, *self._checkpoint.weights])
+            self._parameter_names[optimizer_name] = names
+        return self._parameter_names[optimizer_name]
 
     def _check_slot(
         self, optimizer_name: str, parameter: str, slot: str, form: Form
@@ -191,11 +217,11 @@ class _Checker:
         for counter in self._schema.counters:
             if getattr(self._checkpoint, counter) is None:
                 yield finding("schema-counter", f"it has no {counter}")
-        entries = {
+        entries = NameIndex(
             path_text(path[:depth])
             for path, _ in walk(self._checkpoint.state, ())
             for depth in range(1, _STATE_DEPTH + 1)
-        }
+        )
         for pattern in self._schema.state.all:
-            if not _matching(pattern, entries):
+            if not entries.matches(pattern):
                 yield finding("schema-state", f"its state lacks {pattern.text!r}")

@@ -54,6 +54,10 @@ Digests = Mapping[str, str]
 _Metadata: Any = dict[str, str] | None
 
 
+class HeaderTooLargeError(UnsupportedError):
+    """What is to be written needs several files. Nothing has been written to this one."""
+
+
 class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
@@ -182,9 +186,9 @@ def write_data(
     keys, header = lay_out(tensors, metadata)
     start = len(header(None))
     if start - LENGTH.size > limits.HEADER_BYTES:
-        raise UnsupportedError(
+        raise HeaderTooLargeError(
             f"the header would take {start:,} bytes, over the limit of {limits.HEADER_BYTES:,}; "
-            "keep bulky state as arrays, not as lists"
+            "write to a path that ends in .ckptfmt, which can become a folder"
         )
     with gc_paused(len(keys)):
         placed = end_to_end(start, [tensors[key]._blob for key in keys])

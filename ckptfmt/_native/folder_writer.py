@@ -10,7 +10,7 @@ from ckptfmt._model.errors import StorageError, UnsupportedError, quote_names
 from ckptfmt._model.pieces import Grid
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import schema, shards
-from ckptfmt._native.packing import NATIVE_FOLDER, Packing, held_as
+from ckptfmt._native.packing import NATIVE_FOLDER, Packing, check_manifest_size, held_as
 from ckptfmt._native.sharing import Outgoing, Sharing, write_shards
 from ckptfmt._native.unpacking import name_of
 from ckptfmt._storage.output import Output
@@ -56,7 +56,9 @@ def write(
     new_shards, newly_placed = _write_shards(unwritten, output, sharing)
     all_shards = [*written, *new_shards]
     _describe_pieces(packing, placed | newly_placed, all_shards)
-    output.main_file().write_at(0, packing.manifest())
+    manifest = packing.manifest()
+    check_manifest_size(manifest, MANIFEST)
+    output.main_file().write_at(0, manifest)
     if not output.options.dry_run:
         output.supersede(_check_shards(output, all_shards))
 

@@ -39,10 +39,14 @@ def _read(source: Source) -> ReadResult:
 
 
 def _write(checkpoint: Checkpoint, output: Output) -> None:
-    if output.options.max_shard_size is not None or _replaces_shards(output):
-        write_folder(checkpoint, output)
-    else:
-        _write_file(checkpoint, output)
+    if output.options.max_shard_size is None and not _replaces_shards(output):
+        try:
+            _write_file(checkpoint, output)
+            return
+        except container.HeaderTooLargeError:
+            if output.path is None:
+                raise
+    write_folder(checkpoint, output)
 
 
 def _rewrite_folder(checkpoint: Checkpoint, output: Output) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from ckptfmt._model import limits
 from ckptfmt._model.checkpoint import Checkpoint, Origin
 from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.dtypes import BY_NAME, DType
+from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.flat import Namer, entries, tree_name
 from ckptfmt._model.optimizer import Optimizer
 from ckptfmt._model.strides import Shape
@@ -60,6 +62,15 @@ def stand_in(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
     if 8 <= dtype.bits <= 64:
         return BY_NAME[f"uint{dtype.bits}"], shape
     return DType.UINT8, (dtype.nbytes(shape),)
+
+
+def check_manifest_size(text: bytes, name: str) -> None:
+    """Refuse to write a folder's manifest or index that no reader would take."""
+    if len(text) > limits.MANIFEST_BYTES:
+        raise UnsupportedError(
+            f"{name} would take {len(text):,} bytes, over the limit of "
+            f"{limits.MANIFEST_BYTES:,}; keep bulky state as arrays, not as lists"
+        )
 
 
 class Packing:

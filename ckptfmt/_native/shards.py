@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
+from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.errors import InvalidFileError, StorageError
 from ckptfmt._model.tensor import Tensor
@@ -21,6 +24,8 @@ DIGESTS_KEY = "ckptfmt.shard"
 NAME = re.compile(r"shard-[0-9-]{1,40}-(?P<checksum>[0-9a-f]{16})\.ckptfmt")
 # A shard is drafted under the name of its folder's manifest, and linked under its own.
 DRAFTS = re.compile(rf"ckptfmt\.json|{NAME.pattern}")
+# The most that a header's entry takes, besides its key and digests, and for each dimension.
+_ENTRY_BYTES, _DIMENSION_BYTES = 100, 18
 
 
 class Piece(NamedTuple):
@@ -34,15 +39,24 @@ class Piece(NamedTuple):
 def grouped(pieces: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
     """Share out keyed pieces among shards that are at most so large, and have no key twice."""
     shard: dict[str, Tensor] = {}
-    size = 0
+    size = header_size = 0
+    header_limit = limits.HEADER_BYTES // 4  # The rest is for a manifest, which repeats the keys.
     for key, piece in pieces:
-        if shard and (key in shard or size + piece.nbytes > limit):
+        entry_size = _most_header_bytes(key, piece)
+        is_full = size + piece.nbytes > limit or header_size + entry_size > header_limit
+        if shard and (key in shard or is_full):
             yield shard
-            shard, size = {}, 0
+            shard, size, header_size = {}, 0, 0
         shard[key] = piece
         size += piece.nbytes
+        header_size += entry_size
     if shard:
         yield shard
+
+
+def _most_header_bytes(key: str, piece: Tensor) -> int:
+    digests = DIGEST_LENGTH * chunk_count(piece.nbytes)
+    return len(msgspec.json.encode(key)) + digests + _ENTRY_BYTES + _DIMENSION_BYTES * piece.ndim
 
 
 def write(output: Output, label: str, pieces: Mapping[str, Tensor]) -> schema.ShardEntry:

@@ -10,6 +10,7 @@ from ckptfmt._model.flat import slot_name
 from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import AVERAGING
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._rules.name_index import NameIndex
 
 # Sorting by it keeps what a rule makes in the position of what it was made from.
 SortKey = tuple[int, ...]
@@ -80,6 +81,7 @@ class Draft:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._original = checkpoint
         self.weights: dict[str, Tensor] = {}
+        self.weight_names = NameIndex()
         self.kinds = dict(checkpoint.kinds)
         self.sort_keys: dict[str, SortKey] = {}
         self.optimizers = {
@@ -100,6 +102,7 @@ class Draft:
         if name in self.weights:
             del self._names[self.weights[name]._identity][name]
         self.weights[name] = tensor
+        self.weight_names.add(name)
         self.sort_keys[name] = sort_key
         self._names[tensor._identity][name] = None
 
@@ -114,6 +117,7 @@ class Draft:
         """
         aliases = self.aliases(name)
         tensor = self.weights.pop(name)
+        self.weight_names.remove(name)
         del self._names[tensor._identity][name]
         self.kinds.pop(name, None)
         lost = []

@@ -119,12 +119,10 @@ def _matches(pattern: Pattern, draft: Draft) -> dict[str, Captures]:
     """
     if pattern.exact in draft.weights:
         return {pattern.exact: {}}
-    names = list(draft.weights)
-    if pattern.text.startswith("optimizers/"):
-        names += draft.slot_names()
-    matches = {name: captures for name in names if (captures := pattern.match(name)) is not None}
+    slot_names = list(draft.slot_names()) if pattern.text.startswith("optimizers/") else []
+    matches = draft.weight_names.matches(pattern) | pattern.matches(slot_names)
     if not matches:
-        raise _no_match(pattern.text, names)
+        raise _no_match(pattern.text, [*draft.weights, *slot_names])
     return matches
 
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from ckptfmt._model.errors import UsageError
 
 _TOKEN = re.compile(r"\\(?P<escaped>[*{\\])|(?P<star>\*)|\{(?P<word>\w+)\}|.", re.DOTALL)
+_TERM = re.compile(r"[A-Za-z]+|[0-9]+")
 _MOST_WORDS = 4
 
 # What each wildcard stood for. A word goes by its text, and the stars are numbered from 0.
@@ -32,6 +34,11 @@ def literals(names: Collection[str]) -> str | list[str]:
     return patterns[0] if len(patterns) == 1 else patterns
 
 
+def terms_of(name: str) -> set[str]:
+    """Return a name's runs of letters and of digits, by which names and patterns are looked up."""
+    return set(_TERM.findall(name))
+
+
 class Pattern:
     """A pattern, which can be matched against a name or filled in to make one.
 
@@ -48,6 +55,17 @@ class Pattern:
         self._keys = list(dict.fromkeys(keys))
         self.exact = None if keys else self.fill({})
         self._regex = re.compile(self._expression(), re.DOTALL) if keys else None
+
+    @cached_property
+    def terms(self) -> set[str]:
+        """The terms that every match has: those of the pattern that touch no wildcard."""
+        # A plain star is no part of a term either, so taking it for a wildcard only leaves one out.
+        text = "".join(part if isinstance(part, str) else "*" for part in self._parts)
+        return {
+            term[0]
+            for term in _TERM.finditer(text)
+            if "*" not in text[max(0, term.start() - 1) : term.end() + 1]
+        }
 
     def _expression(self) -> str:
         """Return a regular expression that has one group for each key, in order."""
@@ -77,6 +95,10 @@ class Pattern:
         match = self._regex.fullmatch(name)
         return dict(zip(self._keys, match.groups(), strict=True)) if match else None
 
+    def matches(self, names: Iterable[str]) -> dict[str, Captures]:
+        """Return each of these names that matches, with its captures."""
+        return {name: captures for name in names if (captures := self.match(name)) is not None}
+
     def fill(self, captures: Captures) -> str:
         """Return the name in which the wildcards stand for these texts."""
         if any(key not in captures for key in self._keys):
@@ -103,15 +125,41 @@ def _parse(text: str) -> list[str | _Wildcard]:
     return parts
 
 
+class _PatternTree:
+    """Patterns filed under their sorted terms, one term to a level."""
+
+    def __init__(self) -> None:
+        self._patterns: list[Pattern] = []
+        self._branches: dict[str, _PatternTree] = {}
+
+    def add(self, pattern: Pattern) -> None:
+        node = self
+        for term in sorted(pattern.terms):
+            node = node._branches.setdefault(term, _PatternTree())
+        node._patterns.append(pattern)
+
+    def has_match(self, name: str) -> bool:
+        """Tell whether any pattern matches, trying only those whose terms the name has."""
+        terms = terms_of(name) if self._branches else set()
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            if any(pattern.match(name) is not None for pattern in node._patterns):
+                return True
+            pending += [node._branches[term] for term in terms if term in node._branches]
+        return False
+
+
 class Patterns:
     """Several patterns. `name in patterns` is whether any of them matches."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.all = [Pattern(text) for text in texts]
         self._exact_names = {pattern.exact for pattern in self.all}
-        self._with_wildcards = [pattern for pattern in self.all if pattern.exact is None]
+        self._with_wildcards = _PatternTree()
+        for pattern in self.all:
+            if pattern.exact is None:
+                self._with_wildcards.add(pattern)
 
     def __contains__(self, name: str) -> bool:
-        if name in self._exact_names:
-            return True
-        return any(pattern.match(name) is not None for pattern in self._with_wildcards)
+        return name in self._exact_names or self._with_wildcards.has_match(name)

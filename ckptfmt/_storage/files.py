@@ -83,7 +83,12 @@ class FileBlob(OpenFile):
         self._finalizer.atexit = False  # Background work may still be reading at exit.
         status = os.fstat(descriptor)
         self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
         kernel.expect_long_reads(descriptor)
+
+    @property
+    def descriptor(self) -> int:
+        return self._descriptor
 
     def check(self, offset: int, size: int) -> None:
         is_large = size > 2**16 and self._finalizer.alive

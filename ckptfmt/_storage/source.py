@@ -23,7 +23,16 @@ from ckptfmt._model.errors import (
 )
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.assumptions import Assumptions
-from ckptfmt._storage.files import Location, OpenFile, is_url, name_of, open_stream, path_of
+from ckptfmt._storage.descriptors import Reopened, is_scarce
+from ckptfmt._storage.files import (
+    FileBlob,
+    Location,
+    OpenFile,
+    is_url,
+    name_of,
+    open_stream,
+    path_of,
+)
 from ckptfmt._storage.folders import refuse_half_replaced
 from ckptfmt._storage.stores import FileInfo, store_for
 
@@ -183,6 +192,7 @@ class Source:
             path, verify=self.verify, use_manifest=self.use_manifest, assumed=self.assumed
         )
         member.name, member.notes = os.path.join(self._folder_of(self.name), relative), self.notes
+        member.blob = member._held(member.blob, path)
         self.on_close(member.close)
         return member
 
@@ -199,7 +209,9 @@ class Source:
     def sibling(self, relative: str) -> Blob:
         """Open a file that this one names, which must lie in the same folder or below it."""
         if relative not in self._siblings:
-            self._siblings[relative] = self._closing(self.opener(relative)())
+            self._mark_read(relative)
+            path = self._locate(relative)
+            self._siblings[relative] = self._held(self._closing(_open(path)), path)
         return self._siblings[relative]
 
     def opener(self, relative: str) -> Callable[[], OpenFile]:
@@ -276,6 +288,13 @@ class Source:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _held(self, blob: Blob, path: str) -> Blob:
+        """Return an open file of the folder, in a form of which there may be very many."""
+        if is_url(path) or not isinstance(blob, FileBlob) or not is_scarce(blob):
+            return blob
+        blob.close()
+        return self._closing(Reopened(path, blob))
 
     def _closing(self, blob: Blob) -> Blob:
         """Return the blob, which now closes with this source."""

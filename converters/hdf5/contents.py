@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import h5py
@@ -11,7 +12,7 @@ import numpy as np
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory, bytes_of
-from ckptfmt._model.dtypes import BY_NAME, DType, from_numpy
+from ckptfmt._model.dtypes import BY_NAME, Array, DType, from_numpy
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.strides import blocks
@@ -21,6 +22,10 @@ from ckptfmt.converters.hdf5._guards import HeapCheckingFile, collector_paused
 from ckptfmt.converters.hdf5.structure import DTYPE_TAG
 
 _MOST_SOFT_LINKS = 4
+# HDF5 takes some 6 kB of memory for each chunk that one read touches.
+_CHUNKS_PER_READ = 1024
+# A chunk costs time even if it was never written, so it counts as this many bytes of data.
+_CHUNK_COST = 512
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class _Walker:
             raise UnsupportedError(f"{what} lies in other files, which are never opened")
         if dataset.shape is not None:  # None is HDF5's "no value at all".
             checked_shape(dataset.shape, path)
-            self._source.expect_expansion(dataset.nbytes, what)
+            self._expect_expansion(dataset, what)
             # Elements narrower than a byte lie packed, and only a manifest knows their shape.
             uses_tag = tagged_type is not None and tagged_type.bits >= 8
             dtype = tagged_type if uses_tag else from_numpy(dataset.dtype)
@@ -133,7 +138,15 @@ class _Walker:
             if dataset.dtype.kind in "Vfc" and not dataset.dtype.names:
                 self._contents.notes.append(f"{what} is of no tensor's type, so it is state")
         _check_type(dataset.id.get_type(), what)
-        self._contents.texts[path] = _plain(dataset[()], what)
+        self._contents.texts[path] = _plain(_read_all(dataset), what)
+
+    def _expect_expansion(self, dataset: Any, what: str) -> None:
+        cost = dataset.nbytes
+        if dataset.chunks is not None:
+            count = prod(map(len, _chunk_starts(_whole(dataset), dataset.chunks)))
+            cost += count * _CHUNK_COST
+            what += f" in {count:,} chunks"
+        self._source.expect_expansion(cost, what)
 
     def _tensor(self, dataset: Any, dtype: DType, path: str) -> Tensor:
         """Return a dataset's tensor, the same one for every link to it, which makes a tie."""
@@ -158,11 +171,47 @@ class _Walker:
             with errors_at(source.name), parsing(f"dataset {path!r}"):
                 for index in blocks(dataset.shape, little_endian.itemsize, 4 * CHUNK):
                     with collector_paused(source):
-                        values = np.asarray(file[dataset.name][index], little_endian)
+                        values = np.asarray(_read(file[dataset.name], index), little_endian)
                     yield bytes_of(values)
                     del values  # Before the next block is read, to hold only one.
 
         return Generated(size, generate)
+
+
+def _whole(dataset: Any) -> tuple[slice, ...]:
+    return tuple(slice(0, length) for length in dataset.shape)
+
+
+def _chunk_starts(index: tuple[slice, ...], chunk_shape: tuple[int, ...]) -> list[range]:
+    """Return where, along each axis, the chunks begin that an index touches."""
+    return [
+        range(axis.start - axis.start % length, axis.stop, length)
+        for axis, length in zip(index, chunk_shape, strict=True)
+    ]
+
+
+def _read_all(dataset: Any) -> Any:
+    return dataset[()] if dataset.chunks is None else _read(dataset, _whole(dataset))
+
+
+def _read(dataset: Any, index: tuple[slice, ...]) -> Any:
+    """Read part of a dataset, a limited number of chunks at a time."""
+    if dataset.chunks is None:
+        return dataset[index]
+    starts = _chunk_starts(index, dataset.chunks)
+    counts = tuple(map(len, starts))
+    if prod(counts) <= _CHUNKS_PER_READ:
+        return dataset[index]
+    values: Array = np.empty([axis.stop - axis.start for axis in index], dataset.dtype)
+    for batch in blocks(counts, 1, _CHUNKS_PER_READ):
+        source, target = [], []
+        for axis, axis_starts, numbers in zip(index, starts, batch, strict=True):
+            span = axis_starts[numbers]
+            start, stop = max(span.start, axis.start), min(span.stop, axis.stop)
+            source.append(slice(start, stop))
+            target.append(slice(start - axis.start, stop - axis.start))
+        values[tuple(target)] = dataset[tuple(source)]
+    return values
 
 
 def _tagged_type(dataset: Any) -> DType | None:

@@ -11,6 +11,7 @@ A folder's layout, which is stored with its checkpoint, lists its models. Each i
 
 import math
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -236,6 +237,8 @@ def _new_files(
         # About as many shards as it came in.
         total_size = sum(tensor.nbytes for tensor in weights.values())
         max_shard_size = math.ceil(total_size / max(1, len(old_files)))
+    if max_shard_size is None and not model_folder.is_adapter(stem):
+        max_shard_size = sys.maxsize  # A shard also ends when its header is full.
     parts = [weights] if max_shard_size is None else _split(weights, max_shard_size)
     origin = next((file["origin"] for file in old_files.values()), None)
     if not is_pickled(model.layout) and (header := metadata_of(model.layout)):

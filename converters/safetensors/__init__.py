@@ -1,6 +1,7 @@
 """safetensors: one file, or shards and their index."""
 
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._native.container import HeaderTooLargeError
 from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
@@ -19,10 +20,14 @@ def _read(source: Source) -> ReadResult:
 
 
 def _write(checkpoint: Checkpoint, output: Output) -> None:
-    if shards.are_wanted(output):
-        shards.write(checkpoint, output)
-    else:
-        single_file.write(checkpoint, output)
+    if not shards.are_wanted(output):
+        try:
+            single_file.write(checkpoint, output)
+            return
+        except HeaderTooLargeError:
+            if output.path is None or shards.is_named_as_one_file(output):
+                raise
+    shards.write(checkpoint, output)
 
 
 FORMAT = Format(

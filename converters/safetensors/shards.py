@@ -14,7 +14,7 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError, MissingFileError, UsageError, quote_names
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container, strict_json
-from ckptfmt._native.packing import Packing
+from ckptfmt._native.packing import Packing, check_manifest_size
 from ckptfmt._native.shards import DEFAULT_SHARD_BYTES, grouped
 from ckptfmt._storage.checksums import digest
 from ckptfmt._storage.format import ReadResult
@@ -77,7 +77,7 @@ def file_to_load(folder: Source) -> str:
 
 
 def parse_index(source: Source) -> Index:
-    if source.size > 2 * limits.HEADER_BYTES:
+    if source.size > limits.MANIFEST_BYTES:
         raise InvalidFileError("the file is too large to be an index of shards")
     text = bytes(source.blob.read()).removeprefix(codecs.BOM_UTF8)
     return strict_json.decode(text, Index, "the index of shards")
@@ -135,20 +135,20 @@ def are_wanted(output: Output) -> bool:
     """Tell whether the user asks for shards, or names a folder of them to be replaced."""
     if output.max_shard_size is not None or output.name.lower().endswith(INDEX_SUFFIX):
         return True
-    if output.path is None or _is_named_as_one_file(output):
+    if output.path is None or is_named_as_one_file(output):
         return False
     store = store_for(output.path)
     info = store.stat(output.path)
     return info is not None and info.is_folder and _DEFAULT_INDEX in store.list(output.path)
 
 
-def _is_named_as_one_file(output: Output) -> bool:
+def is_named_as_one_file(output: Output) -> bool:
     return output.name.lower().endswith(SUFFIX)
 
 
 def _rewrite(checkpoint: Checkpoint, output: Output) -> None:
     """Write the reset of a sharded target, which stays in shards unless its name says otherwise."""
-    if _is_named_as_one_file(output):
+    if is_named_as_one_file(output):
         single_file.write(checkpoint, output)
     else:
         write(checkpoint, output)
@@ -156,7 +156,7 @@ def _rewrite(checkpoint: Checkpoint, output: Output) -> None:
 
 def write(checkpoint: Checkpoint, output: Output) -> None:
     """Write shards and then their index, into a folder or beside the index that is named."""
-    if _is_named_as_one_file(output):
+    if is_named_as_one_file(output):
         raise UsageError(f"shards go to a folder, or beside an index named *{INDEX_SUFFIX}")
     replaces_folder = not output.name.lower().endswith(INDEX_SUFFIX)
     if replaces_folder:
@@ -184,8 +184,10 @@ def write(checkpoint: Checkpoint, output: Output) -> None:
         _TOTAL_SIZE: sum(tensor.nbytes for tensor in packing.tensors.values()),
         container.MANIFEST_KEY: packing.manifest(digests).decode(),
     }
-    text = msgspec.json.encode(Index(metadata=index_metadata, weight_map=weight_map))
-    output.main_file().write_at(0, msgspec.json.format(text) + b"\n")
+    index = Index(metadata=index_metadata, weight_map=weight_map)
+    text = msgspec.json.format(msgspec.json.encode(index)) + b"\n"
+    check_manifest_size(text, index_name)
+    output.main_file().write_at(0, text)
 
 
 def _supersede_old_files(
