@@ -18,6 +18,7 @@ from ckptfmt._model.compare import ABSENT, Difference, differences
 from ckptfmt._model.dtypes import Array
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.report import Report
+from ckptfmt._model.roles import PENDING, Role, role_of
 from ckptfmt._model.statistics import runs
 from ckptfmt._model.tensor import Tensor, describe
 from ckptfmt._model.transform import contents
@@ -255,8 +256,9 @@ class _Comparison:
         if path[0] == "weights":
             is_trained = not any(is_buffer(side, path[1]) for side in self._sides)
             return "weight" if is_trained else "buffer"
-        if path[0] == "optimizers" and path[2] == "slots" and path[-1] != "step":
-            return "slot"
+        if path[0] == "optimizers" and path[2] == "slots":
+            role = role_of(self._sides[0].optimizers[path[1]], path[4])
+            return "state" if role == Role.STEP or role in PENDING else "slot"
         return "state"
 
     def _add_tensors(self, path: Path, a: Tensor, b: Tensor) -> None:

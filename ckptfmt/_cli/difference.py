@@ -19,6 +19,8 @@ _MOST_ROWS = 10
 _MOST_MINOR_ROWS = 3
 # Repeated layers share a row while their changes are within this factor of the largest.
 _ALIKE = 2
+# Unlike the 1 of "norm1", which tells two kinds of layer apart.
+_LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
 
 
 def lines(report: DiffReport, *, everything: bool) -> Iterator[str]:
@@ -60,7 +62,7 @@ def _alike_layers(tensors: list[tuple[Ranked, Changed]]) -> list[list[tuple[Rank
     groups = [tensors[:1]]
     open_groups: dict[tuple[str, bool], list[tuple[Ranked, Changed]]] = {}
     for ranked, changed in tensors[1:]:
-        key = (re.sub(r"[0-9]+", "0", ranked.name), ranked.non_finite > 0)
+        key = (_LAYER_NUMBER.sub("0", ranked.name), ranked.non_finite > 0)
         group = open_groups.get(key)
         if group is None or (
             not ranked.non_finite and ranked.relative * _ALIKE < group[0][0].relative
