@@ -32,6 +32,7 @@ if _typing.TYPE_CHECKING:
     from ckptfmt._model.optimizer import Group, Optimizer
     from ckptfmt._model.records import Global, Record
     from ckptfmt._model.tensor import Tensor
+    from ckptfmt._report.report import RunReport, report
     from ckptfmt._reset.files import reset
     from ckptfmt._reset.report import ResetReport
 
@@ -55,6 +56,7 @@ __all__ = [
     "Record",
     "RefusedError",
     "ResetReport",
+    "RunReport",
     "StorageError",
     "Tensor",
     "UnsupportedError",
@@ -66,6 +68,7 @@ __all__ = [
     "fingerprint",
     "load",
     "match",
+    "report",
     "reset",
     "reset_weights",
     "save",
@@ -97,6 +100,7 @@ _HOMES = {
     "_live.manager.manager": ("Manager",),
     "_match.report": ("MatchReport",),
     "_match.match": ("match",),
+    "_report.report": ("RunReport", "report"),
     "_reset.report": ("ResetReport",),
     "_reset.files": ("reset",),
     "_in_place": ("reset_weights",),

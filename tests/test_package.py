@@ -21,10 +21,10 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = {
     "ckptfmt": """
         Checkpoint DType Global Group Manager Optimizer Origin Record Tensor
-        AverageReport ConvertReport DiffReport MatchReport ResetReport ValidationReport
+        AverageReport ConvertReport DiffReport MatchReport ResetReport RunReport ValidationReport
         CheckpointError CheckpointWarning InvalidFileError RefusedError StorageError
         UnsupportedError UsageError
-        average convert diff fingerprint load match reset reset_weights save schema validate
+        average convert diff fingerprint load match report reset reset_weights save schema validate
     """,
     "ckptfmt.converters": "Format Output Source",
     "ckptfmt.jax": "Restored capture restore resume save",
@@ -123,7 +123,8 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_the_tree(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert names == {*sources(), "ckptfmt/py.typed"}
+    page = {f"ckptfmt/_report/page.{suffix}" for suffix in ("html", "css", "js")}
+    assert names == {*sources(), *page, "ckptfmt/py.typed"}
 
 
 def test_the_wheel_converts_without_torch(wheel, tmp_path):

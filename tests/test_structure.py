@@ -19,7 +19,7 @@ LAYERS = [
     ["_in_place", "onnx", "rules", "testing"],
     ["keras"],  # torch is one of its backends.
     ["torch", "jax"],
-    ["_live"],
+    ["_live", "_report"],
     ["_checks"],
     ["_match"],
     ["_reset"],

@@ -241,6 +241,25 @@ def diff(a: str, b: str, everything: bool, as_json: bool, **settings: Any) -> No
     sys.exit(0 if report.equal else options.FAILED)
 
 
+@cli.command("report")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the page.")
+@options.reading
+@options.force
+@options.reporting
+def write_report(
+    paths: list[str], output: str, force: bool, as_json: bool, **settings: Any
+) -> None:
+    """Write an HTML page on what happened in a run's folder, or in some checkpoints."""
+    from ckptfmt._cli import run_report
+
+    options.check_free_for_text(output, force, "a report")
+    with progress_bar("reading") as progress:
+        report = ckptfmt.report(paths, output, progress=progress, **settings)
+    terminal.tell("note", report.notes)
+    _show(report, run_report.lines(report), as_json)
+
+
 def _numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 

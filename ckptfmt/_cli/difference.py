@@ -25,8 +25,8 @@ _LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
 
 def lines(report: DiffReport, *, everything: bool) -> Iterator[str]:
     """Yield the number of differences, the weights by their change, and then the rest."""
-    lists = (report.removed, report.added, report.reshaped, report.changed, report.values)
-    yield "equal" if report.equal else counted(sum(map(len, lists)), "difference")
+    found = [*report.removed, *report.added, *report.reshaped, *report.changed, *report.values]
+    yield "equal" if report.equal else counted(len(found), "difference")
     yield from _ranking(report, "weight", everything)
     others = list(_other_rows(report, everything))
     if others and any(item.part == "weight" for item in report.ranking):
