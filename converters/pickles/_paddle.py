@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint, Origin
@@ -65,6 +66,39 @@ def to_checkpoint(model: Any, optimizer: Any, assumed: Assumptions) -> ReadResul
         origin=Origin(_NAME),
     )
     return ReadResult(checkpoint)
+
+
+def nested_checkpoint(tree: Any, assumed: Assumptions) -> ReadResult | None:
+    """Return the checkpoint in a dict of state dicts, if they are Paddle's."""
+    entries = tree.items() if type(tree) is dict else ()
+    state_dicts = {key: value for key, value in entries if _variable_names(value)}
+    if not state_dicts:
+        return None
+    optimizers = [key for key, value in state_dicts.items() if _has_slots(value)]
+    models = [key for key in state_dicts if key not in optimizers]
+    model = {
+        f"{key}.{name}" if len(models) > 1 else name: value
+        for key in models
+        for name, value in state_dicts[key].items()
+    }
+    # Several optimizers stay state.
+    optimizer = tree.pop(optimizers[0]) if len(optimizers) == 1 else {}
+    checkpoint = to_checkpoint(
+        {**model, NAMES_KEY: _variable_names(model)}, optimizer, assumed
+    ).checkpoint
+    rest = {key: value for key, value in tree.items() if key not in models}
+    notes = (f"its {len(optimizers)} optimizers are kept as state",) if len(optimizers) > 1 else ()
+    return ReadResult(replace(checkpoint, state={**checkpoint.state, **rest}), notes=notes)
+
+
+def _variable_names(state_dict: Any) -> dict[Any, str]:
+    """Return the names that come with the tensors of a nested state dict."""
+    entries = state_dict.items() if type(state_dict) is dict else ()
+    return {key: value[0] for key, value in entries if type(value) is list and _tensor(value)}
+
+
+def _has_slots(state_dict: dict[Any, Any]) -> bool:
+    return any(map(_SLOT.fullmatch, filter(is_name, state_dict)))
 
 
 def _tensor(value: Any) -> Tensor | None:

@@ -27,7 +27,11 @@ def read(source: Source) -> ReadResult:
     is_paddle = type(tree) is dict and _paddle.NAMES_KEY in tree
     if is_paddle or source.name.endswith(_paddle.OPTIMIZER_SUFFIX):
         return _read_paddle(source, tree)
-    result = _flat_model(tree) or from_tree.to_checkpoint(tree, source.assumed, _NAME)
+    result = (
+        _paddle.nested_checkpoint(tree, source.assumed)
+        or _flat_model(tree)
+        or from_tree.to_checkpoint(tree, source.assumed, _NAME)
+    )
     holders = {
         str(record.cls) if isinstance(record.cls, Global) else "?"
         for record in set(records_in(tree))

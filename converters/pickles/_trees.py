@@ -11,6 +11,8 @@ from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
 
+# Paddle pickles a tensor as a call of this, with its name and its array.
+_TUPLE = Global("builtins", "tuple")
 _MAPPINGS = {"FrozenDict", "FlatMapping", "FlatMap"}
 # A pickle has a named tuple's values without their names. These are optax's.
 _OPTAX_FIELDS = {
@@ -72,6 +74,8 @@ def _contents_of(record: Record) -> dict[Any, Any] | tuple[Any, ...] | None:
         return None
     if record.cls.name in _MAPPINGS and [type(arg) for arg in record.args] == [dict]:
         return dict(record.args[0])
+    if record.cls == _TUPLE and [type(arg) for arg in record.args] == [tuple]:
+        return tuple(record.args[0])
     if record.cls.module.startswith("optax."):
         fields = _OPTAX_FIELDS.get(record.cls.name)
         if fields is None or len(fields) != len(record.args):

@@ -82,6 +82,21 @@ def test_paddles_two_files(tmp_path, name):
     assert checkpoint.state == {"LR_Scheduler": {"last_lr": 1}}
 
 
+def test_paddles_state_dicts_in_one_file():
+    class Variable:
+        def __init__(self, name):
+            self.name = name
+
+        def __reduce__(self):
+            return tuple, ((self.name, np.ones(2, "f4")),)
+
+    slot = "linear_0.w_0_velocity_0"
+    saved = {"model": {"weight": Variable("linear_0.w_0")}, "opt": {slot: Variable(slot)}, "n": 3}
+    checkpoint = loaded(saved)
+    assert (list(checkpoint.weights), checkpoint.state) == (["weight"], {"n": 3})
+    assert list(checkpoint.optimizers["main"].slots["weight"]) == ["velocity"]
+
+
 def test_nothing_is_run(tmp_path):
     class Writes:
         def __reduce__(self):

@@ -1,5 +1,6 @@
 """TensorFlow's bundles. samples/make_tensorflow.py wrote them, and their truth, with TensorFlow."""
 
+import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -22,6 +23,8 @@ from tests.converters.helpers import (
     flip_bit_in,
     read_all,
 )
+
+os.environ["KERAS_BACKEND"] = "jax"
 
 # case → the step, and the algorithm of each optimizer
 CASES = {
@@ -82,6 +85,8 @@ def test_weights_and_slots_are_those_of_the_live_objects(samples, tmp_path, case
         for slot, value in values.items()
     }
     for key, expected in truth(samples / case, "slot").items():
+        if case.startswith(("legacy", "tf-keras")):
+            key = {"m": f"{key[:-1]}momentum", "v": f"{key[:-1]}velocity"}[key[-1]]
         assert_same_array(slots[key], expected)
     converted = convert(samples / case / "save", tmp_path / "run.ckptfmt")
     assert_same_checkpoint(ckptfmt.load(converted), checkpoint)
@@ -139,6 +144,26 @@ def test_a_savers_momentum_goes_on_in_torch(samples, tmp_path):
     ckptfmt.torch.restore(source, model, optimizer, rules=rules, extra="ignore")
     expected = truth(samples / "saver-momentum", "slot")["dense/bias|momentum"]
     assert np.array_equal(optimizer.state[model["bias"]]["momentum_buffer"], expected)
+
+
+@pytest.mark.parametrize("case", ["legacy-adam", "tf-keras-adam", "keras-adam"])
+def test_a_run_goes_on_in_keras_3(samples, tmp_path, case):
+    import keras
+
+    import ckptfmt.keras
+
+    keras.backend.clear_session()
+    layers = [keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dense(3)]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile("adam")
+    (rules := tmp_path / "rules.toml").write_text('[[rule]]\nstrip_prefix = "sequential/"')
+    ckptfmt.keras.restore(
+        samples / case / "save", model, rules=rules if case == "keras-adam" else None
+    )
+    slots = truth(samples / case, "slot")
+    [expected] = [value for key, value in slots.items() if "dense/kernel|v" in key]
+    assert np.array_equal(model.optimizer._velocities[0].numpy(), expected)
+    assert model.optimizer.iterations.numpy() == 4
 
 
 def test_damaged_values_are_found(samples, copy):

@@ -58,7 +58,11 @@ def v1_optimizer(
 def keras_optimizer(
     algorithm: str | None, slots: Slots, variables: Mapping[str, Tensor], assumed: Assumptions
 ) -> Optimizer:
-    """Return an optimizer of Keras, given its other variables by the attributes that hold them."""
+    """Return an optimizer of Keras, whose slots get the names that Keras 3 has for them.
+
+    Args:
+        variables: those that are no slots, by the attributes that hold them.
+    """
     shared: dict[str, Any] = dict(variables)
     settings = {}
     for key in (*_KERAS_SETTINGS, *_KERAS_RATES):
@@ -66,6 +70,12 @@ def keras_optimizer(
             settings[RATE if key in _KERAS_RATES else key] = value
             del shared[key]
     settings |= _assumed_settings(keras.KERAS, algorithm, assumed)
+    if form := keras.FORMS.get(algorithm or ""):
+        new_names = {old: form.slots[role] for old, role in form.old_names.items()}
+        slots = {
+            parameter: {new_names.get(slot, slot): value for slot, value in values.items()}
+            for parameter, values in slots.items()
+        }
     for key in _KERAS_PRODUCTS:
         if key in shared and slots:
             product = {keras.PRODUCT: shared.pop(key)}
