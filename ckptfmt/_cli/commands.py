@@ -164,12 +164,14 @@ def inspect(
     help="Weights that may be infinite, such as masks.",
 )
 @options.flag("--strict", "Fail on warnings too.")
+@options.flag("--staged", "Take the paths as a commit's files, and check what they belong to.")
 @click.option("--junit", "junit_path", metavar="FILE", help="Write the findings as JUnit XML too.")
 @options.source_format
 @options.reading
 @options.reporting
 def validate(
     paths: list[str],
+    staged: bool,
     junit_path: str | None,
     source_format: str | None,
     as_json: bool,
@@ -180,6 +182,10 @@ def validate(
         from ckptfmt._cli import junit
 
         junit.check_destination(junit_path)
+    if staged:
+        from ckptfmt._files.staged import checkpoints_among
+
+        paths = checkpoints_among(paths)
     settings, reports = options.only_given(settings), []
     for path in paths:
         with progress_bar("validating") as progress:

@@ -18,11 +18,14 @@ _EQUINOX = (
     "model with equinox.tree_deserialise_leaves, and save its arrays with "
     "ckptfmt.jax.save(path, equinox.filter(model, equinox.is_array))"
 )
-_FILE_HEADS = [
+_FAILED_DOWNLOADS = [
     (rb"\Z", "the file is empty; its download or its save did not finish"),
     (rb"\0{64}", "the file begins with zeros; its download or its save did not finish"),
     (rb"version https://git-lfs", "this is a Git LFS pointer; run `git lfs pull` for the file"),
     (rb"(?i)\W*(!doctype html|html|head|xml)\b", "this is a web page; the download went wrong"),
+]
+_FILE_HEADS = [
+    *_FAILED_DOWNLOADS,
     (
         rb"GGUF",
         "this is a GGUF file, an export for llama.cpp, which ckptfmt doesn't read; use the "
@@ -51,6 +54,11 @@ def explain_folder(source: Source) -> str | None:
             "torch.load(weights_only=False), and save it again"
         )
     return None
+
+
+def is_failed_download(source: Source) -> bool:
+    """Tell whether a file is what tends to arrive in place of a checkpoint."""
+    return any(re.match(pattern, source.head) for pattern, _ in _FAILED_DOWNLOADS)
 
 
 def explain(source: Source) -> str:
