@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INSTALLED_FOR_DEMO := .venv/installed-for-demo
 # The tests run each of these releases of snnlab, so each gets a folder of its own.
 SNNLAB := 0.1.1 0.28.2
 
@@ -8,11 +9,12 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint spec bench
 
-demo: $(INSTALLED)
+demo: $(INSTALLED_FOR_DEMO)
 	$(BIN)/python examples/demo.py
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+# `make test ONLY=tests/rules` runs just those tests, without the linters.
+test: $(if $(ONLY),$(INSTALLED),lint)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ONLY)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,6 +29,11 @@ spec: $(INSTALLED)
 # About half an hour, on a quiet Linux machine with 16 GB of memory and as much of free disk.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --chart docs/figures.svg
+
+$(INSTALLED_FOR_DEMO): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt -e '.[torch,onnxruntime]'
+	touch $@
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

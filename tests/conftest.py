@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from ckptfmt._cli.commands import cli
+from tests.required import missing
 from tests.s3 import s3, s3_server  # noqa: F401
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -22,8 +23,10 @@ CORPUS = Path(os.environ.get("CKPTFMT_CORPUS", Path(__file__).parents[2] / "shar
 @pytest.fixture(scope="session")
 def corpus():
     """The folder of real checkpoints, and its index by path."""
+    if str(CORPUS) == "none":
+        pytest.skip("CKPTFMT_CORPUS=none leaves out the corpus of real checkpoints")
     if not (CORPUS / "index.json").exists():
-        pytest.skip("no corpus of real checkpoints; CKPTFMT_CORPUS names its folder")
+        missing(f"no corpus of real checkpoints in {CORPUS}; CKPTFMT_CORPUS names its folder")
     return CORPUS, {row["path"]: row for row in json.loads((CORPUS / "index.json").read_text())}
 
 

@@ -19,6 +19,7 @@ import fsspec
 import pytest
 
 from tests.proxy import Proxy
+from tests.required import missing
 
 ONE_SERVER = pytest.mark.xdist_group("s3")
 KEY, SECRET = "dummy-key", "dummy-secret"
@@ -79,7 +80,7 @@ def s3_server():
     installed = Path(sys.prefix, "seaweedfs", "bin")
     weed = shutil.which("weed", path=installed) or shutil.which("weed")
     if weed is None:
-        pytest.skip("no S3 server: put SeaweedFS's weed on PATH, or install it as .ci/run does")
+        missing("no S3 server: put SeaweedFS's weed on PATH, or install it as .ci/run does")
     # pytest's own folders have names too long for a socket.
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         command, ports = _command(weed, folder)

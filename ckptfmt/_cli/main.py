@@ -10,6 +10,10 @@ from typing import Any, NoReturn
 
 def main(**arguments: Any) -> None:
     """Run the command line, and exit. The arguments are those of click's `main`."""
+    try:
+        import ckptfmt._storage  # noqa: F401
+    except ImportError as error:  # It refuses a system that is not supported.
+        sys.exit(f"error: {error}")
     # Unwinding, unlike dying, removes a half-written output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Importing numpy would start a spinning thread for each core, and we multiply no matrices.

@@ -23,6 +23,7 @@ from tests.converters.helpers import (
     save,
     training_checkpoint,
 )
+from tests.required import missing
 
 pytestmark = pytest.mark.xdist_group("snnlab")
 
@@ -37,7 +38,7 @@ def trained(tmp_path_factory):
     def folder_of(version):
         library = Path(sys.prefix, "snnlab", version)
         if not library.is_dir():
-            pytest.skip(f"snnlab {version} is not in {library}; `make test` installs it")
+            missing(f"snnlab {version} is not in {library}; `make test` installs it")
         if version not in folders:
             folder = tmp_path_factory.mktemp("snnlab")
             command = [sys.executable, "-P", Path(__file__).with_name("snnlab_run.py"), folder]

@@ -17,6 +17,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 import ckptfmt
 from ckptfmt import Checkpoint, Group, Optimizer
+from tests.required import missing
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -31,7 +32,7 @@ MARKUP = '</script><img src=x onerror="document.title=1"><a href="#x">link</a><b
 def browser(tmp_path_factory):
     program, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (program and driver):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium and chromedriver")
+        missing("no chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = program
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
