@@ -8,7 +8,7 @@ from typing import Any
 from ckptfmt._files import registry
 from ckptfmt._files.run_record import SaveRecord, split_record
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import MissingFileError
+from ckptfmt._model.errors import MissingFileError, StorageError
 from ckptfmt._optimizers.order import with_order
 from ckptfmt._storage.assumptions import Assumptions
 from ckptfmt._storage.files import Location, is_url, path_of
@@ -65,7 +65,7 @@ def open_source(location: Location, **options: Any) -> Source:
     try:
         return Source(location, **options)
     except MissingFileError:
-        with suppress(MissingFileError):
+        with suppress(StorageError):
             return Source(f"{path_of(location)}.index", **options)
         raise
 

@@ -101,14 +101,20 @@ def for_input(source: Source, name: str | None) -> Format:
 
 def unwrap(source: Source) -> None:
     """Unpack a source until it is no wrapper. A zip archive of a format's own stays as it is."""
+    is_outermost = not source.wrappers
     while (wrapper := wrappers.wrapper_of(source)) is not None and detect(source) is None:
         wrappers.unpack(source, wrapper)
-        member = source.assumed.get(_MEMBER) if wrapper.is_archive else None
-        for step in filter(None, str(member or "").split("/")):
-            if step not in source.listing():
-                known = quote_names(source.listing())
-                raise UsageError(f"the archive has no member {step!r} there, but {known}")
-            source.enter(step)
+        if wrapper.is_archive and is_outermost:
+            _enter_member(source, str(source.assumed.get(_MEMBER) or ""))
+            is_outermost = False
+
+
+def _enter_member(archive: Source, path: str) -> None:
+    for step in filter(None, path.split("/")):
+        if step not in archive.listing():
+            known = quote_names(archive.listing())
+            raise UsageError(f"the archive has no member {step!r} there, but {known}")
+        archive.enter(step)
 
 
 def _only_checkpoint_in(folder: Source) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckptfmt._frameworks.flax import from_tree
 from ckptfmt._model.checkpoint import Checkpoint, Origin
+from ckptfmt._model.counters import as_counter
 from ckptfmt._model.errors import UnsupportedError, quote_names
 from ckptfmt._model.optimizer import Group, Optimizer, is_name
 from ckptfmt._model.records import Global
@@ -19,6 +20,7 @@ from ckptfmt.converters.pickles._trees import TreeMaker, records_in
 _NAME = "pickle"
 # Where detectron2 and Caffe2 have their weights.
 _MODEL_KEYS = ("model", "blobs")
+_STEP_KEYS = ("iteration", "step", "global_step")
 _CAFFE2_SLOT = "_momentum"
 
 
@@ -83,6 +85,9 @@ def _flat_model(tree: Any) -> ReadResult | None:
     slots = {name: {"momentum": weights.pop(name + _CAFFE2_SLOT)} for name in trained}
     # Caffe2's momentum holds the learning rate, so the slot is given no role.
     optimizers = {"main": Optimizer(groups=[Group(trained)], slots=slots)} if slots else {}
-    return ReadResult(
-        Checkpoint(weights=weights, optimizers=optimizers, state=state, origin=Origin(_NAME))
+    step_key = next((key for key in _STEP_KEYS if as_counter(state.get(key)) is not None), None)
+    step = None if step_key is None else as_counter(state.pop(step_key))
+    checkpoint = Checkpoint(
+        weights=weights, optimizers=optimizers, step=step, state=state, origin=Origin(_NAME)
     )
+    return ReadResult(checkpoint)

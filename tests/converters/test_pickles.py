@@ -33,12 +33,12 @@ def test_arrays_of_every_layout_under_every_protocol(protocol):
         "tied": long,
     }
     extra = {"__author__": "é" * 2000, "words": np.array(["x" * 1000])}
-    checkpoint = loaded({"model": model, **extra}, protocol)
+    checkpoint = loaded({"model": model, "iteration": 5, **extra}, protocol)
     assert checkpoint.weights.keys() == model.keys()
     for name, array in model.items():
         assert_same_array(checkpoint.weights[name], array.astype(array.dtype.newbyteorder("=")))
     assert checkpoint.aliases == {"tied": "a.weight"}
-    assert checkpoint.state == extra
+    assert (checkpoint.step, checkpoint.state) == (5, extra)
 
 
 def test_python_2s_strings():

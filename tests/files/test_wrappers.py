@@ -85,11 +85,12 @@ def test_a_nemo_model_tells_what_else_it_has(tmp_path):
 
 
 def test_one_of_several_checkpoints_is_chosen_by_name():
-    packed = tar_of({"a.pt": saved(), "b.pt": saved(Checkpoint(step=2)), "c/d.pt": saved()})
+    inner = zip_of({"e.pt": saved()})
+    packed = tar_of({"a.pt": saved(), "b.pt": saved(Checkpoint(step=2)), "c/d.zip": inner})
     with pytest.raises(UnsupportedError, match="member.* among 'a.pt', 'b.pt'"):
         ckptfmt.load(io.BytesIO(packed))
     assert ckptfmt.load(io.BytesIO(packed), assume={"member": "b.pt"}).step == 2
-    assert "w" in ckptfmt.load(io.BytesIO(packed), assume={"member": "c/d.pt"}).weights
+    assert "w" in ckptfmt.load(io.BytesIO(packed), assume={"member": "c/d.zip"}).weights
     with pytest.raises(ckptfmt.UsageError, match="no member '..'"):
         ckptfmt.load(io.BytesIO(packed), assume={"member": "../a.pt"})
 
