@@ -46,11 +46,14 @@ def merge(base: Checkpoint, adapter: Adapter, dtype: DType | None = None) -> Che
         shared = [name for name in group if name not in trained or name in in_place]
         _check_no_shared_update(shared, updated)
         weights |= _tied_again({name: weights[name] for name in group})
-        if not _is_parted(group, weights, config):
+    parted = [group for group in groups if _is_parted(group, weights, config)]
+    if config and any(ties.EMBEDDING.search(name) for group in parted for name in group):
+        # from_pretrained then makes none of the ties, not even that of a head's bias.
+        config, parted = ties.with_head_untied(config), groups
+    for group in groups:
+        if group not in parted:
             for name in set(group) - base.weights.keys():
                 del weights[name]
-        elif config and any(map(ties.EMBEDDING.search, group)):
-            config = ties.with_head_untied(config)
     return _with_config(base, replace(base, weights=weights), config, trained, adapter)
 
 
@@ -198,9 +201,7 @@ def _with_config(
     config = heads.with_head(config, trained, adapter.settings.task)
     merged = companions.with_settings(merged, CONFIG, config)
     unlabelled = {n: t for n, t in base.weights.items() if not heads.PER_LABEL.search(n)}
-    merged, contradictions = configs.follow_weights(
-        replace(base, weights=unlabelled), merged, None, ()
-    )
+    merged, contradictions = configs.follow_weights(replace(base, weights=unlabelled), merged, None)
     if contradictions:
         raise RefusedError(f"{'; '.join(contradictions)}; {ANOTHER_BASE}")
     return merged

@@ -10,10 +10,11 @@ from ckptfmt._frameworks.torch import state_dicts
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.frozen_weights import skipped_weights
+from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
-from ckptfmt.converters.huggingface import configs
+from ckptfmt.converters.huggingface import configs, fit
 
-NO_WEIGHTS, CONFIG_MISMATCH = "no-weights", "config-mismatch"
+NO_WEIGHTS, _CONFIG_JSON = "no-weights", "config-json"
 
 _GATHER = "name the folder that has every rank's files, or save the weights whole, as plain tensors"
 _COMPLETE = "restore it into its base model and save that, or reset the base model's file from it"
@@ -34,15 +35,26 @@ class Defect(NamedTuple):
 
 def defects(checkpoint: Checkpoint) -> list[Defect]:
     """Return all of a checkpoint's defects. No weight's values are read."""
+    found = defects_of_files(checkpoint)
+    if any(defect.id == _CONFIG_JSON for defect in found):
+        return found
+    if wrapped := list(fit.wrapped_names(checkpoint)):
+        message = (
+            f"from_pretrained would not find {quote_names(wrapped, 3)}, whose names have a "
+            f"training wrapper in them; converting with {option('weights_only', True)} takes it out"
+        )
+        found.append(Defect("hollow", message, wrapped[0]))
+    found += [Defect("hollow", f"{gap.problem}; {gap.remedy}") for gap in fit.gaps(checkpoint)]
+    mismatches = configs.wrong_vocabularies(checkpoint)
+    return found + [Defect("config-mismatch", text) for text in mismatches]
+
+
+def defects_of_files(checkpoint: Checkpoint) -> list[Defect]:
+    """Return the defects that show without holding the weights against a config."""
     found = missing_weights(checkpoint)
     if not found and not checkpoint.weights:
         found.append(Defect(NO_WEIGHTS, "it has no weights; name the file that has the model"))
-    broken = [Defect("config-json", message) for message in configs.unparsable(checkpoint)]
-    if broken:
-        return found + broken
-    return found + [
-        Defect(CONFIG_MISMATCH, text) for text in configs.wrong_vocabularies(checkpoint)
-    ]
+    return found + [Defect(_CONFIG_JSON, message) for message in configs.unparsable(checkpoint)]
 
 
 def missing_weights(checkpoint: Checkpoint) -> list[Defect]:

@@ -9,7 +9,7 @@ from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.options import option
 from ckptfmt._model.privacy import public_metadata
-from ckptfmt._model.report import counted
+from ckptfmt._model.report import Change, counted
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import path_text
 from ckptfmt._publishing import casting, defects, evaluation, settings
@@ -17,8 +17,13 @@ from ckptfmt._publishing.averages import ONLINE_MODEL, Average, find_averages, w
 from ckptfmt._rules.outcome import Outcome
 from ckptfmt._storage.format import Format
 from ckptfmt.converters import huggingface
-from ckptfmt.converters.huggingface import configs
+from ckptfmt.converters.huggingface import configs, fit
 from ckptfmt.converters.safetensors import metadata
+
+_KEEP_NAMES = (
+    "keep their names, first cut the layers or the head from the source's config (by its number "
+    'of layers or its "architectures"), write the weights alone to a .safetensors file'
+)
 
 
 def prepare(
@@ -39,7 +44,7 @@ def prepare(
         ema: likewise, with the averages for those weights.
         dtype: round the ordinary floating-point weights to this; `settings.float_dtype` gives it.
         apply_rules: runs once the weights have been chosen, and before they are rounded.
-        allow_loss: accept an output that lacks settings. One that lacks weights is never published.
+        allow_loss: accept an output that lacks settings, or that its config does not fit.
         trust_records: whether the writer will put pickled objects, such as subclasses, back.
 
     Raises:
@@ -65,15 +70,29 @@ def prepare(
         result, casts = casting.with_dtype(result, dtype, _exact_parts(result))
         changes += casts
 
+    if is_published:
+        _refuse(defects.defects_of_files(result))
+        result, renamings = _unwrapped(result)
+        checkpoint, _ = _unwrapped(checkpoint)
+        changes += renamings
+    elif dtype is not None:
+        _refuse(defects.missing_weights(result))
+
     contradictions: list[str] = []
     if dtype is not None or changes or gone:
-        result, contradictions = configs.follow_weights(checkpoint, result, dtype, gone)
+        result, contradictions = configs.follow_weights(checkpoint, result, dtype)
     if is_published:
-        contradictions += _refuse_or_describe(defects.defects(result))
-    elif dtype is not None:
-        _refuse_or_describe(defects.missing_weights(result))
-    if contradictions and format.name == huggingface.FORMAT.name:
+        contradictions += configs.wrong_vocabularies(result)
+    is_folder = format.name == huggingface.FORMAT.name
+    has_rules = bool(outcome.changes or gone)
+    if contradictions and is_folder:
         dropped += _accepted(contradictions, "change the config to fit", allow_loss=allow_loss)
+    if is_folder and has_rules and (lost := list(fit.lost_weights(source, outcome.checkpoint))):
+        dropped += _accepted(lost, _KEEP_NAMES, allow_loss=allow_loss)
+    # Rules may take a part of a model, for a file that has no config.
+    if is_published and (is_folder or not has_rules):
+        for gap in fit.gaps(result):
+            dropped += _accepted([gap.problem], gap.remedy, allow_loss=allow_loss)
 
     if is_published:
         published = _with_public_metadata(result, _bare(result, format), format)
@@ -96,11 +115,20 @@ def _check_paired(averages: list[Average]) -> None:
         )
 
 
-def _refuse_or_describe(found: list[defects.Defect]) -> list[str]:
-    """Refuse any defect but a config's mismatch, which matters only in a folder, and list those."""
-    if fatal := [defect.message for defect in found if defect.id != defects.CONFIG_MISMATCH]:
-        raise RefusedError(fatal)
-    return [defect.message for defect in found]
+def _refuse(found: list[defects.Defect]) -> None:
+    if found:
+        raise RefusedError([defect.message for defect in found])
+
+
+def _unwrapped(checkpoint: Checkpoint) -> tuple[Checkpoint, list[Change]]:
+    """Return a folder's weights without training wrappers in their names, and each renaming."""
+    names = fit.wrapped_names(checkpoint)
+    if not names:
+        return checkpoint, []
+    weights = {names.get(name, name): tensor for name, tensor in checkpoint.weights.items()}
+    kinds = {names.get(name, name): kind for name, kind in checkpoint.kinds.items()}
+    renamings = [Change([plain], [name], []) for name, plain in names.items()]
+    return replace(checkpoint, weights=weights, kinds=kinds), renamings
 
 
 def _without_copies(

@@ -4,13 +4,17 @@ Only that library knows the config, the names under which it loads the weights, 
 makes again. So `save_pretrained` writes a draft, which is then published like any other folder.
 """
 
+import copy
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ckptfmt._files import io
 from ckptfmt._live.save import published, save_to
@@ -22,13 +26,14 @@ from ckptfmt._storage.sizes import Size
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.temporary import create_draft_folder, exactly, remove_abandoned
 from ckptfmt.converters.huggingface import FORMAT as HUGGING_FACE
-from ckptfmt.converters.huggingface.companions import ADAPTER_CONFIG
 from ckptfmt.torch._modules import unwrapped
 from ckptfmt.torch._run import MODEL, Run
 
 _DRAFT = "pretrained"
 # torch.compile puts this into the names of a part that it wraps.
 _COMPILED = "_orig_mod."
+# What a parametrization, pruning or the older weight_norm keeps in the place of a weight.
+_REPARAMETRIZED = re.compile(r"(.+?)\.(?:parametrizations\.(\w+)\.original\d*|(\w+)_(?:orig|g))")
 
 
 def saves_itself(model: Any, format: Format) -> bool:
@@ -56,17 +61,81 @@ def _as_pretrained(model: Any, destination: Location) -> Iterator[Checkpoint]:
     with ExitStack() as stack:
         with accessing(name_of(destination)):
             folder = stack.enter_context(_draft_beside(destination))
-            unwrapped(model).save_pretrained(folder)
+            _save_draft(unwrapped(model), folder)
             folder = _lone_model_in(folder)
         saved = stack.enter_context(io.read(folder, format=HUGGING_FACE.name).checkpoint)
         weights = {name.replace(_COMPILED, ""): tensor for name, tensor in saved.weights.items()}
-        is_adapter = any(str(key).endswith(ADAPTER_CONFIG) for key in saved.state)
-        if not is_adapter and any(".base_layer." in name for name in weights):
-            raise RefusedError(
-                "the model has PEFT's layers in it, which from_pretrained would not load; pass "
-                "what get_peft_model returned, or call merge_and_unload first"
-            )
         yield replace(saved, weights=weights)
+
+
+def _save_draft(model: Any, folder: str) -> None:
+    """Have a model's library write its active adapter, or the model if it has no adapter."""
+    adapter = _active_adapter(model)
+    if adapter is None and isinstance(model, torch.nn.Module):
+        _check_has_plain_weights(model)
+    try:
+        if adapter is not None and hasattr(model, "get_base_model"):  # It is PEFT's.
+            model.save_pretrained(folder, selected_adapters=[adapter])
+        elif adapter is not None and hasattr(model, "save_lora_adapter"):  # It is diffusers'.
+            model.save_lora_adapter(folder, adapter_name=adapter)
+        else:
+            model.save_pretrained(folder)
+    except (RuntimeError, ValueError) as error:
+        raise RefusedError(f"the model's own library can't save it: {error}") from error
+
+
+def _active_adapter(model: Any) -> str | None:
+    """Return the name of the adapter that a model computes with, if it has one that it knows of."""
+    is_peft_model = hasattr(model, "get_base_model")
+    if not is_peft_model and not getattr(model, "_hf_peft_config_loaded", False):
+        return None
+    active = model.active_adapters if is_peft_model else model.active_adapters()
+    names = [active] if isinstance(active, str) else list(active)
+    if len(names) != 1:
+        raise RefusedError(
+            f"a folder has one adapter, and the model has {len(names)} active; choose one with "
+            "set_adapter"
+        )
+    return str(names[0])
+
+
+def _check_has_plain_weights(model: Any) -> None:
+    """Refuse a model whose weights are kept in a way that from_pretrained would not set up."""
+    parameters = dict(model.named_parameters())
+    if any(".base_layer." in name for name in parameters):
+        raise RefusedError(
+            "the model has PEFT's layers in it, which from_pretrained would not load; pass "
+            "what get_peft_model returned, or call merge_and_unload on that first"
+        )
+    subclasses = [name for name, value in parameters.items() if _is_quantized_subclass(value)]
+    if subclasses and getattr(model, "hf_quantizer", None) is None:
+        raise RefusedError(
+            f"{quote_names(subclasses, 3)} are tensor subclasses that the config doesn't describe; "
+            "quantize with from_pretrained(..., quantization_config=...), or save to a .pt file"
+        )
+    stems = (_REPARAMETRIZED.fullmatch(name.replace(_COMPILED, "")) for name in parameters)
+    computed = {f"{stem[1]}.{stem[2] or stem[3]}" for stem in stems if stem}
+    if not computed or not hasattr(model, "config"):
+        return
+    # Some classes, such as wav2vec's, parametrize a weight themselves.
+    if names := sorted(computed & _as_built(model).state_dict().keys()):
+        raise RefusedError(
+            f"{quote_names(names, 3)} are computed from other parameters, which from_pretrained "
+            "would not load; first call torch's remove_parametrizations, prune.remove or "
+            "remove_weight_norm"
+        )
+
+
+def _is_quantized_subclass(parameter: torch.Tensor) -> bool:
+    is_subclass = hasattr(type(parameter), "__tensor_flatten__")
+    return is_subclass and not hasattr(parameter, "device_mesh")
+
+
+def _as_built(model: Any) -> Any:
+    """Return the model that a config gives, with no memory behind its weights."""
+    build = getattr(type(model), "from_config", type(model))
+    with torch.device("meta"):
+        return build(copy.deepcopy(model.config))
 
 
 def _check_is_whole(run: Run) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,20 +19,18 @@ _VOCABULARY_SIZE = "vocab_size"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 # from_pretrained can make a model in these, and in no other.
 _MODEL_DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
-# A library wrote a config that has one of these, and so builds every shape from it.
 _LIBRARY_MARKS = {"architectures", "transformers_version", "_class_name", "peft_type"}
 # The weights that have a row for each token, or in the last case a column.
-_PER_TOKEN = re.compile(
+PER_TOKEN = re.compile(
     r"(^|\.)((embed_tokens|wte|word_embeddings?|tok_embeddings|token_embedding|embed_in|embed_out"
     r"|shared|lm_head(\.decoder)?|predictions(\.decoder)?|vocab_projector)\.(weight|bias)"
     r"|final_logits_bias)$"
 )
-_LAYER_WEIGHT = re.compile(r"\.\d+\..*weight$")
 _TOKENIZER = "tokenizer.json"
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
-class _Configured(NamedTuple):
+class Configured(NamedTuple):
     """A model's weights, under their names in its files, with its config and that file's name."""
 
     prefix: str
@@ -56,8 +54,8 @@ def adapter_settings(checkpoint: Checkpoint) -> str | None:
         return None
     config = _documents.parse(documents[_names.ADAPTER_CONFIG], _names.ADAPTER_CONFIG)
     # The settings have the prefix that the weights have.
-    has_prefix = all(name.startswith(_PEFT_PREFIX) for name in checkpoint.weights)
-    prefix = _PEFT_PREFIX if has_prefix else ""
+    has_prefix = all(name.startswith(PEFT_PREFIX) for name in checkpoint.weights)
+    prefix = PEFT_PREFIX if has_prefix else ""
     return json.dumps({prefix + key: value for key, value in config.items()})
 
 
@@ -82,7 +80,7 @@ def unparsable(checkpoint: Checkpoint) -> Iterator[str]:
 
 def wrong_vocabularies(checkpoint: Checkpoint) -> Iterator[str]:
     """Say where all of a model's weights have another number of tokens than its config."""
-    for model in _configured(checkpoint):
+    for model in configured(checkpoint):
         config, lengths = model.config, set(_token_counts(model.weights).values())
         stated = config.get(_VOCABULARY_SIZE)
         # Some models work the size out from other settings, or by code of their own.
@@ -98,21 +96,20 @@ def wrong_vocabularies(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def follow_weights(
-    source: Checkpoint, result: Checkpoint, dtype: DType | None, dropped: Collection[str]
+    source: Checkpoint, result: Checkpoint, dtype: DType | None
 ) -> tuple[Checkpoint, list[str]]:
     """Bring the configs up to date with changed weights.
 
     Args:
         source, result: the checkpoint before and after the change.
         dtype: what the weights were rounded to, if that was asked for.
-        dropped: the names of the source's weights that were left out.
 
     Returns:
         The result with its new configs, and a sentence on each contradiction that remains.
     """
-    before = {model.prefix: model for model in _configured(source)}
+    before = {model.prefix: model for model in configured(source)}
     state, contradictions = dict(result.state), []
-    for model in _configured(result):
+    for model in configured(result):
         old = before.get(model.prefix)
         if old is None or not model.weights:
             continue
@@ -124,11 +121,17 @@ def follow_weights(
             state[model.file] = _documents.encode(config)
         if resized:
             contradictions += _lost_tokens(old, model, result)
-        contradictions += _contradictions(old, model, resized, dropped)
+        contradictions += _contradictions(old, model, resized)
     return replace(result, state=state), contradictions
 
 
-def _configured(checkpoint: Checkpoint) -> Iterator[_Configured]:
+def is_from_library(config: Mapping[str, Any]) -> bool:
+    """Tell whether a library wrote a config, and so builds every weight from it."""
+    return not _LIBRARY_MARKS.isdisjoint(config)
+
+
+def configured(checkpoint: Checkpoint) -> Iterator[Configured]:
+    """Yield each of a folder's models that has a config."""
     documents = _documents.in_state(checkpoint)
     if not documents:
         return
@@ -138,7 +141,7 @@ def _configured(checkpoint: Checkpoint) -> Iterator[_Configured]:
         name = _names.config_of(model.layout["stem"])
         if name in documents:
             config = _documents.parse(documents[name], name)
-            yield _Configured(model.layout["prefix"], model.weights, name, config)
+            yield Configured(model.layout["prefix"], model.weights, name, config)
 
 
 def _changed_dtype(old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> DType | None:
@@ -191,11 +194,11 @@ def _token_counts(weights: Mapping[str, Tensor]) -> dict[str, int]:
     return {
         name: tensor.shape[-1 if name.endswith("final_logits_bias") else 0]
         for name, tensor in weights.items()
-        if _PER_TOKEN.search(name) and tensor.ndim and tensor.size and name not in parts
+        if PER_TOKEN.search(name) and tensor.ndim and tensor.size and name not in parts
     }
 
 
-def _lost_tokens(old: _Configured, new: _Configured, checkpoint: Checkpoint) -> list[str]:
+def _lost_tokens(old: Configured, new: Configured, checkpoint: Checkpoint) -> list[str]:
     """Say if a vocabulary has lost the row of a token that the config or the tokenizer uses."""
     old_size, size = (min(_token_counts(model.weights).values()) for model in (old, new))
     if size >= old_size:
@@ -214,12 +217,11 @@ def _lost_tokens(old: _Configured, new: _Configured, checkpoint: Checkpoint) -> 
     return [f"token {max(lost)} is in use, and only {size} rows are left"] if lost else []
 
 
-def _contradictions(
-    old: _Configured, new: _Configured, resized: set[str], dropped: Collection[str]
-) -> Iterator[str]:
-    """Say which weights no longer have the shapes, or the layers, that the config calls for."""
+def _contradictions(old: Configured, new: Configured, resized: set[str]) -> Iterator[str]:
+    """Say which weights no longer have the shapes that the config calls for."""
     numbers = {value for _, value in _entries(new.config) if type(value) is int}
-    is_complete = not _LIBRARY_MARKS.isdisjoint(new.config)
+    numbers |= {len(labels) for key, labels in _entries(new.config) if _are_labels(key, labels)}
+    is_complete = is_from_library(new.config)
     reshaped = []
     for name, tensor in new.weights.items():
         if name in resized or name not in old.weights or old.weights[name].shape == tensor.shape:
@@ -231,13 +233,10 @@ def _contradictions(
             reshaped.append(name)
     if reshaped:
         yield f"{new.file} describes the old shapes of {quote_names(reshaped)}"
-    lost = [
-        name
-        for name in old.weights
-        if old.prefix + name in dropped and name not in new.weights and _LAYER_WEIGHT.search(name)
-    ]
-    if lost and is_complete:
-        yield f"{new.file} describes layers whose {quote_names(lost)} were dropped"
+
+
+def _are_labels(key: str, value: Any) -> bool:
+    return key == "id2label" and type(value) is dict
 
 
 def _entries(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -112,6 +112,7 @@ MERGED = {
     "biases": (biased_llama, Q | {"bias": "all", "lora_bias": True}),
     "orthogonal": (llama, Q | {"init_lora_weights": "orthogonal"}),
     "saved norms": (tied_llama, Q | {"modules_to_save": ["input_layernorm"]}),
+    "saved head with a tied bias": (bert, {"modules_to_save": ["cls"]}),
     "saved head": (tied_llama, Q | {"modules_to_save": ["lm_head"]}),
     "saved embedding": (tied_llama, Q | {"modules_to_save": ["embed_tokens"]}),
     "both saved": (tied_llama, Q | {"modules_to_save": ["embed_tokens", "lm_head"]}),

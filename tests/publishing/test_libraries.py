@@ -385,8 +385,8 @@ ROWS = {
     ),
     "transformers-less-a-layer": (
         partial(pretrained, options={"rules": [Drop("model.layers.1.*")]}),
-        "describes layers",
-        "describes layers",
+        "the rules drop",
+        "the rules drop",
     ),
     "transformers-custom-code": (custom_code, RIGHT, RIGHT),
     "peft": (peft_adapter, RIGHT, RIGHT),

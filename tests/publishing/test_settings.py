@@ -88,6 +88,33 @@ def test_a_token_within_json_goes_alone(tmp_path):
     assert json.loads(published) == {"r": 2, "login_tokens": {}}
 
 
+def test_what_is_private_goes_from_within_text(tmp_path):
+    public = {
+        "arguments": "Namespace(api_key=None, eos_token='</s>', data='org/set')",
+        "about": "The secret: more data. See https://example.org/a/b",
+        "picture": "data:image/jpeg;base64,/9j/4AAQ",
+        "names": json.dumps({"id2label": {"0": "/m/09x0r"}}),
+    }
+    private = {
+        "a": "Namespace(out='/scratch/ann/x')",
+        "b": "Run(" + "x=1, " * 1000 + "wandb_api_key='ann1')",
+        "c": "{'password': 'ann1'}",
+        "d": "file:///home/ann/mlruns",
+        "e": "sqlite:///ann.db",
+        "f": "lr: 1\napi_key: ann1\n",
+        "g": "train.py --hub-token ann1",
+        "h": "train.py --data /nfs/ann/x",
+        "i": repr([r"C:\Users\ann"]),
+    }
+    nested = {"run": json.dumps({"r": 2, "inner": json.dumps(private | {"api_key": "ann1"})})}
+    entries = public | private | nested
+    source = make_folder(tmp_path / "source", entries, metadata=entries)
+    ckptfmt.convert(source, tmp_path / "out", weights_only=True)
+    expected = public | {"run": json.dumps({"r": 2, "inner": "{}"})}
+    assert header(tmp_path / "out" / "model.safetensors") == expected
+    assert config_in(tmp_path / "out") == {"model_type": "tiny", **expected}
+
+
 def test_what_is_private_goes_at_any_depth_and_the_models_text_stays(tmp_path):
     public = {
         "id2label": {"0": "/m/09x0r"},

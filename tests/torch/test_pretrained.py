@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import ckptfmt
 import ckptfmt.torch
@@ -127,3 +128,58 @@ def test_a_model_with_an_added_adapter_gives_that():
     ckptfmt.convert("base", "merged", adapter="out")
     merged = type(model).from_pretrained("merged")
     torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_the_active_adapter_is_the_one_published():
+    llama().save_pretrained("base")
+    config = peft.LoraConfig(r=2, init_lora_weights=False)
+    model = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained("base"), config)
+    model.add_adapter("french", peft.LoraConfig(r=4, init_lora_weights=False))
+    model.set_adapter("french")
+    publish(model)
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapter_model.safetensors"]
+    base = transformers.LlamaForCausalLM.from_pretrained("base")
+    loaded = peft.PeftModel.from_pretrained(base, "out")
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    model.base_model.set_adapter(["default", "french"])
+    with pytest.raises(ckptfmt.RefusedError, match="2 active"):
+        publish(model)
+
+
+@pytest.mark.parametrize(
+    ("change", "remove"),
+    [
+        (parametrizations.weight_norm, parametrize.remove_parametrizations),
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), prune.remove),
+    ],
+)
+def test_a_computed_weight_is_refused_until_it_is_made_plain(change, remove):
+    model = llama()
+    layer = model.model.layers[0].mlp.up_proj
+    change(layer)
+    with pytest.raises(ckptfmt.RefusedError, match=r"up_proj\.weight' are computed"):
+        publish(model)
+    remove(layer, "weight")
+    publish(model)
+    assert torch.equal(type(model).from_pretrained("out")(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_class_may_parametrize_its_own_weights():
+    convolutions = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2]}
+    config = transformers.Wav2Vec2Config(**SIZES, **convolutions, num_conv_pos_embedding_groups=2)
+    model = transformers.Wav2Vec2Model(config)
+    publish(model)
+    torch.testing.assert_close(type(model).from_pretrained("out").state_dict(), model.state_dict())
+
+
+def test_subclasses_that_the_config_lacks_go_to_a_torch_file():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = llama()
+    quantize_(model.model.layers, Int8WeightOnlyConfig())
+    with pytest.raises(ckptfmt.RefusedError, match=r"tensor subclasses.*\.pt file"):
+        publish(model)
+    ckptfmt.torch.save("out.pt", model, weights_only=True)
+    loaded = llama()
+    loaded.load_state_dict(torch.load("out.pt"), assign=True)
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
