@@ -83,8 +83,16 @@ def _named_copies(checkpoint: Checkpoint) -> Iterator[Average]:
     for prefix, members in groups.items():
         if any(tensor.ndim for tensor in members.values()) and not prefix.endswith(ONLINE_MODEL):
             average = _as_average(prefix, members, tensors, trained)
+            if average.tensors and _is_from_diffusers(prefix, checkpoint):
+                average = replace(average, is_certain=True)
             if average.tensors or average.is_certain:
                 yield replace(average, copies=average.copies & checkpoint.weights.keys())
+
+
+def _is_from_diffusers(prefix: str, checkpoint: Checkpoint) -> bool:
+    """Tell whether the model with a prefix is a folder that diffusers' EMAModel saved."""
+    models = configs.configured(checkpoint)
+    return any(model.prefix == prefix and "optimization_step" in model.config for model in models)
 
 
 def _average_prefix(name: str) -> str | None:

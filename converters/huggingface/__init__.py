@@ -28,7 +28,11 @@ def _is_model_folder(folder: Source) -> bool:
     if any(b"ckptfmt" in folder.member(name).head for name in indexes):
         return False
     models += [names[0] for names in model_folder.lone_variants(files).values()]
-    if any(map(model_folder.is_adapter, models)):
+    stems = map(model_folder.stem_of, models)
+    if any(map(model_folder.is_adapter, models)) or model_folder.LORA_STEM in stems:
+        return True
+    # diffusers' training scripts save each model in a sub-folder, beside the optimizer.
+    if models and any(map(_names.is_optimizer, files)):
         return True
     is_pipeline = bool(models) and _names.PIPELINE_INDEX in files
     if not is_pipeline and all("/" in name for name in models):

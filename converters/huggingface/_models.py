@@ -245,7 +245,7 @@ def _new_files(
         origin = (metadata.FORMAT_NAME, header)
     if len(parts) <= 1:
         return {stem + suffix: {"keys": list(weights), "origin": origin}}, None
-    if model_folder.is_adapter(stem):
+    if model_folder.is_adapter(stem) or stem == model_folder.LORA_STEM:
         raise UsageError(
             f"PEFT cannot load an adapter from shards; leave out {option('max_shard_size')}"
         )

@@ -58,7 +58,9 @@ class OldFolder:
             return False
         if name == _names.ADAPTER_CONFIG:  # It sends from_pretrained to look for an adapter.
             return any(map(model_folder.is_adapter, self._new_files))
-        return model_folder.stem_of(name) is None or name not in self._files
+        return (
+            model_folder.stem_of(name) in (None, model_folder.LORA_STEM) or name not in self._files
+        )
 
     def _is_outdated_document(self, name: str) -> bool:
         """Tell whether a file belongs with documents that the new checkpoint brings anew."""

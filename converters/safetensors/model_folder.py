@@ -9,13 +9,18 @@ from collections.abc import Collection, Iterable
 
 INDEX_SUFFIX = ".index.json"
 MAIN_STEM = "model"
+# diffusers' LoRA, whose settings are in its header.
+LORA_STEM = "pytorch_lora_weights"
 CONFIG = "config.json"
 TRAINER_STATE = "trainer_state.json"
 # The checksums that `ckptfmt.transformers` adds to a Trainer's save.
 TRAINER_SEAL = ".ckptfmt-seal.json"
 TRAINING_ARGS = "training_args.bin"
 
-_STEM = r"(?P<folder>.*/)?(?P<stem>(pytorch_)?model(_\d+)?|adapter_model|diffusion_pytorch_model)"
+_STEM = (
+    r"(?P<folder>.*/)?"
+    rf"(?P<stem>(pytorch_)?model(_\d+)?|adapter_model|diffusion_pytorch_model|{LORA_STEM})"
+)
 _MODEL = re.compile(rf"{_STEM}\.(safetensors|bin)(\.index\.json)?")
 # The safetensors format names its shards after their content, too.
 _SHARD = re.compile(rf"{_STEM}-\d+-of-\d+(-[0-9a-f]{{16}})?\.(safetensors|bin)")
@@ -49,7 +54,7 @@ def stem_of_variant(name: str) -> str | None:
 def _stem_in(match: re.Match[str] | None) -> str | None:
     if match is None:
         return None
-    return (match["folder"] or "") + match["stem"].removeprefix("pytorch_")
+    return (match["folder"] or "") + re.sub("^pytorch_model", MAIN_STEM, match["stem"])
 
 
 def is_adapter(name: str) -> bool:
@@ -72,6 +77,8 @@ def models_among(names: Iterable[str]) -> dict[str, str]:
     for name in sorted(names, key=_precedence):
         if (stem := stem_of(name)) is not None:
             models.setdefault(stem, name)
+    if len(models) > 1:  # Beside a model, from_pretrained passes it over.
+        models.pop(LORA_STEM, None)
     return {stem: models[stem] for stem in in_order(models)}
 
 
@@ -86,7 +93,7 @@ def lone_variants(names: Collection[str]) -> dict[str, list[str]]:
     variants: dict[str, dict[str, str]] = {}
     for name in sorted(names, key=lambda name: (".bin" in name, name.endswith(".json"), name)):
         stem = stem_of_variant(name)
-        if stem is not None and stem not in models:
+        if stem is not None and stem != LORA_STEM and stem not in models:
             words = name.rpartition("/")[2].split(".")[1:]
             variant = next((word for word in words if word not in _SUFFIX_WORDS), "")
             variants.setdefault(stem, {}).setdefault(variant, name)

@@ -1,5 +1,6 @@
 """A folder published from a live model, judged by from_pretrained."""
 
+import copy
 import json
 import os
 from pathlib import Path
@@ -183,3 +184,49 @@ def test_subclasses_that_the_config_lacks_go_to_a_torch_file():
     loaded = llama()
     loaded.load_state_dict(torch.load("out.pt"), assign=True)
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def conditioned_unet():
+    import diffusers
+
+    return diffusers.UNet2DConditionModel(
+        block_out_channels=(4,),
+        norm_num_groups=2,
+        layers_per_block=1,
+        cross_attention_dim=4,
+        attention_head_dim=2,
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",),
+    ).eval()
+
+
+def test_a_model_of_diffusers_gives_its_lora_and_that_stays_a_folder():
+    model = conditioned_unet()
+    base = copy.deepcopy(model)
+    config = peft.LoraConfig(r=2, lora_alpha=16, target_modules=["to_q"], init_lora_weights=False)
+    model.add_adapter(config)
+    publish(model)
+    ckptfmt.convert("out", "again", weights_only=True)
+    file = "pytorch_lora_weights.safetensors"
+    assert os.listdir("again") == [file]
+    base.load_lora_adapter("again", prefix=None, weight_name=file)
+    inputs = torch.randn(1, 4, 4, 4), 1, torch.randn(1, 2, 4)
+    assert torch.equal(base(*inputs).sample, model(*inputs).sample)
+
+
+@pytest.mark.parametrize("ema", [False, True])
+def test_a_training_folder_of_diffusers_gives_one_of_its_two_models(ema):
+    from diffusers.training_utils import EMAModel
+
+    model = conditioned_unet()
+    averaged = copy.deepcopy(model)
+    average = EMAModel(model.parameters(), model_cls=type(model), model_config=model.config)
+    for parameter in model.parameters():
+        parameter.data += 0.1
+    model.save_pretrained("run/unet")
+    average.save_pretrained("run/unet_ema")
+    torch.save(torch.optim.Adam(model.parameters()).state_dict(), "run/optimizer.bin")
+    ckptfmt.convert("run", "out", weights_only=True, ema=ema)
+    assert os.listdir("out") == ["unet"]
+    loaded = type(model).from_pretrained("out/unet")
+    torch.testing.assert_close(loaded.state_dict(), (averaged if ema else model).state_dict())
