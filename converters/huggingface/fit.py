@@ -24,6 +24,7 @@ _ADAPTER_NAME = re.compile(r"\.lora_[AB]\.\w+\.weight$")
 
 _NUMBERED = re.compile(r"(?P<stack>.*?)\.(?P<number>\d{1,9})\.")
 _STACK = re.compile(r"(^|\.)(layers?|h|((single_)?transformer_)?blocks?)$")
+_TEXT_STACK = re.compile(r"(language|text)_model\.|^model\.layers$")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _DEPTH_KEYS_OF_PART = {
     "decoder": ("decoder_layers", "num_decoder_layers"),
@@ -143,7 +144,7 @@ def _gaps_in(model: Configured) -> Iterator[Gap]:
     depths = _depths(names)
     # A few models count the layers of several stacks together.
     is_short = max(depths.values(), default=0) < stated != sum(depths.values())
-    if is_short and any(map(_STACK.search, depths)):
+    if is_short and any(map(_STACK.search, depths)) and _counts_its_layers(text):
         yield Gap(
             f"{model.file} has {stated} layers, and there are weights for {max(depths.values())}",
             "save the whole model, or change that number",
@@ -157,6 +158,13 @@ def _gaps_in(model: Configured) -> Iterator[Gap]:
             f"{model.file} has an untied head, and there is no 'lm_head.weight'",
             'save the whole model, or name a class without a head in "architectures"',
         )
+
+
+def _counts_its_layers(config: Mapping[str, Any]) -> bool:
+    """Tell whether a config is a plain transformer's. Others may count passes, or stages."""
+    has_heads = any(key.endswith(("_head", "_heads")) for key in config)
+    repeats = any(re.search("recurrent|cycles", key) for key in config)
+    return has_heads and not repeats and not _parts(config)
 
 
 def _empty_parts(checkpoint: Checkpoint) -> Iterator[Gap]:
@@ -200,7 +208,6 @@ def _within_outer_module(
     if first is None or _is_adapter(model) or any(name[:1].isdigit() for name in new_names):
         return weights
     backbones = _backbone_prefixes(model.config)
-    has_parts = any(type(part) is dict and "model_type" in part for part in model.config.values())
     for outer in (name.removesuffix(first) for name in weights if name.endswith(f".{first}")):
         inner = {
             name.removeprefix(outer): tensor
@@ -208,7 +215,7 @@ def _within_outer_module(
             if name.startswith(outer)
         }
         holds_backbone = any(name.startswith(backbones) for name in inner)
-        is_foreign = holds_backbone and not (has_parts or outer in backbones)
+        is_foreign = holds_backbone and not (_parts(model.config) or outer in backbones)
         # "model.decoder." is a part of the backbone, though every weight may lie in it.
         is_inside = outer.startswith(backbones) and not (
             holds_backbone or outer.endswith(backbones)
@@ -262,8 +269,9 @@ def _has_layer(config: dict[str, Any], stack: str, number: int) -> bool:
     if type(adapted := config.get("layers_to_transform")) is list and adapted:
         return number in adapted
     is_vision = re.search("vision|visual", stack) is not None
+    has_other_parts = not _parts(config) <= {"vision_config", "text_config"}
     settings = _part(config, "vision_config" if is_vision else "text_config")
-    if re.search("audio|adapter|projector|connector", stack):  # These are counted elsewhere.
+    if has_other_parts and not is_vision and not _TEXT_STACK.search(stack):
         return True
     parts = [keys for part, keys in _DEPTH_KEYS_OF_PART.items() if part in stack.split(".")]
     keys = [key for keys in (*parts, _DEPTH_KEYS) for key in keys]
@@ -285,6 +293,11 @@ def _is_tied_copy(
         return False
     others = filter(configs.PER_TOKEN.search, remaining)
     return any(same_bits(weights[name], weights[other]) for other in others)
+
+
+def _parts(config: Mapping[str, Any]) -> set[str]:
+    """Return the keys of the configs of other models within a config."""
+    return {key for key, part in config.items() if type(part) is dict and "model_type" in part}
 
 
 def _part(config: dict[str, Any], key: str) -> dict[str, Any]:

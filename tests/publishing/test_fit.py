@@ -151,6 +151,12 @@ def test_a_hollow_source_fails_validation_and_is_refused(words, output):
         ckptfmt.convert("source", output, weights_only=True)
 
 
+def test_a_config_may_count_the_passes_through_its_layers():
+    saved_llama()
+    edit(num_hidden_layers=8, H_cycles=4)
+    assert errors() == []
+
+
 def test_wrapped_names_fail_validation():
     saved_llama(lambda name: name.replace("layers.0.", "layers.0._orig_mod."))
     assert errors() == ["hollow"]
