@@ -12,6 +12,7 @@ from ckptfmt._frameworks.quantization import quantized_parts
 from ckptfmt._model.arithmetic import rounded
 from ckptfmt._model.blob import Generated, bytes_of
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.compare import same
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.frozen_weights import skipped_weights, with_skipped, without_signatures
@@ -71,6 +72,8 @@ def mean(
     lender = max(reversed(range(len(terms))), key=lambda at: _has_config(terms[at].checkpoint))
     terms = [_published(term, format, dtype, allow_loss=allow_loss) for term in terms]
     frame = terms[lender].checkpoint
+    if not allow_loss:
+        _check_same_special_entries(terms, frame)
     terms = _with_tied_names(terms)
     _check_alike(terms)
 
@@ -159,6 +162,16 @@ def _check_same_lora_scaling(terms: Sequence[Term]) -> None:
                     f"{other_value}; merge each with {command('convert')}, and average those",
                     path=term.name,
                 )
+
+
+def _check_same_special_entries(terms: Sequence[Term], frame: Checkpoint) -> None:
+    """Refuse to copy what may have been trained and cannot be averaged, such as sparse tensors."""
+    names = [name for name in special_entries(frame) if not name.endswith("_extra_state")]
+    if names and not all(same(term.checkpoint.state, frame.state) for term in terms):
+        raise RefusedError(
+            f"{quote_names(names)} are no plain tensors, and differ among the sources; "
+            f"{option('allow_loss', True)} takes them from the newest"
+        )
 
 
 def _with_tied_names(terms: Sequence[Term]) -> list[Term]:
