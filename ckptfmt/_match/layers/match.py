@@ -9,7 +9,7 @@ from ckptfmt._frameworks.torch.layers import is_batch_counter
 from ckptfmt._match.layers.answers import given_layers, given_pairs
 from ckptfmt._match.layers.feature_maps import Link, Question, find_flattened
 from ckptfmt._match.layers.networks import Network, is_norm
-from ckptfmt._match.layers.pairs import Clue, Pair, pair_layers
+from ckptfmt._match.layers.pairs import Clue, Pair, Pairing, pair_layers
 from ckptfmt._match.layers.transfers import Reading, Transfer, Translator
 from ckptfmt._match.report import NO_PLACE, Matched, MatchReport, assuming
 from ckptfmt._model.checkpoint import Checkpoint
@@ -20,6 +20,10 @@ from ckptfmt._rules.steps import step_names
 from ckptfmt._storage.assumptions import Assumptions
 
 _UNPROVEN = "No file shows what a model computes, so compare the two models' outputs once."
+_HOW_TO_ANSWER = (
+    "One answer can pair many layers, as `blocks.{n}.q:h.{n}.query` does. Answer for norms last: "
+    "they go with the layers that they follow."
+)
 _DRIFT = "Running variances drift in further training: only torch gathers the unbiased variance."
 _NORM_SETTINGS = "Give the norms the source's eps and momentum: each framework has other defaults."
 _UNPAIRED_CONVOLUTIONS = "whether it follows a flatten depends on unpaired convolutions"
@@ -66,7 +70,7 @@ def match_layers(
         constants=_counters(translator.target),
         unmatched={name: text for layer, text in questions.items() for name in layer.tensors},
         unused=_unused(translator.source, evidence),
-        advice=_advice(translator, pairing.pairs, rules),
+        advice=_advice(translator, pairing, rules),
     )
 
 
@@ -181,10 +185,12 @@ def _unused(source: Network, transfers: Collection[Transfer]) -> dict[str, str]:
     }
 
 
-def _advice(translator: Translator, pairs: Sequence[Pair], rules: Rules) -> list[str]:
+def _advice(translator: Translator, pairing: Pairing, rules: Rules) -> list[str]:
     """Say what the user should check, and what will differ in the new framework."""
+    if pairing.has_rivals:
+        return [_HOW_TO_ANSWER]
     advice = [_UNPROVEN]
-    if any(pair.clue is Clue.ORDER for pair in pairs):
+    if any(pair.clue is Clue.ORDER for pair in pairing.pairs):
         advice.append(
             "If the models make layers of one shape in different orders, say "
             f"{assuming('pairs', 'TARGET:SOURCE,...')}"

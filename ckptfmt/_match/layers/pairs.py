@@ -43,10 +43,12 @@ class Pairing:
 
     Attributes:
         questions: a target's layer → what would settle it.
+        has_rivals: whether any of those is about which of several layers is which.
     """
 
     pairs: list[Pair]
     questions: dict[Layer, str]
+    has_rivals: bool
 
 
 class _Rivals(NamedTuple):
@@ -65,18 +67,22 @@ class _Rivals(NamedTuple):
         """Whether nothing is known of their layout, so that only names can pair them."""
         return ARRAY in self.targets[0].kinds
 
+    def without(self, layers: Collection[Layer]) -> "_Rivals":
+        return self._replace(
+            targets=[layer for layer in self.targets if layer not in layers],
+            sources=[layer for layer in self.sources if layer not in layers],
+        )
+
 
 def pair_layers(translator: Translator, given: Mapping[Layer, Layer]) -> Pairing:
     """Pair the layers that the user named, then those that are alike, and the norms last."""
     pairer = _Pairer(translator, _given_pairs(translator, given))
     groups = _find_rivals(translator, taken={*given, *given.values()})
-    groups = pairer.settle([rivals for rivals in groups if not is_norm(rivals.targets[0])]) + [
-        rivals for rivals in groups if is_norm(rivals.targets[0])
-    ]
-    questions: dict[Layer, str] = {}
-    for rivals in pairer.settle(groups):
-        questions |= dict.fromkeys(rivals.targets, _question(rivals))
-    return Pairing(pairer.pairs, questions)
+    of_norms = [rivals for rivals in groups if is_norm(rivals.targets[0])]
+    unsettled = pairer.settle([rivals for rivals in groups if rivals not in of_norms])
+    unsettled = pairer.settle([*unsettled, *of_norms])
+    questions = {layer: _question(rivals) for rivals in unsettled for layer in rivals.targets}
+    return Pairing(pairer.pairs, questions, any(len(rivals.sources) > 1 for rivals in unsettled))
 
 
 class _Pairer:
@@ -102,8 +108,21 @@ class _Pairer:
                 for neighbours in _split_by_module(rivals, target_contents, source_contents)
             ]
             if split == groups:
+                split = [part for rivals in groups for part in self._split_by_last_segment(rivals)]
+            if split == groups:
                 return groups
             groups = split
+
+    def _split_by_last_segment(self, rivals: _Rivals) -> list[_Rivals]:
+        """Split rivals into those called `conv1`, `conv2` and so on, if both sides split alike."""
+        groups: dict[_Words, _Rivals] = defaultdict(lambda: _Rivals([], []))
+        for layer in rivals.targets:
+            groups[words(segments(layer)[-1])].targets.append(layer)
+        for layer in rivals.sources:
+            groups[words(segments(layer)[-1])].sources.append(layer)
+        are_chosen = not any(map(self._target.has_automatic_name, rivals.targets))
+        are_even = all(len(group.targets) == len(group.sources) for group in groups.values())
+        return list(groups.values()) if are_chosen and are_even and len(groups) > 1 else [rivals]
 
     def _without_pairs(self, rivals: _Rivals) -> _Rivals:
         """Add the pairs that the strongest clue gives, and return the other rivals."""
@@ -118,17 +137,14 @@ class _Pairer:
             found = find(rivals)
             if found and all(self._translator.readings(*pair) for pair in found.items()):
                 self.pairs += [Pair(target, source, clue) for target, source in found.items()]
-                return rivals._replace(
-                    targets=[layer for layer in rivals.targets if layer not in found],
-                    sources=[layer for layer in rivals.sources if layer not in found.values()],
-                )
+                return rivals.without({*found, *found.values()})
         return rivals
 
     def _by_chosen_names(self, rivals: _Rivals) -> dict[Layer, Layer]:
         """Pair the layers that their authors named alike, though either side may have more."""
         targets = _families(self._target, rivals.targets, rivals.share_a_module)
         sources = _families(self._source, rivals.sources, rivals.share_a_module)
-        found = {}
+        found: dict[Layer, Layer] = {}
         for stem, family in targets.items():
             others = sources.get(stem, {})
             # Of `fc0, fc1` and `fc1, fc2`, the two that are called fc1 are no pair.
@@ -266,33 +282,30 @@ def _contents(paired: Iterable[Layer]) -> _Contents:
     return contents
 
 
-def _nearest_pairs(layer: Layer, contents: _Contents) -> frozenset[int]:
-    """Return the pairs within the innermost of a layer's modules that has any."""
-    for module in modules(layer):
-        if module in contents:
-            return frozenset(contents[module])
-    return frozenset()
+def _within(layers: list[Layer], contents: _Contents) -> dict[frozenset[int], set[Layer]]:
+    """Index some layers by each module that they are within, which its pairs stand for."""
+    within = defaultdict(set)
+    for layer in layers:
+        for module in modules(layer):
+            if module in contents and contents[module] != contents[()]:
+                within[frozenset(contents[module])].add(layer)
+    return within
 
 
 def _split_by_module(
     rivals: _Rivals, target_contents: _Contents, source_contents: _Contents
 ) -> list[_Rivals]:
-    """Split rivals by the pairs that they share a module with, if both sides split alike."""
-    groups: dict[frozenset[int], _Rivals] = defaultdict(lambda: _Rivals([], [], True))
-    for layer in rivals.targets:
-        groups[_nearest_pairs(layer, target_contents)].targets.append(layer)
-    for layer in rivals.sources:
-        groups[_nearest_pairs(layer, source_contents)].sources.append(layer)
-    everything = frozenset(target_contents.get((), ()))
-    is_balanced = all(len(group.targets) == len(group.sources) for group in groups.values())
-    if is_balanced and len(groups) > 1:
-        return list(groups.values())
-    # One side may have more outside all the modules, as an encoder has a pooler.
-    outside = groups.pop(everything, _Rivals([], []))
-    is_balanced = all(len(group.targets) == len(group.sources) for group in groups.values())
-    if is_balanced and groups and not (outside.targets and outside.sources):
-        return [*groups.values(), *([outside] if outside.targets else [])]
-    return [rivals]
+    """Set apart, from the inside out, the modules that have the same pairs and as many rivals."""
+    in_target = _within(rivals.targets, target_contents)
+    in_source = _within(rivals.sources, source_contents)
+    groups = []
+    for module in sorted((module for module in in_target if module in in_source), key=len):
+        targets = [layer for layer in rivals.targets if layer in in_target[module]]
+        sources = [layer for layer in rivals.sources if layer in in_source[module]]
+        if targets and len(targets) == len(sources):
+            groups.append(_Rivals(targets, sources, share_a_module=True))
+            rivals = rivals.without({*targets, *sources})
+    return [*groups, rivals] if rivals.targets else groups
 
 
 def _question(rivals: _Rivals) -> str:
@@ -302,15 +315,14 @@ def _question(rivals: _Rivals) -> str:
             "the source has no layer of this kind with these shapes and parts; give it a rule, "
             "or put it in keep_missing"
         )
-    targets = quote_names([layer.name for layer in rivals.targets])
-    sources = quote_names([layer.name for layer in rivals.sources])
+    targets = quote_names([layer.name for layer in rivals.targets], 4)
+    sources = quote_names([layer.name for layer in rivals.sources], 4)
     answer = assuming("pairs", "TARGET:SOURCE,...")
     if rivals.are_arrays:
         return (
             f"its layout is unknown; if it is a plain copy of {sources}, say {answer}; "
             "else give it a rule"
         )
-    question = f"the files don't show which of {targets} is which of the source's {sources}"
-    if is_norm(rivals.targets[0]):
-        answer = f"{answer}, first for any layer that they follow"
-    return f"{question}; say {answer}. {{n}} in both names stands for any number"
+    return (
+        f"the files don't show which of {targets} is which of the source's {sources}; say {answer}"
+    )

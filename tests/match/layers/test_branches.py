@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import ckptfmt
-from tests.match.layers.test_questions import questions, sources
+from tests.match.layers.test_questions import sources
 from tests.match.layers.test_real_layers import Wrapped, on_maps
 from tests.match.layers.three_frameworks import Flax, Keras, Torch, keras, moved, saved
 
@@ -145,7 +145,7 @@ def test_pairs_takes_patterns(files):
         {f"layers.{n}.{name}.kernel": (4, 4) for n in range(3) for name in ("q", "v")},
         {f"h.{n}.{name}.weight": (4, 4) for n in range(3) for name in ("query", "value")},
     )
-    assert "{n}" in questions(ckptfmt.match(*paths))
+    assert "{n}" in ckptfmt.match(*paths).advice[0]
     for answer in ("layers.{n}.v:h.{n}.value", "layers*q:h*query"):
         source_of = sources(ckptfmt.match(*paths, assume={"pairs": answer}))
         assert source_of["layers.2.q.kernel"] == "h.2.query.weight"
