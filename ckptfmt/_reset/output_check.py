@@ -17,8 +17,8 @@ from ckptfmt.converters.onnx.runtime import Session
 
 # Models mask scores with numbers at least this large, which say nothing of the others' scale.
 _MASK = 1e4
-# Rounding leaves about this much of a result that should be zero.
-_NOISE = 1e-6
+# The scale of an output that should be all zeros.
+_SCALE_OF_ZEROS = 1e-2
 _REMEDY = Remedy(
     "if the expected outputs are from these very weights, in evaluation mode, export again"
 )
@@ -71,7 +71,8 @@ def _difference(actual: Any, expected: Array, tolerance: float) -> str | None:
         return "is NaN, or is expected to be"
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
     is_mask = (sizes >= _MASK) & (expected < 0)
-    allowed = tolerance * np.maximum(sizes, sizes[~is_mask].max(initial=0)) + _NOISE
+    scale = sizes[~is_mask].max(initial=0) or _SCALE_OF_ZEROS
+    allowed = tolerance * np.maximum(sizes, scale)
     with np.errstate(invalid="ignore"):  # Equal infinities agree.
         errors = np.where(actual == expected, 0, np.abs(actual - expected))
     if (errors <= allowed).all():
