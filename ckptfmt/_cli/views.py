@@ -17,6 +17,9 @@ if TYPE_CHECKING:  # One command is not to import the operations of all.
     from ckptfmt._files.runs.listing import ListedSave, RunListing
     from ckptfmt._reset.report import Item
 
+# How often one reason is printed before its tensors are counted instead.
+_MOST_REPEATS = 4
+
 
 def conversion(report: ConvertReport, dry_run: bool) -> Iterator[str]:
     """Yield what `convert` wrote and dropped; for a dry run, also what the rules made."""
@@ -109,8 +112,22 @@ def matching(report: MatchReport, output: str) -> Iterator[str]:
     ):
         if reasons:
             yield f"{title}:"
-            yield from table(list(reasons.items()), fit=False)
+            yield from table(_by_reason(reasons), fit=False)
     yield from report.advice
+
+
+def _by_reason(reasons: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return a row for each tensor, but one for all of the many that share a reason."""
+    counts = Counter(reasons.values())
+    rows = []
+    folded = set()
+    for name, reason in reasons.items():
+        if counts[reason] <= _MOST_REPEATS:
+            rows.append((name, reason))
+        elif reason not in folded:
+            folded.add(reason)
+            rows.append((f"{name} and {counts[reason] - 1} more", reason))
+    return rows
 
 
 def validation(report: ValidationReport) -> Iterator[str]:

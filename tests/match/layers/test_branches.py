@@ -155,6 +155,16 @@ def test_pairs_takes_patterns(files):
             ckptfmt.match(*paths, assume={"pairs": wrong})
 
 
+def test_a_question_about_many_layers_is_printed_once(files, run, tmp_path):
+    paths = files(
+        {f"layers.{n}.{name}.kernel": (4, 4) for n in range(6) for name in ("q", "v")},
+        {f"h.{n}.{name}.weight": (4, 4) for n in range(6) for name in ("query", "value")},
+    )
+    output = run("match", *paths, "-o", tmp_path / "rules.toml", status=1).output
+    assert output.count("--assume pairs=") == 1
+    assert "layers.0.q.kernel and 11 more" in output
+
+
 def test_attention_of_dense_layers_goes_into_one_layer(tmp_path):
     module = nn.ModuleDict({f"{name}_proj": nn.Linear(4, 4) for name in ("k", "v", "q", "out")})
 
