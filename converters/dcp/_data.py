@@ -5,23 +5,19 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from ckptfmt._frameworks.torch import vocabulary
 from ckptfmt._model.blob import Blob
-from ckptfmt._model.dtypes import Array, DType
-from ckptfmt._model.errors import InvalidFileError, UnsupportedError
-from ckptfmt._model.pieces import Box, Cell, Grid, Tiled, crop
+from ckptfmt._model.dtypes import DType
+from ckptfmt._model.errors import InvalidFileError
+from ckptfmt._model.pieces import Box
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._model.tiling import tiled
 from ckptfmt._storage import zip_reader
 from ckptfmt._storage.source import errors_at
 from ckptfmt.converters.dcp._metadata import Chunk, Extent, Sharded
 from ckptfmt.converters.torch.archive import Archive
 from ckptfmt.converters.torch.saved_objects import source_of
-
-# The chunks' edges cut a tensor into cells: one for each chunk, if the sharding is regular.
-_CELLS_PER_CHUNK = 1024
 
 
 def read_object(extent: Extent, key: str, *, verify: bool) -> Any:
@@ -43,19 +39,10 @@ def read_object(extent: Extent, key: str, *, verify: bool) -> Any:
 def join_chunks(key: str, sharded: Sharded, *, verify: bool) -> Tensor:
     """Return one lazy tensor that reads from all of a sharded tensor's chunks."""
     dtype = sharded.dtype
-    grid, chunk_numbers = _tiling(key, sharded)
+    boxes = [Box(chunk.offsets, chunk.shape) for chunk in sharded.chunks]
     blobs = [_ChunkData(key, dtype, chunk, verify) for chunk in sharded.chunks]
-    itemsize = max(1, dtype.bits // 8)
-
-    def cell_data(cell: Cell) -> Blob:
-        blob = blobs[chunk_numbers[cell]]
-        box = Box(blob.chunk.offsets, blob.chunk.shape)
-        return crop(blob, itemsize, box.shape, grid.box(cell).intersection(box))
-
-    shape = _in_elements(sharded.shape, dtype)
-    if len(blobs) == 1:
-        return Tensor._lazy(dtype, shape, blobs[0])
-    return Tensor._lazy(dtype, shape, Tiled(grid, itemsize, cell_data, is_random_access=False))
+    data = tiled(key, sharded.shape, max(1, dtype.bits // 8), boxes, blobs)
+    return Tensor._lazy(dtype, _in_elements(sharded.shape, dtype), data)
 
 
 def _in_elements(shape: Shape, dtype: DType) -> Shape:
@@ -63,37 +50,6 @@ def _in_elements(shape: Shape, dtype: DType) -> Shape:
     if dtype.bits == 4:
         return (*shape[:-1], 2 * prod(shape[-1:]))
     return shape
-
-
-def _tiling(key: str, sharded: Sharded) -> tuple[Grid, Array]:
-    """Return the grid of the chunks' edges, and the number of the one chunk that has each cell."""
-    shape = sharded.shape
-
-    def broken(how: str) -> InvalidFileError:
-        return InvalidFileError(f"the chunks of {key!r}, {list(shape)}, {how}", tensor=key)
-
-    if not all(_lies_inside(chunk, shape) for chunk in sharded.chunks):
-        raise broken("reach outside it")
-    boxes = [Box(chunk.offsets, chunk.shape) for chunk in sharded.chunks]
-    grid = Grid.around(shape, boxes)
-    if prod(grid.counts) > _CELLS_PER_CHUNK * max(1, len(boxes)):
-        raise UnsupportedError(f"the chunks of {key!r} are too irregular to be checked")
-    chunk_numbers = np.full(grid.counts, -1, np.int32)
-    for number, box in enumerate(boxes):
-        cells = tuple(slice(span.start, span.stop) for span in grid.spans(box))
-        if (chunk_numbers[cells] >= 0).any():
-            raise broken("overlap")
-        chunk_numbers[cells] = number
-    if missing := prod(shape) - sum(prod(chunk.shape) for chunk in sharded.chunks):
-        raise broken(f"leave {missing:,} of its values out; not every rank saved its part")
-    return grid, chunk_numbers
-
-
-def _lies_inside(chunk: Chunk, shape: Shape) -> bool:
-    if len(chunk.offsets) != len(shape) or len(chunk.shape) != len(shape):
-        return False
-    axes = zip(chunk.offsets, chunk.shape, shape, strict=True)
-    return all(offset + size <= length for offset, size, length in axes)
 
 
 class _ChunkData(Blob):
