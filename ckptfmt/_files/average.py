@@ -1,6 +1,7 @@
 """`average`: the mean of the weights of several checkpoints, or of a run's saves."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -119,8 +120,8 @@ def average(
         inputs = [_opened(source, stack, ignore_manifest, assumed) for source in listed]
         assumed.check_all_used()
         files = [item.file for item in inputs if item.file is not None]
-        if any(is_same_file(file.source.given_path, path_of(destination)) for file in files):
-            message = "it is one of the sources, which the mean would replace; choose another name"
+        if any(_is_part_of(file, path_of(destination)) for file in files):
+            message = "the mean would replace one of the sources; choose another name"
             raise RefusedError(message, path=name_of(destination))
         folders = list(filter(needs_its_folder, files))
         if folders and may_be_folder(destination):
@@ -206,6 +207,18 @@ def _opened(
         return _Input("<checkpoint>", read.checkpoint)
     file = io.read(source, ignore_manifest=ignore_manifest, assume=assumed)
     return _Input(file.name, stack.enter_context(file.checkpoint), file)
+
+
+def _is_part_of(file: io.Opened, path: str | None) -> bool:
+    """Tell whether a path is a source, or one of the files that were read in its folder."""
+    if is_same_file(file.source.given_path, path):
+        return True
+    if path is None or not file.source.is_folder:
+        return False
+    folder, name = os.path.split(path)
+    if not is_same_file(file.source.given_path, folder or os.curdir):
+        return False
+    return name in file.source.listing() and name not in file.unread_files
 
 
 def _terms(

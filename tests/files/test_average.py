@@ -1,6 +1,7 @@
 import io
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,6 +196,34 @@ def test_a_runs_last_and_best(run):
 def test_it_never_replaces_a_source(run):
     ckptfmt.save(at(1, 1), "a.pt")
     assert "one of the sources" in run("average", "a.pt", "-o", "a.pt", "--force", status=1).stderr
+
+
+def test_it_never_replaces_a_file_of_a_sources_folder(run):
+    Path("model").mkdir()
+    safetensors.torch.save_file({"w": torch.ones(2)}, "model/model.safetensors")
+    Path("model/config.json").write_text("{}")
+    result = run("average", "model", "-o", "model/model.safetensors", "--force", status=1)
+    assert "one of the sources" in result.stderr
+
+
+def test_sparse_tensors_are_kept_only_if_they_are_the_same():
+    for name, scale in (("a.pt", 1), ("b.pt", 1), ("c.pt", 2)):
+        torch.save({"w": torch.ones(2), "edges": (scale * torch.eye(2)).to_sparse()}, name)
+    ckptfmt.average(["a.pt", "b.pt"], "mean.pt")
+    assert torch.load("mean.pt")["edges"].to_dense().equal(torch.eye(2))
+    with pytest.raises(RefusedError, match="'edges' are no plain tensors, and differ"):
+        ckptfmt.average(["a.pt", "c.pt"], "mean.pt")
+
+
+def test_adapters_of_another_alpha_are_refused():
+    for alpha in (1, 2):
+        Path(f"lora{alpha}").mkdir()
+        weights = {f"base_model.model.fc.lora_{half}.weight": torch.ones(2, 2) for half in "AB"}
+        safetensors.torch.save_file(weights, f"lora{alpha}/adapter_model.safetensors")
+        config = {"peft_type": "LORA", "r": 2, "lora_alpha": alpha}
+        Path(f"lora{alpha}/adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(RefusedError, match="lora_alpha is 2"):
+        ckptfmt.average(["lora1", "lora2"], "mean")
 
 
 def test_file_objects():
