@@ -95,7 +95,7 @@ def mean(
 
     result = replace(frame, weights=weights, kinds=kinds)
     if dtype is None:
-        result, _ = configs.follow_weights(frame, result, None, ())
+        result, _ = configs.follow_weights(frame, result, None)
     else:
         result = prepare(result, format, dtype=dtype, allow_loss=allow_loss).checkpoint
     return Mean(with_skipped(result, skipped), copied, list(_notes(result, len(skipped))))
