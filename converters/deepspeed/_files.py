@@ -117,6 +117,15 @@ class SaveFiles:
                     f"rank {rank} is missing from this DeepSpeed checkpoint: it lacks {name!r}. "
                     "If each node saved to a disk of its own, copy all their files into one folder"
                 )
+            # Nothing else in a file of stage 3 tells whose part it holds.
+            saved_by = re.search(
+                r"zero_pp_rank_(\d+)", self.torch_files.name_when_saved(name) or ""
+            )
+            if saved_by and saved_by[1] != str(rank):
+                raise InvalidFileError(
+                    f"{name!r} was saved by rank {saved_by[1]}, and renamed or copied since; give "
+                    "each rank's file its own name back"
+                )
         return names
 
 

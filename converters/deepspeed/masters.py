@@ -60,7 +60,8 @@ def _check(name: str, master: Tensor, weight: Tensor, path: str) -> None:
         raise InvalidFileError(
             f"the optimizer's copy of {name!r} is not that weight, so its slots can't be trusted. "
             "The files are of different saves, ds_to_universal has scrambled them, or the weight "
-            f"was changed outside the optimizer; {option('weights_only', True)} takes the weights",
+            f"was changed outside the optimizer; {option('weights_only', True)} without "
+            f"{option('dtype')} takes the weights",
             path=path,
             tensor=name,
         )

@@ -62,6 +62,13 @@ class TorchFiles:
         name = os.path.join(self._name, relative)
         return load(source_of(blob, name, verify=self._source.verify))
 
+    def name_when_saved(self, relative: str) -> str | None:
+        """Return the stem of the name that a file was saved under, which its archive records."""
+        name = os.path.join(self._name, relative)
+        with errors_at(name):
+            members = zip_reader.directory(source_of(_Reopened(self, relative), name, verify=False))
+        return next((member.partition("/")[0] for member in members), None)
+
     def expect_expansion(self, nbytes: int) -> None:
         """Refuse tensors of this size, if that is out of all proportion to the files read."""
         whole = source_of(Joined(self._blobs), self._name, verify=False)

@@ -163,8 +163,9 @@ def test_scrambled_slots_are_refused_and_the_weights_are_not(samples, tmp_path):
     assert_is_torch_tensor(weights["wide.bias"], truth_of(samples, "stage2", "live")["wide.bias"])
 
 
-def test_ranks_in_the_wrong_order_are_found_out(copy, tmp_path):
-    first, second = sorted((copy("stage2-fused") / TAG).glob("*optim*"))
+@pytest.mark.parametrize("case", ["stage2-fused", "stage3"])
+def test_ranks_in_the_wrong_order_are_found_out(copy, tmp_path, case):
+    first, second, *_ = sorted((copy(case) / TAG).glob("*optim*"))
     first.rename(tmp_path / "first"), second.rename(first), (tmp_path / "first").rename(second)
     with pytest.raises(InvalidFileError):
         read_all(tmp_path / "run")

@@ -68,7 +68,9 @@ _GENERIC = Convention(
     step=(*((key,) for key in _STEP_KEYS), *_FAIRSEQ.step, ("optim", "_step"), ("meta", "iter")),
     epoch=(("epoch",), ("current_epoch",), _FAIRSEQ.epoch[0], ("meta", "epoch")),
 )
-CONVENTIONS = (_AVERAGING_LIGHTNING, _LIGHTNING, _FAIRSEQ, _GENERIC)
+# A model file that is read alone. It has a second copy of the frozen weights, which is no model.
+_DEEPSPEED = replace(_GENERIC, marks=({"module", "ds_version"},), models=(("module",),))
+CONVENTIONS = (_AVERAGING_LIGHTNING, _LIGHTNING, _FAIRSEQ, _DEEPSPEED, _GENERIC)
 
 
 def convention_of(root: Any) -> Convention:
