@@ -7,6 +7,7 @@ and what rules made of it is held to the names that it came with.
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ckptfmt._model.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from ckptfmt.converters.huggingface.configs import PEFT_PREFIX, Configured
 # What torch.compile, FSDP and activation checkpointing put into names, and what DDP puts first.
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _PARALLEL = "module."
+_MOST_OUTER_MODULES = 16
 _PEFT_LAYER = ".base_layer."
 _ADAPTER_NAME = re.compile(r"\.lora_[AB]\.\w+\.weight$")
 
@@ -208,7 +210,8 @@ def _within_outer_module(
     if first is None or _is_adapter(model) or any(name[:1].isdigit() for name in new_names):
         return weights
     backbones = _backbone_prefixes(model.config)
-    for outer in (name.removesuffix(first) for name in weights if name.endswith(f".{first}")):
+    outers = (name.removesuffix(first) for name in weights if name.endswith(f".{first}"))
+    for outer in islice(outers, _MOST_OUTER_MODULES):
         inner = {
             name.removeprefix(outer): tensor
             for name, tensor in weights.items()

@@ -83,12 +83,23 @@ WITHOUT_WEIGHTS = {"an optimizer": optimizer_alone, "settings": lambda: {"lr": 0
 @pytest.mark.parametrize("name", [*HOLLOW, *WITHOUT_WEIGHTS])
 def test_a_file_that_lacks_weights(name, tmp_path):
     torch.save((HOLLOW | WITHOUT_WEIGHTS)[name](), tmp_path / "run.pt")
-    ckptfmt.convert(tmp_path / "run.pt", tmp_path / "copy.ckptfmt")
-    for source in (tmp_path / "run.pt", tmp_path / "copy.ckptfmt"):
-        errors = {item.id for item in ckptfmt.validate(source).findings if item.severity == "error"}
+    assert not ckptfmt.validate(tmp_path / "run.pt").ok
+    with pytest.raises(ckptfmt.CheckpointError):
+        ckptfmt.convert(tmp_path / "run.pt", tmp_path / "w.safetensors", weights_only=True)
+    # A rank's file is opened on its own only if its format is named.
+    ckptfmt.convert(tmp_path / "run.pt", tmp_path / "copy.ckptfmt", source_format="torch")
+    for source, format in ((tmp_path / "run.pt", "torch"), (tmp_path / "copy.ckptfmt", None)):
+        findings = ckptfmt.validate(source, format=format).findings
+        errors = {item.id for item in findings if item.severity == "error"}
         assert errors == {"hollow" if name in HOLLOW else "no-weights"}
         with pytest.raises(ckptfmt.RefusedError, match="lacks weights|no weights"):
-            ckptfmt.convert(source, tmp_path / "w.safetensors", weights_only=True, allow_loss=True)
+            ckptfmt.convert(
+                source,
+                tmp_path / "w.safetensors",
+                source_format=format,
+                weights_only=True,
+                allow_loss=True,
+            )
         assert not (tmp_path / "w.safetensors").exists()
 
 
