@@ -57,6 +57,7 @@ def pickle_seeds():
     state = {"count": np.int32(1), "mu": {"a": short}, "nu": {"a": short}}
     yield pickle.dumps({"params": {"a": short}, "opt_state": (state, ()), "step": 1}, 4)
     yield pickle.dumps({"blobs": {"w": long.T, "w_momentum": short}, "cfg": "x"}, 2)
+    yield pickle.dumps({"model": {"w": ("v", short)}, "opt": {"v_moment1_0": ("m", short)}}, 4)
     yield pickle.dumps([long.T, short], 5)
     yield pickle.dumps({"w": ("v", short), "StructuredToParameterName@@": {"w": "v"}}, 3)
 
