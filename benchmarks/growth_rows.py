@@ -1,6 +1,7 @@
 """Ten times the work, beside ten times the cost of a tenth of it. A ratio of 1 is linear."""
 
 import resource
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,6 @@ import h5py
 import numpy as np
 
 import ckptfmt
-from benchmarks import disk
 from benchmarks.results import OURS, Result
 from benchmarks.setting import Setting
 from benchmarks.timing import Sample, race, timed
@@ -130,4 +130,5 @@ def growth(setting: Setting) -> Iterator[Result]:
 
 
 def _attempt(job: _Job, count: int, folder: Path, times: int, checking: bool) -> Sample:
-    return Sample(times * timed(job.prepare(count, disk.clear(folder))).seconds)
+    with tempfile.TemporaryDirectory(dir=folder) as empty:
+        return Sample(times * timed(job.prepare(count, Path(empty))).seconds)

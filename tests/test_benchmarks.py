@@ -5,13 +5,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import speed
+from benchmarks import growth_rows, speed
+from benchmarks.setting import Setting
 
 
-def test_the_growth_rows_run(tmp_path, capsys):
-    small = ["--scale", "0.001", "--rounds", "1", "--folder", str(tmp_path)]
-    speed.main(speed.parse([*small, "--rows", "growth"]))
-    assert "| 10 wildcard rules on as many weights |" in capsys.readouterr().out
+def test_the_growth_rows_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # With the suite's heap it would take seconds.
+    setting = Setting(tmp_path, scale=0.001, rounds=1, with_peers=False)
+    jobs = [result.job for result in growth_rows.growth(setting)]
+    assert "10 wildcard rules on as many weights" in jobs
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it empties Linux's page cache")
