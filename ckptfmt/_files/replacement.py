@@ -59,7 +59,9 @@ def _check_not_a_run(path: str) -> None:
     """Refuse to make a run's folder a checkpoint, which would load in place of its newest save."""
     from ckptfmt._files.runs.choice import run_folder
 
-    if run_folder(path, list(store_for(path).list(path))) is not None:
+    with Source(path) as folder:
+        is_run = run_folder(path, folder.listing()) is not None and registry.detect(folder) is None
+    if is_run:
         raise RefusedError(
             "this folder holds a run's saves, which a checkpoint among them would hide; save "
             "through the run's Manager, or choose another name"
