@@ -266,7 +266,9 @@ class _Comparison:
         are_comparable = a.dtype == b.dtype or (not self._is_exact and a.dtype.kind == b.dtype.kind)
         if a.shape != b.shape or not are_comparable:
             self._reshaped.append(Differing(name, describe(a), describe(b)))
-            return
+            # A fine-tune that was saved in half precision is still to be ranked.
+            if a.shape != b.shape or not a.dtype.kind == b.dtype.kind == "float":
+                return
         count = 0
         max_error = 0.0
         movement = Movement()

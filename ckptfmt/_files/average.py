@@ -16,6 +16,7 @@ from ckptfmt._files.run_record import Mode
 from ckptfmt._files.runs import series
 from ckptfmt._files.runs.folder import Opener, RunFolder
 from ckptfmt._files.runs.history import Scoring
+from ckptfmt._files.runs.numbered import numbered_saves
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._model.options import option
@@ -107,6 +108,10 @@ def average(
     if run is not None:
         opener = partial(open_checkpoint, ignore_manifest=ignore_manifest, assumed=assumed)
         listed = [*_saves_of(run, last, best, metric, mode, opener)]
+    elif len(listed) == 1 and best is None and (numbered := numbered_saves(listed[0])):
+        if last is not None and last > len(numbered):
+            raise RefusedError(f"{last} saves cannot be taken: the folder has only {len(numbered)}")
+        listed = [*numbered[-(last or len(numbered)) :]]
     elif last is not None or best is not None:
         raise UsageError(
             f"{option('last' if best is None else 'best')} needs one source, the folder of a "
@@ -123,6 +128,9 @@ def average(
         if any(_is_part_of(file, path_of(destination)) for file in files):
             message = "the mean would replace one of the sources; choose another name"
             raise RefusedError(message, path=name_of(destination))
+        if len(inputs) == 1 and last is None and best is None:
+            message = "it stands for one checkpoint, and a mean takes several; name each of them"
+            raise RefusedError(message, path=inputs[0].name)
         folders = list(filter(needs_its_folder, files))
         if folders and may_be_folder(destination):
             output_format = registry.for_output(destination, format, default=folders[-1].format)
@@ -225,7 +233,8 @@ def _terms(
     inputs: list[_Input], weights: Sequence[float] | None, decay: float | None
 ) -> list[Term]:
     """Put the inputs oldest first, and give each its share."""
-    order = series.by_step([item.checkpoint.step for item in inputs])
+    checkpoints = [item.checkpoint for item in inputs]
+    order = series.by_age([c.step for c in checkpoints], [c.epoch for c in checkpoints])
     if decay is not None:
         ages = reversed(range(len(inputs) - 1))
         numbers = [decay ** (len(inputs) - 1), *((1 - decay) * decay**age for age in ages)]

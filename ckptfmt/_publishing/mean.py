@@ -1,6 +1,7 @@
 """The mean of several checkpoints' weights, computed as it is read."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ from ckptfmt.converters.huggingface import configs
 
 # With other values of these, equal LoRA weights stand for other updates.
 _LORA_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
+# A config's entries that say nothing of what the model computes when it is evaluated.
+_INCIDENTAL = re.compile(r"^_|(version|path|dtype|dropout|pdrop|use_cache|inference_mode)$")
 
 
 class Term(NamedTuple):
@@ -67,6 +70,8 @@ def mean(
     """
     _check_same_base(terms)
     _check_same_lora_scaling(terms)
+    if not allow_loss:
+        _check_same_configs(terms)
     skipped = skipped_weights(terms[-1].checkpoint)
     # The newest that has a config lends it.
     lender = max(reversed(range(len(terms))), key=lambda at: _has_config(terms[at].checkpoint))
@@ -162,6 +167,41 @@ def _check_same_lora_scaling(terms: Sequence[Term]) -> None:
                     f"{other_value}; merge each with {command('convert')}, and average those",
                     path=term.name,
                 )
+
+
+def _check_same_configs(terms: Sequence[Term]) -> None:
+    """Refuse folders whose configs give one setting different values."""
+    first: dict[tuple[str, str], tuple[str, Any]] = {}
+    for term in terms:
+        with errors_at(term.name):
+            models = list(configs.configured(term.checkpoint))
+        for model in models:
+            for key, value in _settings(model.config):
+                other_name, other_value = first.setdefault((model.file, key), (term.name, value))
+                if value != other_value:
+                    raise RefusedError(
+                        f"its {model.file} has {key} {value}, and that of {other_name} has "
+                        f"{other_value}; {option('allow_loss', True)} takes the newest config",
+                        path=term.name,
+                    )
+
+
+def _settings(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a config's entries that matter, at any depth, each with its value as JSON."""
+    pending = [("", config)]
+    while pending:
+        prefix, entries = pending.pop()
+        for key, value in entries.items():
+            if _INCIDENTAL.search(key):
+                continue
+            if type(value) is dict:
+                pending.append((f"{prefix}{key}.", value))
+            elif type(value) is list and key.endswith("modules"):  # PEFT writes these from a set.
+                yield prefix + key, json.dumps(sorted(map(str, value)))
+            elif type(value) is float and value.is_integer():
+                yield prefix + key, json.dumps(int(value))
+            else:
+                yield prefix + key, json.dumps(value)
 
 
 def _check_same_special_entries(terms: Sequence[Term], frame: Checkpoint) -> None:

@@ -8,6 +8,7 @@ from ckptfmt._files import io
 from ckptfmt._files.runs import series
 from ckptfmt._files.runs.folder import RunFolder
 from ckptfmt._files.runs.listing import in_listed_order
+from ckptfmt._files.runs.numbered import numbered_saves
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, InvalidFileError, UsageError
 from ckptfmt._model.flat import entries
@@ -31,6 +32,7 @@ class Planned:
     name: str
     source: str | io.Opened | Checkpoint
     step: int | None = None
+    epoch: int | None = None
     size: int = 0
     metrics: Mapping[str, float] | None = None
     is_abandoned: bool = False
@@ -58,12 +60,13 @@ class Plan:
         has_run = False
         for source in sources:
             if (run := series.run_at(source)) is None:
-                self.saves.append(self._lone(source))
+                self.saves += map(self._lone, numbered_saves(source) or [source])
             else:
                 self.saves += self._of_run(run)
                 has_run = True
         if not has_run:
-            self.saves = [self.saves[at] for at in series.by_step([s.step for s in self.saves])]
+            steps, epochs = [save.step for save in self.saves], [save.epoch for save in self.saves]
+            self.saves = [self.saves[at] for at in series.by_age(steps, epochs)]
 
     @contextmanager
     def opened(self, save: Planned) -> Iterator[io.Opened | Checkpoint]:
@@ -92,7 +95,8 @@ class Plan:
             checkpoint = checkpoint_of(opened)
             aliases = checkpoint.aliases
             size = sum(e.tensor.nbytes for e in entries(checkpoint) if e.name not in aliases)
-        return replace(save, size=size, step=checkpoint.step if save.step is None else save.step)
+        step = checkpoint.step if save.step is None else save.step
+        return replace(save, size=size, step=step, epoch=checkpoint.epoch)
 
     def _of_run(self, run: RunFolder) -> Iterator[Planned]:
         """Yield a run's saves. One that can't be opened is a finding, and not the end of it."""

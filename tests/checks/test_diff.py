@@ -220,3 +220,8 @@ def test_a_config_is_compared_by_its_keys():
     ]
     for other in (b'{"rope":{"theta":100},"layers":2}', b"{", b"[" * 100_000):
         assert ckptfmt.diff(before, with_config(other)).reshaped
+
+
+def test_floats_of_another_precision_are_ranked_too():
+    report = ckptfmt.diff(of(ONES), of(3 * ONES.astype("f2")))
+    assert (report.reshaped[0].name, report.ranking[0].relative) == ("w", pytest.approx(2))

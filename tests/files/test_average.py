@@ -226,6 +226,32 @@ def test_adapters_of_another_alpha_are_refused():
         ckptfmt.average(["lora1", "lora2"], "mean")
 
 
+@pytest.mark.parametrize(("name", "format"), [("epoch-{}.pt", "torch"), ("{}", "orbax")])
+def test_a_folder_of_numbered_saves(name, format):
+    Path("saves").mkdir()
+    for number in (1, 2, 10):
+        ckptfmt.save(at(number), f"saves/{name.format(number)}", format=format)
+    assert [value[0] for value in mean_of("saves", last=2).values()] == [6]
+    assert len(ckptfmt.report("saves", "page").saves) == 3
+    with pytest.raises(RefusedError, match="one checkpoint"):
+        mean_of(f"saves/{name.format(1)}")
+
+
+def test_without_steps_the_epochs_tell_the_newest():
+    assert mean_of([replace(at(n), epoch=n) for n in (1, 10, 2)], decay=0)["w"][0] == 10
+
+
+def test_configs_must_agree_in_what_matters():
+    for name, theta in (("a", 100), ("b", 100.0), ("c", 500)):
+        Path(name).mkdir()
+        safetensors.torch.save_file({"w": torch.ones(2)}, f"{name}/model.safetensors")
+        config = {"rope": {"theta": theta}, "transformers_version": name}
+        Path(f"{name}/config.json").write_text(json.dumps(config))
+    ckptfmt.average(["a", "b"], "mean")
+    with pytest.raises(RefusedError, match="rope.theta 500"):
+        ckptfmt.average(["a", "c"], "mean")
+
+
 def test_file_objects():
     source, result = io.BytesIO(), io.BytesIO()
     ckptfmt.save(at(3), source)

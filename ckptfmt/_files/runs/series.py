@@ -27,10 +27,13 @@ def listed(sources: Sources) -> list[Location | Checkpoint]:
     return several
 
 
-def by_step(steps: Sequence[int | None]) -> list[int]:
-    """Return the positions of some checkpoints by their steps, or as they are if one has none."""
-    positions = list(range(len(steps)))
-    return positions if None in steps else sorted(positions, key=lambda at: steps[at] or 0)
+def by_age(steps: Sequence[int | None], epochs: Sequence[int | None]) -> list[int]:
+    """Return some checkpoints' positions by step, or else by epoch, if all of them have that."""
+    for counters in (steps, epochs):
+        known = [(count, at) for at, count in enumerate(counters) if count is not None]
+        if len(known) == len(counters):
+            return [at for _, at in sorted(known)]
+    return list(range(len(steps)))
 
 
 def run_at(source: Location | Checkpoint) -> RunFolder | None:
