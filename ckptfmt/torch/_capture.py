@@ -52,7 +52,7 @@ def capture(
     if any(type(entry.tensor._blob) is Part for entry in entries(view)):
         raise UnsupportedError("a sharded run is in no one process; save it, and load that")
     if _is_skip(frozen):
-        view = without_frozen(view, run.weights, ALONE)
+        view = without_frozen(view, run, ALONE)
     return Snapshots().take(view)
 
 
@@ -87,8 +87,8 @@ def save(
         gradients: whether to save the gradients that have not been set to None.
         global_rng: whether to save Python's, NumPy's and torch's global generators. By default
             they are saved, except with a model alone in safetensors, which holds only weights.
-        frozen: "skip" leaves out the parameters that need no gradient, and records their digests.
-            The save then restores only into a model that has the same ones.
+        frozen: "skip" leaves out the model's frozen parameters that the run has not trained, and
+            records their digests. The save then restores only into a model with the same ones.
         weights_only, dtype: publish the model, as for `ckptfmt.convert`.
         max_shard_size: as for `ckptfmt.save`.
         process_group: the ranks that save together, if they are not the model's own.
@@ -124,7 +124,7 @@ def save(
                 trust_records=is_trusted,
             )
     if _is_skip(frozen):
-        view = without_frozen(view, run.weights, ranks)
+        view = without_frozen(view, run, ranks)
     save_to(destination, view, format, fsync, max_shard_size, ranks, trust_records=is_trusted)
 
 

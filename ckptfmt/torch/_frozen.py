@@ -1,6 +1,8 @@
 """Saving a run without its frozen weights, and knowing those weights again."""
 
+import re
 from collections.abc import Mapping, MutableMapping
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -9,21 +11,23 @@ from ckptfmt._live.ranks import Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError
 from ckptfmt._model.frozen_weights import FROZEN, Signatures, with_skipped
-from ckptfmt._model.roles import AVERAGING
+from ckptfmt._model.roles import AVERAGING, is_average_name
 from ckptfmt._storage.checksums import signatures
-from ckptfmt.torch import _sharding, _tensors
+from ckptfmt.torch import _sharding, _tensors, _wrappers
+from ckptfmt.torch._run import Run
 
 # A live weight → its signature in the base model, or None if the run has trained it. A weight
 # that differs from that can't be had from the base, though it may be frozen now.
 _IN_BASE: MutableMapping[torch.Tensor, str | None] = WeakIdKeyDictionary()
 # PEFT keeps a frozen original of each module that it trains in full. That of a new head is random.
 _REPLACED = ".original_module."
+# The usual names of a copy that follows the model by momentum, as in MoCo, BYOL and DINO.
+_FOLLOWER = re.compile(r"(?i)(^|[_.])(momentum|shadow|teacher|target|encoder_k)[_.]")
 
 
-def without_frozen(
-    view: Checkpoint, weights: Mapping[str, torch.Tensor], ranks: Ranks
-) -> Checkpoint:
+def without_frozen(view: Checkpoint, run: Run, ranks: Ranks) -> Checkpoint:
     """Return a run's view with signatures in place of the weights that are still the base's."""
+    weights, parameters = run.weights, _model_parameters(run)
     trained = {
         view.weights[name]._identity
         for optimizer in view.optimizers.values()
@@ -34,7 +38,10 @@ def without_frozen(
     frozen = {
         name: weights[name]
         for name, tensor in view.weights.items()
-        if FROZEN in tensor._tags and tensor._identity not in trained and _REPLACED not in name
+        if FROZEN in tensor._tags
+        and tensor._identity not in trained
+        and _REPLACED not in name
+        and id(weights[name]) in parameters
     }
     with ranks.together():
         current = signatures_of(frozen)
@@ -43,8 +50,48 @@ def without_frozen(
         for name, live in weights.items()
         if _IN_BASE.setdefault(live, current.get(name)) == current.get(name) and name in current
     }
+    in_doubt = _perhaps_trained(run)
+    skipped = {
+        name: signature
+        for name, signature in skipped.items()
+        if id(parameters[id(weights[name])]) not in in_doubt
+    }
     stored = [name for name in view.weights if name not in skipped]
     return with_skipped(view, _common(ranks.gather((skipped, stored))))
+
+
+def _model_parameters(run: Run) -> dict[int, torch.Tensor]:
+    """Return the id() of each of the model's tensors that is no average → its parameter."""
+    return {
+        id(tensor): module.holder(tensor)
+        for module, prefix in map(run.modules.__getitem__, run.model_keys)
+        for name, tensor in module.tensors.items()
+        if not is_average_name(prefix + name) and not _FOLLOWER.search(prefix + name)
+    }
+
+
+def _perhaps_trained(run: Run) -> set[int]:
+    """Return the id() of each tensor that an optimizer holds, unless it is seen to pass it over.
+
+    One that trains other tensors, and would have slots for this one had it ever updated it, was
+    merely given all of `model.parameters()`.
+    """
+    optimizers = [optimizer.live for optimizer in run.optimizers.values()]
+    found = set()
+    for optimizer in [*optimizers, *filter(_wrappers.is_optimizer, run.objects.values())]:
+        states = [getattr(layer, "state", {}) for layer in _wrappers.layers(optimizer)]
+        with_slots = {id(tensor) for state in states for tensor, slots in state.items() if slots}
+        groups = optimizer.param_groups
+        is_paused = not any(tensor.requires_grad for group in groups for tensor in group["params"])
+        for group in groups:
+            held = set(map(id, group["params"]))
+            leaves_traces = _has_momentum(group) or bool(held & with_slots)
+            found |= held if is_paused or not leaves_traces else held & with_slots
+    return found
+
+
+def _has_momentum(group: Mapping[str, Any]) -> bool:
+    return "betas" in group or bool(group.get("momentum"))
 
 
 def note_base(weights: Mapping[str, torch.Tensor], skipped: Signatures) -> None:

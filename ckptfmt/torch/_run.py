@@ -33,6 +33,7 @@ class Run:
 
     Attributes:
         modules: keyword → the module, and the prefix of its weights' names.
+        model_keys: the keys of `modules` that were passed as the model, and are no averages.
         weights: name → live tensor.
         loose_names: the weights that are in no module.
         averages: keyword → weight name → live tensor, for modules that average a model.
@@ -55,6 +56,7 @@ class Run:
         self._kinds: dict[str, str] = {}
         self._frozen: set[str] = set()
         self._add_models(model)
+        self.model_keys = [key for key in self.modules if key not in self.averages]
         optimizers = self._sort_arguments(optimizer, objects)
         # A lone optimizer is "main" however it was passed, unless the source knows its name.
         if len(optimizers) == 1 and not (saved and optimizers.keys() & saved.optimizers.keys()):

@@ -305,3 +305,51 @@ def test_frozen_may_also_name_an_object(tmp_path):
     assert "frozen.weight" in ckptfmt.load(tmp_path / "a").weights
     with pytest.raises(ckptfmt.UsageError, match="skip"):
         ct.save(tmp_path / "a", model, frozen="skp")
+
+
+@pytest.mark.parametrize("place", ["keyword", "model"])
+def test_a_copy_that_follows_the_model_is_not_skipped(place):
+    def build():
+        run = Run()
+        copy = nn.Linear(3, 3).requires_grad_(False)
+        nn.init.constant_(copy.weight, next(values))
+        if place == "model":
+            return {"model": {"student": run.model, "teacher": copy}}, copy
+        return {"model": run.model, "slow": copy}, copy
+
+    values = iter([1, 2])
+    (saved, copy), (resumed, other) = build(), build()
+    captured = ct.capture(**saved, frozen="skip")
+    assert not any(name.endswith("0.0.weight") for name in captured.weights)
+    ct.restore(captured, **resumed)
+    assert torch.equal(other.weight, copy.weight)
+
+
+def test_ema_pytorchs_average_is_stored_and_its_view_of_the_base_is_not():
+    from ema_pytorch import EMA
+
+    model = Run().model
+    stored = ct.capture(model, ema=EMA(model), frozen="skip").weights
+    assert [name for name in stored if name.endswith("0.0.weight")] == ["ema.ema_model.0.0.weight"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_shared", "steps", "is_stored"),
+    [
+        (torch.optim.SGD, False, 1, True),
+        (torch.optim.SGD, True, 1, True),
+        (torch.optim.AdamW, False, 0, True),
+        (torch.optim.AdamW, True, 1, True),
+        (torch.optim.AdamW, True, 0, False),
+    ],
+)
+def test_a_weight_that_an_optimizer_may_have_trained_is_stored(kind, is_shared, steps, is_stored):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    optimizers = [kind(part.parameters()) for part in ([model] if is_shared else model)]
+    for _ in range(steps):
+        model(torch.ones(2)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    model[1].requires_grad_(False)
+    assert ("1.weight" in ct.capture(model, optimizers, frozen="skip").weights) == is_stored
