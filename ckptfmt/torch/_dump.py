@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ckptfmt._files import io
+from ckptfmt._files import io, registry
 from ckptfmt._frameworks.torch import memory_order
 from ckptfmt._frameworks.torch.assembly import assemble
 from ckptfmt._frameworks.torch.layout import to_checkpoint
@@ -14,9 +14,11 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UnsupportedError, UsageError, quote_names, warn
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import walk
+from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._storage.files import Location
 from ckptfmt._storage.parallel_reads import read_all
 from ckptfmt._storage.sizes import Size
+from ckptfmt.converters.torch import FORMAT as TORCH
 from ckptfmt.torch import _sharding, _tensors
 from ckptfmt.torch._memory import memory_of, synchronize
 from ckptfmt.torch._trees import Builder, Storer
@@ -38,14 +40,16 @@ def dump(
     """Save a nested object, as `torch.save` does. If this fails, the old file is still there.
 
     Args:
-        f: a path, a URL or a binary file object. With a suffix such as ".pt", torch.load reads it.
-        format, fsync, max_shard_size: as for `ckptfmt.save`.
+        f: a path, a URL or a binary file object.
+        format: the format's name; by default the path's suffix decides, or it is torch's.
+        fsync, max_shard_size: as for `ckptfmt.save`.
     """
     checkpoint, is_trusted = view_of(obj)
+    default = TORCH if max_shard_size is None else NATIVE  # torch's has no shards.
     io.save(
         checkpoint,
         f,
-        format=format,
+        format=registry.for_output(f, format, default).name,
         fsync=fsync,
         max_shard_size=max_shard_size,
         trust_records=is_trusted,

@@ -10,6 +10,7 @@ import sys
 import typing
 
 import pytest
+import safetensors.torch
 import torch
 from omegaconf import OmegaConf
 from torch import nn
@@ -215,3 +216,22 @@ def test_every_dtype_goes_into_a_checkpoint_and_out(dtype):
     assert checkpoint.aliases == {"tie": "w"}
     assert_alike(to_torch(checkpoint.weights["w"]), tensor)
     assert_alike(to_torch(checkpoint.state), {"nested": [tensor]})
+
+
+@pytest.mark.parametrize("name", ["a.pt.tmp", "a.pkl", "last", None])
+def test_torch_reads_a_dump_whose_name_tells_no_format(tmp_path, name):
+    destination = tmp_path / name if name else io.BytesIO()
+    dump({"w": torch.ones(2)}, destination)
+    data = destination.read_bytes() if name else destination.getvalue()
+    equal(torch.load(io.BytesIO(data), weights_only=True), {"w": torch.ones(2)})
+
+
+@pytest.mark.parametrize(("name", "format"), [("a.safetensors", None), ("a.tmp", "safetensors")])
+def test_a_suffix_or_format_chooses_another_format(tmp_path, name, format):
+    dump({"w": torch.ones(2)}, tmp_path / name, format=format)
+    equal(safetensors.torch.load_file(tmp_path / name), {"w": torch.ones(2)})
+
+
+def test_a_dump_in_shards_needs_no_format(tmp_path):
+    dump(weights := nn.Linear(9, 9).state_dict(), tmp_path / "run", max_shard_size=330)
+    equal(load(tmp_path / "run"), weights)
