@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch.utils.data import DataLoader
 
-from ckptfmt._model.errors import RefusedError
+from ckptfmt._model.errors import RefusedError, warn
 from ckptfmt.torch import _pipeline, _replay, _rng, _streams, _workers
 
 Batch = TypeVar("Batch")
@@ -36,6 +36,20 @@ class _Pass:
     has_ended: bool = False
 
 
+@dataclass
+class _Resumption:
+    """The pass that continues a restored one, for as long as it may be a mere peek.
+
+    Attributes:
+        before, after: the global generators around its first batch.
+    """
+
+    restored: Mapping[str, Any]
+    progress: _Pass
+    before: Mapping[str, Any]
+    after: Mapping[str, Any]
+
+
 class ResumableLoader(Generic[Batch]):
     """A wrapper for a DataLoader, or any iterable, with which a restored run continues mid-epoch.
 
@@ -61,6 +75,10 @@ class ResumableLoader(Generic[Batch]):
         self._workers: _workers.History = None
         # A state that was restored, until a pass has taken it up.
         self._restored: Mapping[str, Any] | None = None
+        self._resumption: _Resumption | None = None
+        self._passes_begun = 0
+        # Whether the run began with a look at one batch, and whether that is yet to come again.
+        self._peeks = self._awaits_peek = False
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("_"):  # As copy and pickle ask of an empty object.
@@ -93,7 +111,7 @@ class ResumableLoader(Generic[Batch]):
 
     def end_epoch(self) -> None:
         """Count a pass that was left early, or restored, as finished, so none continues it."""
-        self._iterators, self._last_pass = [], None
+        self._iterators, self._last_pass, self._resumption = [], None, None
         if _is_mid_pass(self._restored):
             self._restored = {**(self._restored or {}), "epoch_start": None}
 
@@ -117,6 +135,9 @@ class ResumableLoader(Generic[Batch]):
         is_same_data = state["extent"] == self._extent()
         self._restored = dict(state) if is_same_data else {**state, "epoch_start": None}
         self._counts_batches = state.get("counts_batches", False)
+        self._peeks = state.get("peeks", False)
+        self._awaits_peek = self._peeks and not self._passes_begun
+        self._resumption = None
 
     def _extent(self) -> dict[str, int | None]:
         """Return what must stay the same for a position to keep its meaning."""
@@ -153,6 +174,7 @@ class ResumableLoader(Generic[Batch]):
             "streams": _streams.states(self.loader),
             "workers": self._workers,
             "counts_batches": self._counts_batches,
+            "peeks": self._peeks,
         }
         if progress is None or progress.has_ended:
             return state
@@ -175,6 +197,8 @@ class ResumableLoader(Generic[Batch]):
 
     def _begin(self, iterator: "_Batches[Batch]") -> None:
         """Start a pass, as the wrapped loader would."""
+        self._warn_of_lost_position()
+        self._note_peek()
         if self._restored is not None:
             restored = self._take_restored()
             if restored["epoch_start"] is not None:
@@ -199,6 +223,7 @@ class ResumableLoader(Generic[Batch]):
     def _continue(self, iterator: "_Batches[Batch]") -> None:
         """Bring an iterator to where the restored pass was."""
         restored = self._take_restored()
+        self._passes_begun += 1
         try:
             iterator.batches = _replay.continued(self.loader, restored)
         except BaseException:
@@ -207,6 +232,39 @@ class ResumableLoader(Generic[Batch]):
         iterator.progress = _Pass(
             restored["epoch_start"], restored["position"], after_first=restored.get("streams")
         )
+
+    def _note_peek(self) -> None:
+        """Count a new pass, and note if the only one before it was a look at one batch."""
+        last = self._last_pass
+        if self._passes_begun == 1 and last is not None and last.is_early and not self._held():
+            self._peeks = last.position == 1 and not last.has_ended
+        self._passes_begun += 1
+
+    def _undo_peek(self, resumption: _Resumption) -> None:
+        """Take the restored position again, if the pass that was just left only looked at it.
+
+        A loop that stops after one more batch looks the same, so the saved run must have begun
+        with a peek too, and nothing may have drawn random numbers meanwhile.
+        """
+        if not self._awaits_peek or resumption.progress.has_ended:
+            return
+        if not _rng.moved_since(resumption.after):
+            self.load_state_dict(resumption.restored)
+            _rng.set_global_state(resumption.before)
+
+    def _warn_of_lost_position(self) -> None:
+        """Warn if a new pass begins where a peek may have used up the restored one."""
+        resumption, self._resumption = self._resumption, None
+        if resumption is None or self._running() is not None:
+            return
+        progress = resumption.progress
+        is_finished = progress.has_ended or progress.position == self._length()
+        if self._awaits_peek or not is_finished:
+            warn(
+                "the pass that the loader resumed was left after one batch at most, and this one "
+                "starts from the beginning. If that was a peek, data is repeated: peek before the "
+                "restore. If the epoch was over, end_epoch() says so"
+            )
 
     def _take_restored(self) -> Mapping[str, Any]:
         restored = self._restored
@@ -221,14 +279,24 @@ class ResumableLoader(Generic[Batch]):
     def _next(self, iterator: "_Batches[Batch]") -> Batch:
         # A restore in the body of a loop takes that loop back too.
         if _is_mid_pass(self._restored):
-            self._continue(iterator)
-            try:
-                return self._advance(iterator)
-            finally:  # A stream reads the state that it was given only as it makes a batch.
-                _streams.rewind(self.loader)
+            return self._resume(iterator)
+        if self._resumption is not None and self._resumption.progress is iterator.progress:
+            self._resumption = None  # No peek asks twice.
         if self._restored is not None or iterator.progress is None:
             self._begin(iterator)
         return self._advance(iterator)
+
+    def _resume(self, iterator: "_Batches[Batch]") -> Batch:
+        """Continue the restored pass, and return its next batch."""
+        restored, before = self._restored, _rng.cpu_state()
+        self._continue(iterator)
+        assert restored is not None
+        assert iterator.progress is not None
+        try:
+            return self._advance(iterator)
+        finally:  # A stream reads the state that it was given only as it makes a batch.
+            _streams.rewind(self.loader)
+            self._resumption = _Resumption(restored, iterator.progress, before, _rng.cpu_state())
 
     def _advance(self, iterator: "_Batches[Batch]") -> Batch:
         progress = iterator.progress
@@ -263,6 +331,8 @@ class ResumableLoader(Generic[Batch]):
         """Note that the program lets go of an iterator, perhaps after other passes within it."""
         if self._running() is iterator:
             self._last_pass = iterator.progress
+        if self._resumption is not None and self._resumption.progress is iterator.progress:
+            self._undo_peek(self._resumption)
 
 
 class _Batches(Generic[Batch]):

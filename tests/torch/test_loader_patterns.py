@@ -278,3 +278,41 @@ def test_accelerates_loader_may_be_passed_bare_between_epochs():
     with pytest.warns(CheckpointWarning, match="plain DataLoader"):
         rest = after_a_restore(loader, other)
     assert rest == [batch.tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind not in WITH_WORKERS])
+@pytest.mark.parametrize("stop", [2, 5])
+def test_a_script_that_begins_with_a_peek_resumes_exactly(kind, stop):
+    def peeked(loader):
+        next(iter(loader))
+        return loader
+
+    expected, log = [], []
+    train(peeked(made(kind)), expected, None, "inside")
+    save = train(peeked(ResumableLoader(made(kind))), log, stop, "inside")
+    restore(save, MODEL, loader=(loader := ResumableLoader(made(kind, 1))))
+    position = loader.position
+    assert peeked(loader).position == position
+    train(loader, log, None, "inside")
+    assert log == expected
+
+
+@pytest.mark.parametrize(("peeks", "stop"), [(False, 2), (True, 4)])
+def test_a_peek_that_may_be_the_end_of_an_epoch_is_warned_of(peeks, stop):
+    loader, other = (ResumableLoader(made("own generator")) for _ in range(2))
+    if peeks:
+        next(iter(loader))
+    restore(train(loader, [], stop, "inside"), MODEL, loader=other)
+    next(iter(other), None)
+    with pytest.warns(CheckpointWarning, match="peek before the restore"):
+        assert len(list(other)) == 4
+
+
+def test_a_loop_that_stops_after_one_more_batch_goes_on_to_the_next_epoch():
+    loader, other = (ResumableLoader(made("own generator")) for _ in range(2))
+    for each in (loader, other):
+        next(iter(each))
+    restore(train(loader, [], 2, "inside"), MODEL, loader=other)
+    assert len(list(islice(other, 1))) == 1
+    other.end_epoch()
+    assert len(list(other)) == 4
