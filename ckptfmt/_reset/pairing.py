@@ -19,7 +19,7 @@ from ckptfmt._model.findings import (
 )
 from ckptfmt._model.flat import Entry
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.options import command, option
+from ckptfmt._model.options import Spelling, command, option
 from ckptfmt._model.roles import AVERAGING, Role, role_of
 from ckptfmt._model.tensor import Tensor, describe, same_bits
 from ckptfmt._model.tree import rebuild
@@ -132,6 +132,7 @@ def _pair_weights(
             feeders[name] = offered.get(name, first)
             findings += _assign(feeders[name], target.entries[name])
             weights[name] = value._tagged(weights[name]._tags)
+    findings += _roundings(target.checkpoint, feeders)
     if not feeders:
         remedy = Remedy("can work out the rules", (command("match"),))
         findings.append(Conflict("It would set no weight at all", (remedy,)))
@@ -168,6 +169,26 @@ def _assign(source: Entry, target: Entry) -> list[Finding]:
     if target.part != "weight" or source.tensor.shape == target.tensor.shape:
         return [assignment, Conflict(reason)]
     return [assignment, Misfit(reason, name=target.name, dtype_fits=dtype_fits)]
+
+
+def _roundings(target: Checkpoint, feeders: Mapping[str, Entry]) -> list[Conflict]:
+    """Name the rule that rounds the source's floats to the target's, once for each dtype."""
+    pairs = {(entry.tensor.dtype, target.weights[name].dtype) for name, entry in feeders.items()}
+    # Floats of a byte or less are usually codes, which need scales.
+    dtypes = {
+        new
+        for old, new in pairs
+        if old != new and old.kind == new.kind == "float" and min(old.bits, new.bits) >= 16
+    }
+    conflicts = []
+    for dtype in sorted(dtypes):
+        rule = Spelling(
+            f'--rules with the rule from = "*", steps = [{{ cast = "{dtype}" }}]',
+            f'rules=[Move("*", steps=[Cast("{dtype}")])], from ckptfmt.rules,',
+        )
+        remedy = Remedy('rounds every weight, or some with a pattern in place of "*"', (rule,))
+        conflicts.append(Conflict(f"{dtype} can't hold all the source's values", (remedy,)))
+    return conflicts
 
 
 def _pair_optimizers(

@@ -126,6 +126,12 @@ def _leaves(value: Any) -> list[Any]:
     return [value.item() if torch.is_tensor(value) and value.numel() == 1 else value]
 
 
+def number(setting: Any) -> float | None:
+    """Return a setting as one number, if it is that."""
+    leaves = _leaves(setting)
+    return float(leaves[0]) if len(leaves) == 1 and isinstance(leaves[0], int | float) else None
+
+
 def _differ(first: Any, second: Any) -> bool:
     """Tell whether two settings differ by more than a rounding to single precision."""
     leaves, others = _leaves(first), _leaves(second)

@@ -17,7 +17,7 @@ from ckptfmt._model.errors import quote_names
 from ckptfmt._model.findings import Assignment, Caution, Conflict, Finding, Remedy, Unfilled
 from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._reset.target import Plan
-from ckptfmt.torch import _gradients, _schedulers, _settings, _tensors, _wrappers
+from ckptfmt.torch import _gradients, _plateaus, _schedulers, _settings, _tensors, _wrappers
 from ckptfmt.torch._capture import ORIGIN
 from ckptfmt.torch._loader import is_loader
 from ckptfmt.torch._objects import KINDS
@@ -38,6 +38,7 @@ class NewState:
         gradients: weight name → its gradient or None, for those that no optimizer sets.
         generators: the state of the global generators, if they are to be set.
         advances: schedulers that keep their settings, each with the steps that it is behind.
+        rates: optimizers that keep their settings, each with the rates that plateaus have led to.
         rest: what goes back to the caller.
     """
 
@@ -46,6 +47,7 @@ class NewState:
     gradients: Mapping[str, Any] = field(default_factory=dict)
     generators: Mapping[str, Any] | None = None
     advances: Sequence[tuple[Any, int]] = ()
+    rates: Sequence[tuple[Any, Sequence[float]]] = ()
     rest: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -76,6 +78,7 @@ class _StatePairing:
         }
         self._unclaimed: dict[Any, Any] = {}
         self._advances: list[tuple[Any, int]] = []
+        self._rates: list[tuple[Any, Sequence[float]]] = []
         self._findings: list[Finding] = []
 
     def result(self, trains: bool) -> tuple[NewState, list[Finding]]:
@@ -106,7 +109,9 @@ class _StatePairing:
         gradients = self._gradients()
         generators = self._read(GLOBAL_RNG) if shares.sets_generators else None
         rest = _tensors.from_tree(self._unclaimed, ("state",), self._device, keep_records=True)
-        state = NewState(objects, module_entries, gradients, generators, self._advances, rest)
+        state = NewState(
+            objects, module_entries, gradients, generators, self._advances, self._rates, rest
+        )
         return state, self._findings
 
     def _is_saved_constant(self, keyword: str) -> bool:
@@ -227,7 +232,7 @@ class _StatePairing:
         ]
         keeps = self._options.policy.keep_hyperparameters
         if keeps and driven and _schedulers.follows_metric(value):
-            return _schedulers.at_saved_progress(value, state)
+            return self._after_plateaus(keyword, value, state, driven[0])
         if keeps and driven and (steps := _schedulers.steps_behind(value, state)) is not None:
             self._advances.append((value, steps))
             return value.state_dict()
@@ -245,6 +250,33 @@ class _StatePairing:
             self._findings += _settings.put_back(keyword, _settings.of_scheduler(value, state))
         return state
 
+    def _after_plateaus(
+        self, keyword: str, scheduler: Any, state: dict[Any, Any], optimizer: str
+    ) -> dict[Any, Any]:
+        """Return a kept ReduceLROnPlateau's state, and lower the kept rates as the saved were."""
+        progress = _schedulers.at_saved_progress(scheduler, state)
+        source = self._plan.source
+        source_name = counterparts(self._plan.view.target, source).get(optimizer)
+        if source_name is None or not self._options.carries:
+            return progress
+        plateau, groups = _schedulers.unwrapped(scheduler), source.optimizers[source_name].groups
+        order = self._group_order(optimizer, source_name)
+        saved = [_settings.number(group.hyperparameters.get("lr")) for group in groups]
+        known = [rate for n in order if n < len(saved) and (rate := saved[n]) is not None]
+        built_with = layout_of(self._plan.view.source, ORIGIN).get(_settings.BUILT_WITH, {})
+        at_first = _settings.number(built_with.get(source_name, {}).get("lr"))
+        is_whole = len(known) == len(order)
+        rates = _plateaus.lowered_rates(plateau, known, at_first) if is_whole else None
+        if rates is None:
+            reason = (
+                f"how far {keyword} had lowered the learning rates is not known, so they stay as "
+                f"they are here; the saved ones are {known}"
+            )
+            self._findings.append(Caution(reason))
+            return progress
+        self._rates.append((plateau.optimizer, rates))
+        return {**progress, "_last_lr": rates}
+
     def _for_live_groups(
         self, keyword: str, scheduler: Any, state: dict[Any, Any], optimizer: str
     ) -> dict[Any, Any]:
@@ -253,7 +285,18 @@ class _StatePairing:
         source_name = counterparts(target, source).get(optimizer)
         if source_name is None:
             return state
-        saved_groups = source.optimizers[source_name].groups
+        order = self._group_order(optimizer, source_name)
+        saved_groups = len(source.optimizers[source_name].groups)
+        state, findings = _schedulers.for_groups(keyword, scheduler, state, order, saved_groups)
+        self._findings += findings
+        return state
+
+    def _group_order(self, optimizer: str, source_name: str) -> list[int]:
+        """Return the number that each of a live optimizer's groups had in the saved one."""
+        target, saved_groups = (
+            self._plan.view.target,
+            self._plan.source.optimizers[source_name].groups,
+        )
         group_of = {
             parameter: index
             for index, group in enumerate(saved_groups)
@@ -263,8 +306,4 @@ class _StatePairing:
         for index, group in enumerate(target.optimizers[optimizer].groups):
             owners = map(self._source_names.get, group.parameters)
             order.append(next((group_of[name] for name in owners if name in group_of), index))
-        state, findings = _schedulers.for_groups(
-            keyword, scheduler, state, order, len(saved_groups)
-        )
-        self._findings += findings
-        return state
+        return order

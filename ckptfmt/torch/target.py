@@ -17,7 +17,16 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
 from ckptfmt._reset.undo import Undo
-from ckptfmt.torch import _frozen, _gradients, _rng, _schedulers, _sharding, _tensors, _wrappers
+from ckptfmt.torch import (
+    _frozen,
+    _gradients,
+    _plateaus,
+    _rng,
+    _schedulers,
+    _sharding,
+    _tensors,
+    _wrappers,
+)
 from ckptfmt.torch._distributed.resizing import Share, share_of
 from ckptfmt.torch._initial_slots import with_initial_slots
 from ckptfmt.torch._objects import TorchFiller
@@ -117,6 +126,8 @@ class TorchTarget(LiveTarget):
         for scheduler, steps in state.advances:
             with suiting(f"the new schedule of {type(scheduler).__name__}"):
                 _schedulers.advance(scheduler, steps, undo)
+        for live, rates in state.rates:
+            _plateaus.set_rates(live, rates, undo)
         for name, gradient in state.gradients.items():
             with suiting(f"the gradient of {name!r}"):
                 _gradients.load(run.weights[name], gradient, writes, undo)

@@ -17,6 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 import ckptfmt
 from ckptfmt import CheckpointWarning, DType, RefusedError, UsageError
 from ckptfmt._reset.widening import widens
+from ckptfmt.rules import Cast, Move
 from ckptfmt.torch import restore, save
 from tests.torch.runs import equal, mlp, run, same_slots, saved, train
 
@@ -204,3 +205,42 @@ def test_save_publishes(tmp_path):
     save(tmp_path / "model.pt", WithExtraState(2, 2), weights_only=True)
     (other := WithExtraState(2, 2)).load_state_dict(torch.load(tmp_path / "model.pt"))
     assert other.calls == 3
+
+
+def on_plateau(rate, head_rate=None, falls=0):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    head = {"params": model[1].parameters()} | ({"lr": head_rate} if head_rate else {})
+    optimizer = torch.optim.SGD([{"params": model[0].parameters()}, head], rate)
+    plateau = schedules.ReduceLROnPlateau(optimizer, factor=0.3, patience=0)
+    for _ in range(falls + 1):
+        plateau.step(1.0)
+    return {"model": model, "optimizer": optimizer, "plateau": plateau}
+
+
+@pytest.mark.parametrize("falls", [0, 2])
+@pytest.mark.parametrize("rates", [(0.1, None), (0.5, None), (0.1, 0.7), (0.2, 0.4)])
+def test_kept_rates_fall_as_far_as_plateaus_had_lowered_the_saved_ones(rates, falls):
+    stream = saved(**on_plateau(0.1, rates[1] and 0.7, falls))
+    restore(stream, **(resumed := on_plateau(*rates)), hyperparameters="keep")
+    expected = on_plateau(*rates, falls)["plateau"].get_last_lr()
+    assert [group["lr"] for group in resumed["optimizer"].param_groups] == pytest.approx(expected)
+    assert resumed["plateau"].get_last_lr() == pytest.approx(expected)
+
+
+def test_kept_rates_whose_fall_is_not_known_are_warned_of():
+    resumed = on_plateau(0.1)
+    for group in resumed["optimizer"].param_groups:
+        group["lr"] = 0.2
+    with pytest.warns(CheckpointWarning, match="how far plateau had lowered"):
+        restore(saved(**on_plateau(0.1, falls=2)), **resumed, hyperparameters="keep")
+
+
+def test_the_refusal_of_a_narrower_model_names_a_rule_that_rounds():
+    model, narrow = nn.Linear(3, 3), nn.Linear(3, 3).bfloat16()
+    with pytest.raises(RefusedError) as refusal:
+        restore(saved(model), narrow)
+    assert 'rules=[Move("*", steps=[Cast("bfloat16")])]' in str(refusal.value)
+    assert str(refusal.value).count("rules=") == 1
+    rules = [Move("*", steps=[Cast("bfloat16")])]
+    restore(saved(model), narrow, rules=rules)
+    assert torch.equal(narrow.weight, model.weight.bfloat16())
