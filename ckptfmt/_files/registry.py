@@ -38,6 +38,8 @@ _BUILT_IN = (
     "pickles",
     "onnx",
 )
+# Not ".tar", with which many torch files are named.
+_COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".xz", ".zst")
 
 
 def formats() -> Iterator[Format]:
@@ -181,6 +183,12 @@ def for_output(destination: Location, name: str | None, default: Format = NATIVE
     if name is not None:
         format = by_name(name)
     elif path_of(destination):
+        if name_of(destination).lower().endswith(_COMPRESSED_SUFFIXES):
+            raise UsageError(
+                "ckptfmt reads compressed files, but writes none; leave that suffix out, and "
+                "compress the result",
+                path=name_of(destination),
+            )
         format = by_suffix(name_of(destination)) or default
     else:
         format = default

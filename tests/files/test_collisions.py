@@ -1,4 +1,4 @@
-"""Outputs that would ruin the source, or hide a run."""
+"""Outputs that would ruin the source, hide a run, or belie their name."""
 
 import numpy as np
 import pytest
@@ -27,3 +27,10 @@ def test_shards_never_hide_a_run(tmp_path, format):
         ckptfmt.save(trained(20), tmp_path, format=format, max_shard_size="1MB")
     with ckptfmt.load(tmp_path) as newest:
         assert newest.step == 30
+
+
+@pytest.mark.parametrize("name", ["a.safetensors.gz", "a.tar.xz"])
+def test_a_name_that_promises_compression_is_refused(tmp_path, name):
+    with pytest.raises(ckptfmt.UsageError, match="writes none"):
+        ckptfmt.save(trained(1), tmp_path / name)
+    assert not list(tmp_path.iterdir())
