@@ -26,7 +26,9 @@ from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ckptfmt
-from ckptfmt._live import configs, omega
+from ckptfmt._live import configs, group_settings, omega
+from ckptfmt._live.arguments import HyperparameterPolicy, check_hyperparameters
+from ckptfmt._live.changed_settings import BUILT_WITH, differ
 from ckptfmt._model.errors import CheckpointError, UsageError, warn
 from ckptfmt._model.tree import ATOMS
 from ckptfmt._storage.files import is_remote, path_of
@@ -166,9 +168,18 @@ class ExactResume(pl.Callback):
 
     It notes the generators' states as each epoch begins. A run that is resumed mid-epoch starts
     that epoch's data from them, and discards the batches already used.
+
+    Args:
+        hyperparameters: "keep" resumes with the learning rate and the like that you now give, and
+            "restore" with the saved ones. By default it restores, and warns of each change.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, hyperparameters: HyperparameterPolicy | None = None) -> None:
+        check_hyperparameters(hyperparameters)
+        self._hyperparameters = hyperparameters
+        # The settings of each optimizer's groups as they were built, here and in the saved run.
+        self._built_with: list[list[group_settings.Settings]] = []
+        self._saved_built_with: list[list[group_settings.Settings]] | None = None
         self._trainer: pl.Trainer | None = None
         # The generators' states before the loader was made, and as the epoch began.
         self._before_loader: Any = None
@@ -178,6 +189,7 @@ class ExactResume(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._trainer, self._pending = trainer, None
+        self._saved_built_with = None
         self._before_loader = interop.global_generators()
 
     def state_dict(self) -> dict[str, Any]:
@@ -219,12 +231,14 @@ class ExactResume(pl.Callback):
                 state_dict["param_groups"][:] = groups
                 named.append(index)
         checkpoint["callbacks"][self.state_key]["named"] = named
+        checkpoint["callbacks"][self.state_key][BUILT_WITH] = self._built_with
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Take out the names that were added, or warn if this callback did not save the run."""
         state = checkpoint.get("callbacks", {}).get(self.state_key)
+        self._saved_built_with = (state or {}).get(BUILT_WITH, [])
         if state is None:
             if trainer.state.fn == "fit":
                 warn("the checkpoint has no random state, so the run won't resume exactly")
@@ -235,7 +249,11 @@ class ExactResume(pl.Callback):
                 group.pop(_PARAMETER_NAMES, None)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Note or set the global generators, before the loader is made."""
+        """Note the optimizers' settings, and note or set the generators for the loader."""
+        self._built_with = [
+            list(map(group_settings.chosen, optimizer.param_groups))
+            for optimizer in trainer.optimizers
+        ]
         # The first epoch's iterator is made as the loader is set up, before any epoch's hook.
         if trainer.train_dataloader is not None:
             return
@@ -245,7 +263,9 @@ class ExactResume(pl.Callback):
             self._before_loader = interop.global_generators()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Have the epoch loop call `_begin_epoch`."""
+        """See to changed settings, and have the epoch loop call `_begin_epoch`."""
+        if self._saved_built_with is not None:
+            self._settle(trainer, self._saved_built_with)
         # No hook comes between the last one that may draw and the making of the iterator.
         loop: Any = trainer.fit_loop.epoch_loop
 
@@ -264,6 +284,21 @@ class ExactResume(pl.Callback):
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if "on_run_start" in vars(trainer.fit_loop.epoch_loop):
             del trainer.fit_loop.epoch_loop.on_run_start
+
+    def _settle(self, trainer: pl.Trainer, saved: list[list[group_settings.Settings]]) -> None:
+        """Keep, or warn of, the settings that Lightning has replaced by the saved ones."""
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for index, optimizer in enumerate(trainer.optimizers):
+            wanted = [dict(settings) for settings in self._built_with[index]]
+            # What the saved run was built with too has been moved by training, not by the user.
+            for settings, first in zip(wanted, saved[index] if saved else [], strict=False):
+                for key in first.keys() & settings.keys():
+                    if not differ(settings[key], first[key]):
+                        del settings[key]
+            driving = [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
+            group_settings.settle(optimizer, driving, wanted, self._hyperparameters)
+        if saved and self._hyperparameters != "keep":
+            self._built_with = saved  # The run goes on with those.
 
     def _begin_epoch(self, trainer: pl.Trainer, fetcher: Any) -> None:
         """Note the generators' states or, in a resumed run, bring the data to where it was."""

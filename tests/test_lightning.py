@@ -278,3 +278,30 @@ def test_a_validation_that_lightning_skips_is_warned_of(tmp_path):
     fit(tmp_path, **options)
     with pytest.warns(Warning, match="epoch's last batch"):
         fit(tmp_path / "later", tmp_path / "step=8.ckpt", **options)
+
+
+@pytest.mark.filterwarnings("error:.*saved settings")
+def test_a_changed_setting_is_kept_or_warned_of(tmp_path):
+    class Changed(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(list(self.parameters())[::-1], 0.4, weight_decay=0.3)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def resumed(model, **options):
+        trainer = pl.Trainer(
+            max_epochs=3,
+            accelerator="cpu",
+            logger=False,
+            enable_checkpointing=False,
+            callbacks=[ExactResume(**options)],
+        )
+        data = DataLoader(TensorDataset(torch.randn(16, 3)), 4)
+        trainer.fit(model(), data, ckpt_path=tmp_path / "step=8.ckpt")
+        (group,) = trainer.optimizers[0].param_groups
+        return group["lr"], group["weight_decay"]
+
+    fit(tmp_path, native=True)
+    assert resumed(Model) == (0.05 / 8, 0.01)
+    with pytest.warns(ckptfmt.CheckpointWarning, match="lr was 0.05 and is 0.4 here, weight_decay"):
+        assert resumed(Changed) == (0.05 / 8, 0.01)
+    assert resumed(Changed, hyperparameters="keep") == pytest.approx((0.4 / 8, 0.3))

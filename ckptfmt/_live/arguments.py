@@ -47,6 +47,10 @@ class RestoreOptions:
         return self.policy.optimizer == "carry"
 
 
+def check_hyperparameters(policy: HyperparameterPolicy | None) -> None:
+    check_choice("hyperparameters", policy, (*get_args(HyperparameterPolicy), None))
+
+
 def restore_options(
     *,
     optimizer: Any,
@@ -65,7 +69,7 @@ def restore_options(
     bind_choices: tuple[Bind, ...] = (),
 ) -> RestoreOptions:
     """Check the keywords of a `restore`. `optimizer` is a policy, or else the optimizer itself."""
-    check_choice("hyperparameters", hyperparameters, (*get_args(HyperparameterPolicy), None))
+    check_hyperparameters(hyperparameters)
     optimizer_policy: Any = optimizer if isinstance(optimizer, str) else "carry"
     policy = Policy(
         optimizer=optimizer_policy,

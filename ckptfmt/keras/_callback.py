@@ -4,14 +4,19 @@ import inspect
 import os
 import traceback
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
 from keras.src.trainers.epoch_iterator import EpochIterator
 
+from ckptfmt._live.arguments import HyperparameterPolicy, check_hyperparameters
 from ckptfmt._live.manager.manager import Manager
+from ckptfmt._live.restore import has_saves
 from ckptfmt._model.errors import RefusedError, UnsupportedError, warn
+from ckptfmt._storage.files import is_remote
 from ckptfmt.keras._capture import save
 from ckptfmt.keras._restore import resume
+from ckptfmt.keras._settings import note_first_rates
 
 # The entry of the saved state that has what only `fit` knows.
 _FIT = "fit"
@@ -22,6 +27,8 @@ _MEMORIES = {
     keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best",),
 }
+# A folder → the model that has come to the end of the `fit` that made its last save.
+_UP_TO_DATE: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class Checkpointer(keras.callbacks.Callback):  # type: ignore[misc]
@@ -31,14 +38,25 @@ class Checkpointer(keras.callbacks.Callback):  # type: ignore[misc]
 
     Args:
         folder: a Manager; or a path or a URL, in which the last two saves are kept.
+        hyperparameters: "keep" resumes with the learning rate and the like that you now give, and
+            "restore" with the saved ones. By default it restores, and warns of each change.
         objects: as for `save` and `restore`.
 
     Attributes:
         manager: the Manager of the saves.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | Manager, **objects: Any) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | Manager,
+        *,
+        hyperparameters: HyperparameterPolicy | None = None,
+        **objects: Any,
+    ) -> None:
         super().__init__()
+        check_hyperparameters(hyperparameters)
+        self._hyperparameters = hyperparameters
+        self._is_save_of_later_fit = False
         self.manager = folder if isinstance(folder, Manager) else Manager(folder, keep_last=2)
         self._objects = objects
         self._callbacks: list[Any] = []
@@ -55,7 +73,15 @@ class Checkpointer(keras.callbacks.Callback):  # type: ignore[misc]
             callbacks.append(self)  # The running loop is over the old list.
             return
         self._callbacks, self._epochs = callbacks, _in_callers(EpochIterator)
-        restored = resume(self.manager, self.model, **self._objects)
+        self._is_save_of_later_fit = False
+        if _UP_TO_DATE.pop(self._folder_key(), None) is self.model:
+            note_first_rates(self.model)
+            if has_saves(self.manager):
+                self.manager.load().close()  # A new Manager thus goes on pruning the same run.
+            return  # The run never stopped, and what was done to it between two fits stands.
+        restored = resume(
+            self.manager, self.model, hyperparameters=self._hyperparameters, **self._objects
+        )
         if restored is None:
             return
         if restored.epoch is None:
@@ -67,6 +93,8 @@ class Checkpointer(keras.callbacks.Callback):  # type: ignore[misc]
         has_stopped = any(map(_has_stopped_early, callbacks))
         self.model._initial_epoch = self.params["epochs"] if has_stopped else restored.epoch
         if self.model._initial_epoch >= self.params["epochs"]:
+            planned = restored.state.get(_FIT, {}).get("epochs", restored.epoch)
+            self._is_save_of_later_fit = planned != self.params["epochs"]
             warn(
                 f"the run in {self.manager.folder} has ended at epoch {restored.epoch}, so fit "
                 "only restores it; a new run needs a new folder"
@@ -93,6 +121,12 @@ class Checkpointer(keras.callbacks.Callback):  # type: ignore[misc]
         self.model._initial_epoch = None
         self._callbacks, self._epochs = [], None
         self.manager.wait()
+        if not self._is_save_of_later_fit:
+            _UP_TO_DATE[self._folder_key()] = self.model
+
+    def _folder_key(self) -> str:
+        folder = self.manager.folder
+        return str(folder) if is_remote(folder) else os.path.realpath(folder)
 
     def _watchers(self) -> list[tuple[str, Any, tuple[str, ...]]]:
         """Return each callback that has a memory, with a key and the names of that memory."""
@@ -106,6 +140,7 @@ class Checkpointer(keras.callbacks.Callback):  # type: ignore[misc]
     def _fit_state(self) -> dict[str, Any]:
         epochs = self._epochs
         return {
+            "epochs": self.params["epochs"],
             # Arrays are shuffled by the number of epochs that this call of `fit` has run.
             "shuffles": getattr(epochs.data_adapter, "_epoch", None),
             "is_within_data": bool(epochs.steps_per_epoch and epochs._steps_seen),

@@ -7,6 +7,7 @@ from ckptfmt._files import registry
 from ckptfmt._frameworks.keras.algorithms import ACCUMULATION
 from ckptfmt._frameworks.keras.layout import NAME, SUFFIXES, WEIGHTS
 from ckptfmt._live.arguments import warn_of_misspelt_options
+from ckptfmt._live.changed_settings import BUILT_WITH
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
@@ -16,7 +17,7 @@ from ckptfmt._model.checkpoint import Checkpoint, Origin, layout_of
 from ckptfmt._model.errors import RefusedError, quote_names, warn
 from ckptfmt._storage.files import Location, name_of
 from ckptfmt._storage.sizes import Size
-from ckptfmt.keras import _rng, _state
+from ckptfmt.keras import _rng, _settings, _state
 from ckptfmt.keras._objects import KINDS
 from ckptfmt.keras._run import Run
 
@@ -102,10 +103,12 @@ def _view(run: Run, step: int | None, epoch: int | None, state: dict[str, Any]) 
         warn(f"{names}: assets such as vocabularies are not saved; build them as before")
     checkpoint = run.checkpoint(run.open_optimizers())
     stateful = [key for key, value in run.objects.items() if KINDS.stateful_in(value)]
+    models = [model.live for model in run.models.values()]
+    rates = {name: _settings.first_rate(live, models) for name, live in run.optimizers.items()}
     return replace(
         checkpoint,
         step=checkpoint.step if step is None else step,
         epoch=epoch,
         state=_state.keyword_state(run) | state,
-        origin=Origin(NAME, {**layout_of(checkpoint, NAME), OBJECTS: stateful}),
+        origin=Origin(NAME, {**layout_of(checkpoint, NAME), OBJECTS: stateful, BUILT_WITH: rates}),
     )

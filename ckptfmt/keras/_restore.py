@@ -17,6 +17,7 @@ from ckptfmt._reset.policy import ExtraPolicy, MissingPolicy, NameMap
 from ckptfmt._rules.files import RulesLike
 from ckptfmt._storage.files import Location
 from ckptfmt.keras._run import Run
+from ckptfmt.keras._settings import note_first_rates
 from ckptfmt.keras.target import KerasTarget
 
 
@@ -33,7 +34,7 @@ def restore(
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: Any = None,
-    hyperparameters: HyperparameterPolicy = "restore",
+    hyperparameters: HyperparameterPolicy | None = None,
     bind: Literal["position"] | None = None,
     global_rng: bool | None = None,
     verify: bool = True,
@@ -53,7 +54,8 @@ def restore(
         extra, missing, map, rules: as for `ckptfmt.reset`.
         adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
         keep: the layers that stay as they are, whatever the source has for them: a new head.
-        hyperparameters: "keep" leaves the live learning rate and the like alone.
+        hyperparameters: "keep" leaves the live learning rate and the like alone, and "restore"
+            sets the saved ones. By default it sets them, and warns of each that you changed.
         bind: for a Keras file that doesn't tell whose slots it holds: "position" pairs them with
             the live ones in order, as Keras does.
         global_rng: whether to restore the global generators; by default, only with "carry".
@@ -76,6 +78,7 @@ def restore(
         bind_choices=("position",),
     )
     run = Run(model, passed_optimizers(optimizers, optimizer), objects)
+    note_first_rates(model, run.optimizers)
     return restore_into(KerasTarget(run, options), source)
 
 
@@ -86,6 +89,7 @@ def resume(
 
     The arguments are those of `restore`.
     """
+    note_first_rates(model, optimizers, keywords.get("optimizer"))
     if not has_saves(manager):
         return None
     return restore(manager, model, optimizers, **keywords)

@@ -19,7 +19,7 @@ from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
 from ckptfmt._reset.undo import Undo
-from ckptfmt.keras import _building, _positions, _rng
+from ckptfmt.keras import _building, _positions, _rng, _settings
 from ckptfmt.keras._objects import KINDS, variable_accessors
 from ckptfmt.keras._optimizer_update import OptimizerUpdate, plan_update
 from ckptfmt.keras._optimizers import LiveOptimizer
@@ -92,10 +92,22 @@ class KerasTarget(LiveTarget):
                 update, update_findings = plan_update(optimizer, new, keep_hyperparameters=keep)
                 self._updates.append(update)
                 findings += update_findings
+        if self.options.tells_of_changes and self.options.carries:
+            findings += self._changed_settings(plan)
         if self.options.moves_state:
             self._state, state_findings = pair_state(self._run, plan.view.source, self.options)
             self.rest = self._state.rest
             findings += state_findings
+        return findings
+
+    def _changed_settings(self, plan: Plan) -> list[Finding]:
+        findings: list[Finding] = []
+        source_names = counterparts(plan.view.target, plan.source)
+        for update in self._updates:
+            name = source_names.get(update.optimizer.name)
+            # A hand-over from another framework has a report of its own.
+            if name and Variant.of(plan.source.optimizers[name]).framework == KERAS.name:
+                findings += _settings.changed(update, plan.view.source, name)
         return findings
 
     def stage(self, plan: Plan, undo: Undo) -> list[Caution]:

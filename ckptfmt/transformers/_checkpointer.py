@@ -7,10 +7,12 @@ import torch
 from transformers import PreTrainedModel, TrainerCallback
 
 from ckptfmt._files.runs.trainer_seal import UNFINISHED
+from ckptfmt._live import group_settings
+from ckptfmt._live.arguments import HyperparameterPolicy, check_hyperparameters
 from ckptfmt._live.manager.background import BackgroundJob
 from ckptfmt._model.errors import RefusedError, warn
 from ckptfmt.converters.safetensors.model_folder import TRAINING_ARGS
-from ckptfmt.transformers import _names, _saves, _training_state
+from ckptfmt.transformers import _names, _saves, _settings, _training_state
 
 # An attribute of the TrainingArguments, with the user's values of those that are overridden. It
 # is kept there so that whoever gets the arguments after an exception can put the values back.
@@ -25,9 +27,17 @@ class Checkpointer(TrainerCallback):
 
     Args:
         background: go on training once the weights are written, while a thread does the rest.
+        hyperparameters: "keep" resumes with the learning rate and the like that you now give, and
+            "restore" with the saved ones. By default it restores, and warns of each change.
     """
 
-    def __init__(self, *, background: bool = False) -> None:
+    def __init__(
+        self, *, background: bool = False, hyperparameters: HyperparameterPolicy | None = None
+    ) -> None:
+        check_hyperparameters(hyperparameters)
+        self._hyperparameters = hyperparameters
+        # The settings of an optimizer that the user gave to the Trainer.
+        self._given: list[group_settings.Settings] = []
         self._background = background
         self._job: BackgroundJob | None = None
         self._naming_hook: Any = None
@@ -39,6 +49,10 @@ class Checkpointer(TrainerCallback):
             self._job = None
             job.report()
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        groups = getattr(objects["optimizer"], "param_groups", [])
+        self._given = list(map(group_settings.chosen, groups))
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """Check and complete what the Trainer has loaded, and have its next saves marked."""
         self.wait()
@@ -49,6 +63,7 @@ class Checkpointer(TrainerCallback):
         if state.global_step > 0:
             _complete_resume(args, state, objects)
             names.rebind(optimizer)
+            self._settle(args, optimizer, objects["lr_scheduler"])
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # DeepSpeed's has no hooks.
             self._naming_hook = optimizer.register_state_dict_post_hook(names.add_to)
         if state.is_hyper_param_search:
@@ -115,6 +130,16 @@ class Checkpointer(TrainerCallback):
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             _saves.verify(state.best_model_checkpoint)
             _complete_weights(args, objects, state.best_model_checkpoint)
+
+    def _settle(self, args: Any, optimizer: Any, scheduler: Any) -> None:
+        """Keep, or warn of, the settings that the Trainer has replaced by the saved ones."""
+        if not hasattr(optimizer, "param_groups"):
+            return
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate may have wrapped it.
+        wanted = self._given or _settings.of_arguments(args, optimizer)
+        if self._hyperparameters != "keep":
+            wanted = _settings.without_moved_rates(wanted, optimizer, scheduler)
+        group_settings.settle(optimizer, [scheduler], wanted, self._hyperparameters)
 
     def _stop_naming(self) -> None:
         if self._naming_hook is not None:

@@ -79,3 +79,59 @@ def test_what_cannot_be_resumed_exactly_is_pointed_out(tmp_path):
     ckptfmt.keras.save(ckptfmt.Manager(tmp_path / "other"), model)
     with pytest.raises(RefusedError, match="no epoch"):
         fit(ckptfmt.keras.Checkpointer(tmp_path / "other"))
+
+
+@pytest.mark.parametrize("kill", [None, 0, 3])
+def test_a_second_fit_with_a_new_optimizer_goes_as_without_the_callback(tmp_path, kill):
+    def phases(make, *later):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(Y.shape[1])])
+        options = {"batch_size": 4, "verbose": 0, "shuffle": False}
+        model.compile(optimizers.Adam(0.05), "mse")
+        model.fit(X, Y, epochs=2, callbacks=make(), **options)
+        model.compile(optimizers.Adam(1e-3), "mse")
+        model.fit(X, Y, epochs=4, initial_epoch=2, callbacks=[*make(), *later], **options)
+        return run_bits(model)
+
+    def checkpointer():
+        return [ckptfmt.keras.Checkpointer(tmp_path, hyperparameters="restore")]
+
+    with pytest.warns(CheckpointWarning, match="has ended|starts a new run"):
+        if kill is not None:
+            with pytest.raises(Killed):
+                phases(checkpointer, kill_at(kill))
+        actual = phases(checkpointer)
+    assert actual == phases(list)
+
+
+def test_further_fits_train_and_prune_as_one_run(tmp_path):
+    model = mlp(optimizers.Adam())
+    for _ in range(3):
+        model.fit(X, Y, batch_size=4, verbose=0, callbacks=[ckptfmt.keras.Checkpointer(tmp_path)])
+    assert ckptfmt.Manager(tmp_path).steps() == [4, 6]
+
+
+def test_a_changed_setting_is_not_put_back_in_silence(tmp_path):
+    def go_on(**options):
+        model = mlp(optimizers.Adam(1e-5, use_ema=True), dropout=True)
+        checkpointer = ckptfmt.keras.Checkpointer(tmp_path, **options)
+        with pytest.raises(Killed):
+            model.fit(X, Y, epochs=9, verbose=0, callbacks=[checkpointer, kill_at(0)])
+        return float(model.optimizer.learning_rate)
+
+    fit(ckptfmt.keras.Checkpointer(tmp_path), epochs=1)
+    with pytest.warns(CheckpointWarning, match="learning_rate was 0.05 and is 1e-05 here"):
+        assert go_on() == pytest.approx(0.05)
+    assert go_on(hyperparameters="keep") == pytest.approx(1e-5)
+
+
+@pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+def test_restore_tells_a_changed_setting_from_a_rate_that_a_callback_lowered(tmp_path):
+    path = tmp_path / "run.ckptfmt"
+    ckptfmt.keras.save(path, fit())
+    model = mlp(optimizers.Adam(0.05, use_ema=True), dropout=True)
+    ckptfmt.keras.restore(path, model)
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.005)
+    model = mlp(optimizers.Adam(0.1, beta_1=0.5, use_ema=True), dropout=True)
+    with pytest.warns(CheckpointWarning, match="is 0.1 here, beta_1 was 0.9 and is 0.5 here"):
+        ckptfmt.keras.restore(path, model)

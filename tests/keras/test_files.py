@@ -107,7 +107,8 @@ def test_a_users_optimizer_is_bound_even_where_paths_repeat():
 def test_a_legacy_file_restores(tmp_path):
     model, target = scrambled(mlp(optimizers.Adam(0.25))), mlp("adam")
     model.save(tmp_path / "model.h5")
-    ckptfmt.keras.restore(tmp_path / "model.h5", target)
+    with pytest.warns(CheckpointWarning, match="learning_rate was 0.25"):
+        ckptfmt.keras.restore(tmp_path / "model.h5", target)
     assert run_bits(target) == run_bits(model)
 
 

@@ -87,7 +87,8 @@ def test_hyperparameters_are_restored_or_kept():
     source = scrambled(mlp(optimizers.Adam(0.25, beta_1=0.5, clipnorm=2.0)))
     restored, kept = mlp(optimizers.Adam(0.5)), mlp(optimizers.Adam(0.5))
     before = kept.optimizer.get_config()
-    restore(capture(source), restored)
+    with pytest.warns(CheckpointWarning, match="learning_rate was 0.25 and is 0.5 here"):
+        restore(capture(source), restored)
     restore(capture(source), kept, hyperparameters="keep")
     assert restored.optimizer.get_config() | {"name": ""} == source.optimizer.get_config() | {
         "name": ""

@@ -268,3 +268,19 @@ def test_a_save_that_is_converted_or_reset_is_still_sound(tmp_path):
     ckptfmt.convert(tmp_path / "two.ckptfmt", tmp_path / "checkpoint-4", format="huggingface")
     shutil.rmtree(tmp_path / "checkpoint-2")
     assert latest(tmp_path) == str(tmp_path / "checkpoint-4")
+
+
+def test_a_changed_setting_is_kept_or_warned_of(tmp_path):
+    def resumed(**options):
+        changed = {"learning_rate": 0.001, "weight_decay": 0.3}
+        run = trainer(tmp_path, Checkpointer(**options), Kill(2, "on_step_begin"), **changed)
+        with pytest.raises(Killed):
+            run.train(latest(tmp_path))
+        groups = run.optimizer.param_groups
+        return [groups[0]["lr"], *run.lr_scheduler.base_lrs, *(g["weight_decay"] for g in groups)]
+
+    killed(tmp_path, Kill(3))
+    with pytest.warns(CheckpointWarning, match="lr was 0.01 and is 0.001 here, weight_decay was"):
+        assert resumed() == pytest.approx([0.008, 0.01, 0.01, 0.1, 0])
+    assert resumed(hyperparameters="restore") == pytest.approx([0.008, 0.01, 0.01, 0.1, 0])
+    assert resumed(hyperparameters="keep") == pytest.approx([0.0008, 0.001, 0.001, 0.3, 0])

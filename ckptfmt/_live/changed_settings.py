@@ -1,0 +1,37 @@
+"""Wording the settings that a user has changed since the save, so that none goes back unseen."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ckptfmt._model.findings import Caution, Remedy
+from ckptfmt._model.options import option
+
+# Where a save has the settings that its optimizers were built with.
+BUILT_WITH = "built_with"
+
+_REMEDIES = (
+    Remedy("goes on with yours", (option("hyperparameters", "keep"),)),
+    Remedy("takes the saved ones in silence", (option("hyperparameters", "restore"),)),
+)
+
+
+def put_back(holder: str, changes: Sequence[str]) -> Caution:
+    """Return the warning that a restore undoes these changes."""
+    listed = ", ".join(dict.fromkeys(changes))
+    return Caution(f"{holder} goes back to its saved settings: {listed}", _REMEDIES)
+
+
+def change(name: str, present: Any, saved: Any) -> str:
+    """Describe one setting that differs from the saved one."""
+    old, new = (f"{value:.7g}" if isinstance(value, float) else value for value in (saved, present))
+    return f"{name} was {old} and is {new} here"
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Tell whether two plain settings differ by more than a rounding to single precision."""
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) != len(second) or any(map(differ, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return not math.isclose(first, second, rel_tol=1e-7)
+    return bool(first != second)
