@@ -96,11 +96,14 @@ def test_a_second_fit_with_a_new_optimizer_goes_as_without_the_callback(tmp_path
     def checkpointer():
         return [ckptfmt.keras.Checkpointer(tmp_path, hyperparameters="restore")]
 
-    with pytest.warns(CheckpointWarning, match="has ended|starts a new run"):
+    def run():
         if kill is not None:
             with pytest.raises(Killed):
                 phases(checkpointer, kill_at(kill))
-        actual = phases(checkpointer)
+        return phases(checkpointer)
+
+    with pytest.warns(CheckpointWarning, match="has ended|starts a new run"):
+        actual = run()
     assert actual == phases(list)
 
 

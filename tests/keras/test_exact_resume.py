@@ -117,7 +117,7 @@ def test_restored_settings_reach_a_step_that_was_already_traced():
     target = mlp(optimizers.SGD(0.01, momentum=0.9))
     for model in (source, target):
         model.train_on_batch(X, Y)
-    ckptfmt.keras.restore(ckptfmt.keras.capture(source), target)
+    ckptfmt.keras.restore(ckptfmt.keras.capture(source), target, hyperparameters="restore")
     for model in (source, target):
         model.train_on_batch(X, Y)
     assert run_bits(target) == run_bits(source)
