@@ -5,11 +5,11 @@ torch's exporters leave. The ONNX converter writes the description, and `reset` 
 it, so that neither needs the onnx package. What it means for a weight is decided there.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ckptfmt._model.regularity import is_fill, is_neutral
+from ckptfmt._model.regularity import is_fill, is_neutral, reduces_to
 from ckptfmt._model.tensor import Tensor
 
 # An operator → the inputs at which it takes what is learnt.
@@ -69,6 +69,11 @@ class Use:
         """Whether this is an operand of plain arithmetic, as a gate or a scale is."""
         return self.op in _ARITHMETIC
 
+    @property
+    def is_gate(self) -> bool:
+        """Whether this is an operand of plain arithmetic, and not a linear layer's bias."""
+        return self.is_arithmetic and self.follows is None
+
     def stands_for(self, parameter: str) -> bool:
         """Tell whether the exporter's account leaves no doubt that this input is a parameter."""
         if self.owner is not None or (self.is_learnt and self.op != "MatMul"):
@@ -119,6 +124,9 @@ class Graph:
         spares: places that the graph gets only if rules fill them: one for each bias that a layer
             lacks, and one for each further use of a tensor that has several.
         scalars: the floating-point numbers that are written into its nodes, and are no places.
+        folded_scalars: those of them that an optimizer computed, by name. No reset can renew them.
+        deleted_operands: a module's path → the numbers, 0 or 1, with which the exporter's metadata
+            shows arithmetic to have been deleted there.
     """
 
     digest: str
@@ -130,6 +138,8 @@ class Graph:
     deleted: Literal["none", "scalars", "any"] = "none"
     spares: Mapping[str, Place] = field(default_factory=dict)
     exporter: Literal["dynamo", "legacy"] | None = None
+    folded_scalars: Mapping[str, Place] = field(default_factory=dict)
+    deleted_operands: Mapping[str, Set[int]] = field(default_factory=dict)
 
     def may_have_deleted(self, tensor: Tensor) -> bool:
         """Tell whether arithmetic with a tensor of this size and value may have been deleted."""
@@ -139,7 +149,20 @@ class Graph:
     def may_hide_arithmetic(self, place: Place) -> bool:
         """Tell whether a gate may have had another use, as `a` has in a deleted `(1 - a) * x`."""
         is_gate = any(use.is_arithmetic for use in place.uses)
-        return is_gate and self.may_have_deleted(place.tensor)
+        return (is_gate and self.may_have_deleted(place.tensor)) or self._may_hide_reduction(place)
+
+    def _may_hide_reduction(self, place: Place) -> bool:
+        """Tell whether a weight reduces to a deleted operand, as `g` does in `x / g.max()`."""
+        numbers: set[int] = set()
+        for use in place.uses if place.kind != "constant" else ():
+            if use.scope is not None and use.is_gate:
+                numbers.update(self.deleted_operands.get(use.scope, ()))
+            elif use.scope is not None and use.is_learnt and place.tensor.ndim > 1:
+                # A layer of zeros may be reduced by the module that holds it.
+                parent = use.scope.rpartition(".")[0]
+                if 0 in self.deleted_operands.get(parent, ()) and is_neutral(place.tensor):
+                    numbers.add(0)
+        return any(reduces_to(place.tensor, number) for number in numbers)
 
     def may_serve_another(self, place: Place) -> bool:
         """Tell whether a fill may stand for an equal weight, or a constant, at one of its uses."""

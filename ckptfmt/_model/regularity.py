@@ -4,11 +4,13 @@ import numpy as np
 
 from ckptfmt._model.arithmetic import is_uniform, widened
 from ckptfmt._model.dtypes import Array, DType
+from ckptfmt._model.statistics import runs
 from ckptfmt._model.tensor import Tensor
 
 # What an attention mask adds to a hidden position is no more than this.
 MASKED = -100
 _SHORTEST_SERIES = 4
+_LONGEST_SAMPLE = 8
 
 
 def first_element(tensor: Tensor) -> float:
@@ -41,6 +43,30 @@ def is_fill(tensor: Tensor) -> bool:
 def is_neutral(tensor: Tensor) -> bool:
     """Tell whether a tensor is all zeros or all ones, so that arithmetic with it may be deleted."""
     return is_real(tensor) and first_element(tensor) in (0, 1) and is_uniform(tensor)
+
+
+def has_round_values(tensor: Tensor) -> bool:
+    """Tell whether a tensor is a fill or begins with round numbers, as no trained one does."""
+    if not is_real(tensor):
+        return False
+    first = elements_at(tensor, 0, min(tensor.size, _LONGEST_SAMPLE))
+    return all(map(_is_round, first.tolist())) or is_fill(tensor)
+
+
+def reduces_to(tensor: Tensor, number: float) -> bool:
+    """Tell whether a number is a tensor's sum, mean, extreme or norm."""
+    if not is_real(tensor):
+        return False
+    parts = []
+    with np.errstate(all="ignore"):
+        for run in runs(tensor):
+            run = run.astype(float)
+            parts.append((run.min(), run.max(), run.sum(), np.abs(run).sum(), run @ run))
+        lows, highs, *sums = np.transpose(parts)
+        totals = np.sum(sums, axis=1)
+        linear = np.array([lows.min(), highs.max(), *totals, *(totals / tensor.size)])
+        results = [*np.abs(linear), np.sqrt(totals[-1]), np.sqrt(totals[-1] / tensor.size)]
+        return bool(np.isclose(results, abs(number), rtol=1e-6, atol=0).any())
 
 
 def _is_round(number: float) -> bool:

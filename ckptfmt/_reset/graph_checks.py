@@ -203,7 +203,8 @@ class _GraphCheck:
         parameters = self._graph.parameters
         return {
             "were computed from weights by the exporter, and would keep their old values": [
-                name for name in self._unfilled if self._places[name].kind == "derived"
+                *(name for name in self._unfilled if self._places[name].kind == "derived"),
+                *self._unjudged_scalars(),
             ],
             "have a weight's name, but the exporter folded more into them": [
                 name
@@ -222,6 +223,11 @@ class _GraphCheck:
             "may have been merged or folded when the graph was optimized": self._optimized_away(),
             "may belong in tensors that the rules keep as they are": self._kept_out(),
         }
+
+    def _unjudged_scalars(self) -> list[str]:
+        """Return the scalars that an optimizer computed, unless `match` has weighed them."""
+        scalars = self._graph.folded_scalars if self._rules.graph is None else ()
+        return [name for name in scalars if not self._excuses.may_keep(name)]
 
     def _changes(self, name: str) -> bool:
         """Tell whether a place gets another value than it has."""

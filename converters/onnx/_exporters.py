@@ -1,6 +1,8 @@
 """What torch's two exporters leave in a graph about where its parts came from."""
 
 import re
+from collections import defaultdict
+from functools import cached_property
 from typing import Any, Literal
 
 from onnx import GraphProto, ModelProto, NodeProto
@@ -33,6 +35,7 @@ _TORCH_RESULT = re.compile(
     r"_?(?P<function>add|r?sub|mul|div|neg|pow|r?sqrt|reciprocal|exp|log|cos|sin|tanh|sigmoid|relu"
     r"|abs|sign|round|clamp(_min|_max)?|clip|m(ax|in)imum|soft(plus|max)|where|masked_fill|tri[lu]"
     r"|sum|mean|matmul|cat|stack|slice|select|getitem|view|reshape|expand|repeat|(un)?squeeze|t"
+    r"|am(ax|in)|m(ax|in)(?=_)|prod|logsumexp|linalg_vector_norm"
     r"|transpose|permute|clone|to(_copy)?|type_as|embedding|index|(zeros|ones|full)(_like)?)(_\d+)?"
 )
 
@@ -152,17 +155,23 @@ class Provenance:
                 return "scalars"
         elif self.is_optimized and not self.stored:
             return "any"
-        return "scalars" if self._has_deleted_arithmetic() else "none"
+        return "scalars" if self.deleted_operands else "none"
 
-    def _has_deleted_arithmetic(self) -> bool:
-        """Tell whether the graph speaks of a sum or a product that it doesn't have."""
+    @cached_property
+    def deleted_operands(self) -> dict[str, set[int]]:
+        """The modules that speak of a sum or a product that the graph lacks, and its 0 or 1."""
         present = {tensor.name for tensor in self._graph.initializer}
-        mentioned: set[str] = set()
+        mentioned: dict[str, set[str]] = defaultdict(set)
         for node in self._graph.node:
             if fx_names := fx_names_in(_metadata(node).get(_CALL, "")):
                 present.add(fx_names[0])  # The call's result.
-                mentioned.update(fx_names, node.output)
-        return any(_ARITHMETIC.fullmatch(str(name)) for name in mentioned - present)
+                mentioned[scope(node) or ""].update(fx_names, node.output)
+        operands = defaultdict(set)
+        for module, names in mentioned.items():
+            for name in names - present:
+                if match := _ARITHMETIC.fullmatch(str(name)):
+                    operands[module].add(1 if match[1] in ("mul", "div") else 0)
+        return dict(operands)
 
     def was_rewritten(self, name: str) -> bool:
         """Tell whether a tensor took over a parameter's name, without the mark of being one."""

@@ -82,6 +82,7 @@ class _Describer:
             name: Place(spare.tensor, "derived", tuple(uses[name]), is_merged=True)
             for name, spare in self._wiring.spares.items()
         }
+        scalars = list(self._scalars())
         doubt = "the exporter may have merged it with a constant of the same value"
         return Graph(
             digest=self._digest(tensors),
@@ -89,11 +90,31 @@ class _Describer:
             parameters=provenance.stored,
             doubts={name: doubt for name in places if self._stands_in_for_a_transient(name)},
             is_optimized=provenance.is_optimized,
-            scalars=frozenset(self._scalars()),
+            scalars=frozenset(float(number.item()) for _, number in scalars),
             deleted=provenance.deleted(),
             spares=spares,
             exporter=provenance.exporter,
+            folded_scalars=self._folded_scalars(scalars),
+            deleted_operands=provenance.deleted_operands,
         )
+
+    def _folded_scalars(self, scalars: list[tuple[str, np.generic]]) -> dict[str, Place]:
+        """Describe the scalar Constant nodes that have the name of a folded node's result."""
+        folded = {name: number for name, number in scalars if self._provenance.last_function(name)}
+        uses = defaultdict(list)
+        for node, places in self._wiring.nodes:
+            for index, name in enumerate(node.input):
+                if name in folded:
+                    uses[name].append(Use(node.op_type, index, tuple(places), scope(node)))
+        return {
+            name: Place(
+                tensor=Tensor(np.array(folded[name])),
+                kind="derived",
+                uses=tuple(uses[name]),
+                operations=self._provenance.operations(name),
+            )
+            for name in uses
+        }
 
     def _uses(self) -> dict[str, list[Use]]:
         """Return the nodes that use each place."""
@@ -208,18 +229,18 @@ class _Describer:
                 return True
         return False
 
-    def _scalars(self) -> Iterator[float]:
-        """Yield the floating-point scalars of the Constant nodes."""
+    def _scalars(self) -> Iterator[tuple[str, np.generic]]:
+        """Yield the floating-point scalars of the Constant nodes, with their names."""
         for node, _ in self._wiring.nodes:
-            if node.op_type != "Constant":
+            if node.op_type != "Constant" or not node.output:
                 continue
             for attribute in node.attribute:
                 proto = attribute.t
                 dtype = DTYPES.get(proto.data_type)
                 if dtype is not None and dtype.kind == "float" and not proto.dims:
-                    yield from proto.float_data
+                    yield from ((node.output[0], np.float32(each)) for each in proto.float_data)
                     if len(proto.raw_data) * 8 == dtype.bits:
-                        yield float(np.frombuffer(proto.raw_data, dtype.numpy())[0])
+                        yield node.output[0], np.frombuffer(proto.raw_data, dtype.numpy())[0]
 
     def _digest(self, tensors: dict[str, Tensor]) -> str:
         """Hash the graph as it is with its merged weights separated, which a reset may do."""

@@ -95,6 +95,12 @@ def bind(graph: Graph, weights: Weights, values: Values, eps: float | None) -> B
                 is_constant = place.kind == "constant" or name in whole.spares
                 if not is_constant or isinstance(verdicts.get(origins.get(name, "")), Choice):
                     held[name] = sources
+    sources_of = Origins(graph, weights, choices)
+    for name, scalar in graph.folded_scalars.items():
+        if (reduced := sources_of.of_scalar(scalar)) is None:
+            unmatched[name] = _origin(scalar, scalar.operations)
+        else:
+            omitted += reduced
     choices = {name: choices[name] for name in graph.places if name in choices}
     return Binding(graph, choices, unmatched, held, omitted, is_original)
 
@@ -123,7 +129,7 @@ def _gates_beside_folds(graph: Graph, choices: Mapping[str, Choice]) -> list[str
         choices[name].recipe.sources[0]
         for name, place in places.items()
         for use in place.uses
-        if use.is_arithmetic and use.follows is None and use.scope in folding
+        if use.is_gate and use.scope in folding
         if is_neutral(place.tensor)
     ]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ckptfmt._frameworks.torch.layers import is_bookkeeping
 from ckptfmt._match.graph.recipes import Clue, Weights, identities_read
+from ckptfmt._match.graph.reductions import is_reduction, reduced_into
 from ckptfmt._match.graph.structure import has_role
 from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._model.arithmetic import is_uniform
@@ -32,10 +33,14 @@ class Origins:
         self._gates = {
             source
             for name, choice in choices.items()
-            if any(use.is_arithmetic and use.follows is None for use in graph.places[name].uses)
+            if any(use.is_gate for use in graph.places[name].uses)
             and choice.recipe.evidence.clue is not Clue.NODE_NAME
             for source in choice.recipe.sources
         }
+        self._homes: dict[str, list[Place]] = defaultdict(list)
+        for name, choice in choices.items():
+            for source in choice.recipe.sources:
+                self._homes[source].append(graph.places[name])
 
     def of(self, name: str, place: Place, is_shared: bool, is_original: bool) -> list[str] | None:
         """Return the weights that must keep their values for a place to keep its own.
@@ -51,16 +56,32 @@ class Origins:
             return self._of_named(name, place) if is_original else None
         if not tensor.dtype.inexact:
             return self._of_indices(place)
+        if is_reduction(place):
+            return None
         if is_fill(tensor):
             is_guess = not is_original and place.kind != "constant"
             if is_guess and any(weight.size == tensor.size for weight in self._weights.values()):
                 return None
             # Values that differ can make a fill too, as saturated gates do.
             unread = [each for each in self._unread if self._may_fill(each, place)]
-            return list(place.folded_from) or [*unread, *self._of_fill(place, is_shared)]
+            fills = self._of_fill(place, is_shared)
+            return list(place.folded_from) or [*unread, *fills, *self._reduced_into(place)]
         if not place.folded_from and is_table(tensor):
             return self._of_table(place)
         return [] if place.kind == "constant" else None
+
+    def of_scalar(self, scalar: Place) -> list[str] | None:
+        """Return the weights that a folded scalar depends on, or None if that may be any."""
+        if is_reduction(scalar) or not is_fill(scalar.tensor):
+            return None
+        return self._reduced_into(scalar)
+
+    def _reduced_into(self, place: Place) -> list[str]:
+        is_folded = self._graph.is_optimized and place.kind == "derived"
+        is_nameless_scalar = place.tensor.size == 1 and self._graph.exporter is not None
+        if is_folded and (place.operations or is_nameless_scalar):
+            return reduced_into(place, self._homes, self._weights)
+        return []
 
     def _of_named(self, name: str, place: Place) -> list[str] | None:
         """Judge a tensor that seems to have a weight's name, though the source lacks it."""
