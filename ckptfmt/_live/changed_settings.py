@@ -10,6 +10,7 @@ from ckptfmt._model.options import option
 # Where a save has the settings that its optimizers were built with.
 BUILT_WITH = "built_with"
 
+_MOST_SHOWN = 6
 _REMEDIES = (
     Remedy("goes on with yours", (option("hyperparameters", "keep"),)),
     Remedy("takes the saved ones in silence", (option("hyperparameters", "restore"),)),
@@ -18,8 +19,14 @@ _REMEDIES = (
 
 def put_back(holder: str, changes: Sequence[str]) -> Caution:
     """Return the warning that a restore undoes these changes."""
-    listed = ", ".join(dict.fromkeys(changes))
-    return Caution(f"{holder} goes back to its saved settings: {listed}", _REMEDIES)
+    return Caution(f"{holder} goes back to its saved settings: {listed(changes)}", _REMEDIES)
+
+
+def listed(changes: Sequence[str]) -> str:
+    """Join the first few distinct changes, for a message."""
+    distinct = list(dict.fromkeys(changes))
+    more = f", and {len(distinct) - _MOST_SHOWN} more" if len(distinct) > _MOST_SHOWN else ""
+    return ", ".join(distinct[:_MOST_SHOWN]) + more
 
 
 def change(name: str, present: Any, saved: Any) -> str:

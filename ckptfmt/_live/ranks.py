@@ -9,9 +9,7 @@ from ckptfmt._native.format import FORMAT as NATIVE
 from ckptfmt._native.format import write_folder
 from ckptfmt._native.sharing import Sharing
 from ckptfmt._storage.output import WriteOptions
-from ckptfmt._storage.processes import Failure, Processes, account_of, failure_on
-
-__all__ = ["ALONE", "Failure", "Ranks", "account_of", "failure_on"]
+from ckptfmt._storage.processes import Processes
 
 
 class Ranks(Processes):

@@ -18,8 +18,8 @@ from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape, has_whole_rows
 from ckptfmt._native import strict_json
+from ckptfmt._storage.drafts import TemporaryFile
 from ckptfmt._storage.pump import end_to_end, pump
-from ckptfmt._storage.temporary import TemporaryFile
 
 METADATA = "__metadata__"
 MANIFEST_KEY = "ckptfmt.manifest"

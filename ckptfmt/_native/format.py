@@ -8,12 +8,12 @@ from ckptfmt._native import container, folder_reader, folder_writer, schema, sea
 from ckptfmt._native.packing import NATIVE_FILE, Packing
 from ckptfmt._native.sharing import Sharing
 from ckptfmt._native.unpacking import unpack
+from ckptfmt._storage.drafts import is_draft
 from ckptfmt._storage.files import FileBlob, Unwatched
 from ckptfmt._storage.format import Format, ReadResult
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import store_for
-from ckptfmt._storage.temporary import is_draft
 
 
 def _detect(source: Source) -> bool:

@@ -19,7 +19,7 @@ from ckptfmt._model.tree import Path
 from ckptfmt._native import container, schema
 from ckptfmt._native.nodes import SLOT_DEPTH, Encoder, check_rank
 from ckptfmt._storage.checksums import BLANK_DIGEST, chunk_count, seal
-from ckptfmt._storage.temporary import changed_while_saved
+from ckptfmt._storage.drafts import changed_while_saved
 
 MANIFEST_START = b'{"ckptfmt":1,"checksum":"'
 

@@ -8,7 +8,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._native import container
 from ckptfmt._native.unpacking import IF_EDITED
 from ckptfmt._storage.checksums import BLANK_DIGEST, DIGEST_LENGTH, is_sealed, seal
-from ckptfmt._storage.temporary import TemporaryFile
+from ckptfmt._storage.drafts import TemporaryFile
 
 # Accelerate refuses a file without "format".
 _OPENING = {"format": "pt", "ckptfmt.checksum": BLANK_DIGEST}

@@ -14,10 +14,7 @@ from pathlib import PurePath
 from ckptfmt._model.blob import CHUNK
 from ckptfmt._model.errors import InvalidFileError, RefusedError, StorageError, quote_names
 from ckptfmt._storage import kernel
-from ckptfmt._storage.file_system import rename, sync_file, sync_folder, unlock_and_close
-from ckptfmt._storage.files import is_url, open_path
-from ckptfmt._storage.stores import store_for
-from ckptfmt._storage.temporary import (
+from ckptfmt._storage.drafts import (
     ANY_TARGET,
     create_draft_folder,
     draft_name,
@@ -25,6 +22,9 @@ from ckptfmt._storage.temporary import (
     is_draft,
     remove_abandoned,
 )
+from ckptfmt._storage.file_system import rename, sync_file, sync_folder, unlock_and_close
+from ckptfmt._storage.files import is_url, open_path
+from ckptfmt._storage.stores import store_for
 
 # Asked about a file of the old folder, by its relative name.
 NameTest = Callable[[str], bool]

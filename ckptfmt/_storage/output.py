@@ -19,12 +19,12 @@ from ckptfmt._model.errors import (
 )
 from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._storage.drafts import Progress, TemporaryFile, exactly, taking_turns
 from ckptfmt._storage.files import Location, check_stream, is_url, name_of, path_of
 from ckptfmt._storage.folders import DraftFolder, NameTest, finish_replacing
 from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import FileInfo, store_for
-from ckptfmt._storage.temporary import Progress, TemporaryFile, exactly, taking_turns
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import CHUNK, Blob, Bytes, allocate, copy
 from ckptfmt._storage.checksums import digest
-from ckptfmt._storage.temporary import TemporaryFile, changed_while_saved
+from ckptfmt._storage.drafts import TemporaryFile, changed_while_saved
 from ckptfmt._storage.threads import for_each
 
 # Smaller blobs are gathered into one write: a system call each would cost more than the copy.

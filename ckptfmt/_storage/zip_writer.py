@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from zlib_ng import zlib_ng
 
 from ckptfmt._model.blob import Blob, InMemory
+from ckptfmt._storage.drafts import TemporaryFile
 from ckptfmt._storage.pump import Sums, pump
-from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt._storage.zip_reader import LOCAL_HEADER, LOCAL_SIGNATURE, UTF8_NAMES
 
 _CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")

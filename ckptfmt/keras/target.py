@@ -19,7 +19,7 @@ from ckptfmt._optimizers.counterparts import counterparts
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
 from ckptfmt._reset.undo import Undo
-from ckptfmt.keras import _building, _positions, _rng, _settings
+from ckptfmt.keras import _optimizer_build, _positions, _rng, _settings
 from ckptfmt.keras._objects import KINDS, variable_accessors
 from ckptfmt.keras._optimizer_update import OptimizerUpdate, plan_update
 from ckptfmt.keras._optimizers import LiveOptimizer
@@ -62,7 +62,7 @@ class KerasTarget(LiveTarget):
         if policy.optimizer == "fresh":
             built = {name: live for name, live in run.optimizers.items() if live.built}
             self._twins = [
-                (live, _building.unbuilt_twin(name, live)) for name, live in built.items()
+                (live, _optimizer_build.unbuilt_twin(name, live)) for name, live in built.items()
             ]
         else:
             self._optimizers = run.open_optimizers()
@@ -128,7 +128,7 @@ class KerasTarget(LiveTarget):
     def commit(self) -> None:
         _assign_all(self._values)
         for optimizer, twin in self._twins:
-            _assign_all(_read(_building.initial_values(optimizer, twin)))
+            _assign_all(_read(_optimizer_build.initial_values(optimizer, twin)))
         has_new_settings = any(update.settings for update in self._updates)
         for model in self._run.models.values():
             model.refresh(has_new_settings=has_new_settings)
@@ -160,7 +160,7 @@ def _build_optimizers(run: Run, source: Checkpoint, undo: Undo) -> None:
         saved = source.optimizers[source_names[name]] if name in source_names else None
         was_saved_unbuilt = saved is not None and not saved.parameters and not saved.step
         if not was_saved_unbuilt:
-            _building.build(optimizer, _trained_variables(run, name, saved), undo)
+            _optimizer_build.build(optimizer, _trained_variables(run, name, saved), undo)
 
 
 def _trained_variables(run: Run, name: str, saved: Optimizer | None) -> list[Any]:

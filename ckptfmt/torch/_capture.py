@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from ckptfmt._live import per_rank
 from ckptfmt._live.arguments import warn_of_misspelt_options
+from ckptfmt._live.changed_settings import BUILT_WITH
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.manager.snapshot import Snapshots
@@ -161,7 +162,7 @@ def _view(
     built_with = {name: _settings.built_with(o.live) for name, o in run.optimizers.items()}
     layout: dict[str, Any] = {OBJECTS: stateful, _hooks.VERSIONS: _later_versions(run)}
     if built_with:
-        layout[_settings.BUILT_WITH] = built_with
+        layout[BUILT_WITH] = built_with
     storer = _tensors.storer(("state",))
     view = replace(
         checkpoint,

@@ -20,11 +20,11 @@ from ckptfmt._files import io
 from ckptfmt._live.save import published, save_to
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, quote_names
+from ckptfmt._storage.drafts import create_draft_folder, exactly, remove_abandoned
 from ckptfmt._storage.files import Location, is_url, name_of, path_of
 from ckptfmt._storage.format import Format
 from ckptfmt._storage.sizes import Size
 from ckptfmt._storage.source import accessing
-from ckptfmt._storage.temporary import create_draft_folder, exactly, remove_abandoned
 from ckptfmt.converters.huggingface import FORMAT as HUGGING_FACE
 from ckptfmt.torch._modules import unwrapped
 from ckptfmt.torch._run import MODEL, Run

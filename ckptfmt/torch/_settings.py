@@ -7,17 +7,13 @@ from typing import Any
 
 import torch
 
-from ckptfmt._live import configs
+from ckptfmt._live import changed_settings, configs
 from ckptfmt._model.compare import differences, same
-from ckptfmt._model.findings import Caution, Finding, Remedy
+from ckptfmt._model.findings import Finding
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.options import option
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import ATOMS, path_text, rebuild
 from ckptfmt.torch import _schedulers, _tensors
-
-# In the layout of a save's origin: each optimizer's name → the settings that it was built with.
-BUILT_WITH = "built_with"
 
 # Groups also hold running values, such as counts, which no user chose.
 _CHOSEN = (
@@ -29,11 +25,6 @@ _CHOSEN = (
 _SCHEDULED = {"lr": "initial_lr", "betas": "base_momentum", "momentum": "base_momentum"}
 _MOVED = ("lr", "betas", "momentum", "weight_decay")
 _POSITIONS = ("optimizer", "last_epoch", "last_step", "epoch", "step", "lr")
-_MOST_SHOWN = 6
-_REMEDIES = (
-    Remedy("goes on with yours", (option("hyperparameters", "keep"),)),
-    Remedy("takes the saved ones in silence", (option("hyperparameters", "restore"),)),
-)
 
 
 def built_with(optimizer: Any) -> dict[str, Any]:
@@ -45,15 +36,7 @@ def built_with(optimizer: Any) -> dict[str, Any]:
 
 def put_back(holder: str, changes: list[str]) -> list[Finding]:
     """Warn that a restore undoes these changes, if there are any."""
-    if not changes:
-        return []
-    return [Caution(f"{holder} goes back to its saved settings: {listed(changes)}", _REMEDIES)]
-
-
-def listed(changes: list[str]) -> str:
-    distinct = list(dict.fromkeys(changes))
-    more = f", and {len(distinct) - _MOST_SHOWN} more" if len(distinct) > _MOST_SHOWN else ""
-    return ", ".join(distinct[:_MOST_SHOWN]) + more
+    return [changed_settings.put_back(holder, changes)] if changes else []
 
 
 def of_optimizer(live: Optimizer, new: Optimizer, at_first: Mapping[str, Any]) -> list[str]:

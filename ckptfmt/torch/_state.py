@@ -10,6 +10,7 @@ import torch
 from ckptfmt._frameworks.registry import framework_of
 from ckptfmt._live import configs
 from ckptfmt._live.arguments import RestoreOptions
+from ckptfmt._live.changed_settings import BUILT_WITH, listed
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.state import absent_state, check_fillable, share_out
 from ckptfmt._model.checkpoint import layout_of
@@ -138,7 +139,7 @@ class _StatePairing:
         if keeps or not changes:
             return {}
         if not KINDS.can_fill(live):
-            reason = f"{keyword} can't be changed, and stays: {_settings.listed(changes)}"
+            reason = f"{keyword} can't be changed, and stays: {listed(changes)}"
             self._findings.append(Caution(reason))
             return {}
         if self._options.tells_of_changes:
@@ -148,7 +149,7 @@ class _StatePairing:
     def _changed_optimizers(self) -> list[Finding]:
         """Warn of the optimizers' settings that were changed, and are put back."""
         target, source = self._plan.view.target, self._plan.source
-        built_with = layout_of(self._plan.view.source, ORIGIN).get(_settings.BUILT_WITH, {})
+        built_with = layout_of(self._plan.view.source, ORIGIN).get(BUILT_WITH, {})
         schedulers = KINDS.stateful_in(self._run.objects)
         findings = []
         for name, source_name in counterparts(target, source).items():
@@ -263,7 +264,7 @@ class _StatePairing:
         order = self._group_order(optimizer, source_name)
         saved = [_settings.number(group.hyperparameters.get("lr")) for group in groups]
         known = [rate for n in order if n < len(saved) and (rate := saved[n]) is not None]
-        built_with = layout_of(self._plan.view.source, ORIGIN).get(_settings.BUILT_WITH, {})
+        built_with = layout_of(self._plan.view.source, ORIGIN).get(BUILT_WITH, {})
         at_first = _settings.number(built_with.get(source_name, {}).get("lr"))
         is_whole = len(known) == len(order)
         rates = _plateaus.lowered_rates(plateau, known, at_first) if is_whole else None

@@ -10,11 +10,11 @@ from onnx import TensorProto
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.errors import CheckpointError, UnsupportedError
 from ckptfmt._storage.checksums import digest
+from ckptfmt._storage.drafts import ANY_TARGET, TemporaryFile, is_draft
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.pump import end_to_end, pump
 from ckptfmt._storage.source import Source
 from ckptfmt._storage.stores import store_for
-from ckptfmt._storage.temporary import ANY_TARGET, TemporaryFile, is_draft
 from ckptfmt.converters.onnx._document import Draft, open_document
 from ckptfmt.converters.onnx._payloads import PROTOBUF_LIMIT, RAW_DATA, Payload
 from ckptfmt.converters.onnx._protobuf import looks_like_model

@@ -14,11 +14,11 @@ from ckptfmt._model.errors import CheckpointError, RefusedError, quote_names
 from ckptfmt._model.flat import slot_name, tree_name
 from ckptfmt._model.options import assumption, command
 from ckptfmt._model.tensor import Tensor, describe
+from ckptfmt._storage.drafts import TemporaryFile
 from ckptfmt._storage.files import FileBlob
 from ckptfmt._storage.loss import Loss, of_optimizer
 from ckptfmt._storage.output import Output
 from ckptfmt._storage.source import Source, parsing
-from ckptfmt._storage.temporary import TemporaryFile
 from ckptfmt.converters.npz import npy_header
 from ckptfmt.converters.snnlab import _vocabulary as vocabulary
 from ckptfmt.converters.snnlab._vocabulary import MANIFEST, RNG, SELECTED, SELECTION, TENSORS

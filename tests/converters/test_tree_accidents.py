@@ -11,7 +11,7 @@ import pytest
 
 import ckptfmt
 from ckptfmt import Checkpoint, CheckpointError, StorageError
-from ckptfmt._storage.temporary import TemporaryFile
+from ckptfmt._storage.drafts import TemporaryFile
 from tests.converters.helpers import assert_same_array, read_all, save
 
 SUFFIXES = [".keras", ".weights.h5", ".msgpack", ".h5"]

@@ -10,7 +10,7 @@ import pytest
 
 import ckptfmt
 from ckptfmt import Checkpoint, CheckpointWarning, Manager
-from ckptfmt._storage.temporary import TemporaryFile
+from ckptfmt._storage.drafts import TemporaryFile
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
 

@@ -14,9 +14,9 @@ from ckptfmt._model.errors import MissingFileError
 from ckptfmt._native import folder_reader, shards
 from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.format import FORMAT as NATIVE
+from ckptfmt._storage.drafts import is_draft
 from ckptfmt._storage.source import Source, accessing
 from ckptfmt._storage.stores import FileInfo, store_for
-from ckptfmt._storage.temporary import is_draft
 
 _MOST_ROLLBACK_BYTES = 2**27
 

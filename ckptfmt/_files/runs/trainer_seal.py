@@ -19,10 +19,10 @@ from ckptfmt._model.blob import Blob, InMemory
 from ckptfmt._model.errors import InvalidFileError
 from ckptfmt._storage import file_system
 from ckptfmt._storage.checksums import digest
+from ckptfmt._storage.drafts import ANY_TARGET, is_draft
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.source import Source, accessing, parsing
 from ckptfmt._storage.stores import store_for
-from ckptfmt._storage.temporary import ANY_TARGET, is_draft
 from ckptfmt._storage.threads import for_each
 from ckptfmt.converters.safetensors.model_folder import TRAINER_SEAL, TRAINER_STATE
 

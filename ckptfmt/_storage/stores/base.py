@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
+from ckptfmt._storage.drafts import TemporaryFile
 from ckptfmt._storage.files import OpenFile
-from ckptfmt._storage.temporary import TemporaryFile
 
 
 @dataclass(frozen=True, slots=True)

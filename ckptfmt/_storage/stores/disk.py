@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckptfmt._storage import file_system
+from ckptfmt._storage.drafts import TemporaryFile, draft_name, remove_abandoned
 from ckptfmt._storage.files import OpenFile, open_path, replaced_while_open
 from ckptfmt._storage.stores.base import FileInfo, Store
-from ckptfmt._storage.temporary import TemporaryFile, draft_name, remove_abandoned
 
 _LISTING_ATTEMPTS = 5
 

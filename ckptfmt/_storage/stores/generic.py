@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 from ckptfmt._model.errors import UnsupportedError
+from ckptfmt._storage.drafts import draft_name
 from ckptfmt._storage.files import OpenFile, replaced_while_open
 from ckptfmt._storage.stores.base import FileInfo
 from ckptfmt._storage.stores.failures import reporting
@@ -23,7 +24,6 @@ from ckptfmt._storage.stores.remote import (
     path_in_system,
     require_file,
 )
-from ckptfmt._storage.temporary import draft_name
 
 _COMMITS_ON_CLOSE = {"gs", "abfs"}
 _RENAMES_OVER = {"sftp", "ftp", "local"}

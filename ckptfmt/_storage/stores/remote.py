@@ -16,10 +16,10 @@ from fsspec.core import strip_protocol
 from ckptfmt._model.blob import Bytes
 from ckptfmt._model.errors import UsageError
 from ckptfmt._storage.checksums import digest
+from ckptfmt._storage.drafts import TemporaryFile, exactly, remove_abandoned
 from ckptfmt._storage.files import OpenFile, name_of
 from ckptfmt._storage.stores.base import FileInfo, Store
 from ckptfmt._storage.stores.failures import reporting
-from ckptfmt._storage.temporary import TemporaryFile, exactly, remove_abandoned
 
 # S3's limits are 5 MiB and 10,000.
 _SMALLEST_PART = 2**23

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from ckptfmt._live import per_rank
-from ckptfmt._live.ranks import Ranks, account_of, failure_on
+from ckptfmt._live.ranks import Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._model.flat import entries
@@ -25,6 +25,7 @@ from ckptfmt._native.container import METADATA
 from ckptfmt._native.folder_writer import as_cut
 from ckptfmt._native.sharing import Sharing
 from ckptfmt._storage.checksums import tensor_digest
+from ckptfmt._storage.processes import account_of, failure_on
 from ckptfmt._storage.threads import for_each
 from ckptfmt.torch._distributed.outlines import Assembly, Reference, outline
 from ckptfmt.torch._distributed.writer import PieceWriter

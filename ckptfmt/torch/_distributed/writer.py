@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from ckptfmt._files import registry
-from ckptfmt._live.ranks import Failure, account_of, failure_on
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.pieces import Box
@@ -24,6 +23,7 @@ from ckptfmt._native.format import FORMAT
 from ckptfmt._native.sharing import Outgoing, Sharing, write_shards
 from ckptfmt._storage.files import is_url, name_of, path_of
 from ckptfmt._storage.output import Output, WriteOptions, writing
+from ckptfmt._storage.processes import Failure, account_of, failure_on
 from ckptfmt._storage.sizes import Size, in_bytes
 from ckptfmt._storage.stores import store_for
 from ckptfmt.torch._distributed.outlines import Assembly, Placed
