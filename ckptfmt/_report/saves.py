@@ -60,7 +60,8 @@ class Plan:
         has_run = False
         for source in sources:
             if (run := series.run_at(source)) is None:
-                self.saves += map(self._lone, numbered_saves(source) or [source])
+                members: list[Location | Checkpoint] = [*numbered_saves(source)]
+                self.saves += map(self._lone, members or [source])
             else:
                 self.saves += self._of_run(run)
                 has_run = True
