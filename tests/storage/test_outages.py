@@ -81,4 +81,8 @@ def test_the_manager(shard):
         assert len(manager.steps()) >= 2
         assert all(ckptfmt.validate(manager.path(step)).ok for step in manager.steps())
         manager.save(numbered(next(steps)))
-        assert len(MemoryFileSystem().ls(folder)) <= 3
+        names = {path.rpartition("/")[2] for path in MemoryFileSystem().ls(folder, detail=False)}
+        saves = {name for name in names if not name.startswith(".")}
+        assert len(saves) <= 3
+        # A failed save stays until a later one is there, and its marker stays with it.
+        assert names - saves <= {f".{name}.unfinished" for name in saves}
