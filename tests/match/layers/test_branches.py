@@ -57,6 +57,8 @@ def residual_twin(kind):
     def branch(x, size):
         return kl.BatchNormalization(epsilon=1e-5)(kl.Conv2D(8, size, padding="same")(x))
 
+    # Without a config, pairing goes by the layers' numbers, which Keras counts by the process.
+    keras.backend.clear_session()
     x = keras.Input(MAPS.shape[1:])
     twin = Keras(keras.Model(x, residual(x, branch, keras.ops.tanh)))
     if kind == "h5":
