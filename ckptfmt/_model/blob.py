@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,18 @@ def next_chunk(offset: int) -> int:
     return offset - offset % CHUNK + CHUNK
 
 
+class Extent(NamedTuple):
+    """Where some bytes lie, just as they are, in a local file.
+
+    Attributes:
+        digest: the one that they must have, if they have one.
+    """
+
+    file: "Blob"
+    offset: int
+    digest: str | None = None
+
+
 class Blob(ABC):
     """A known number of bytes. Reading is safe from several threads."""
 
@@ -55,6 +68,10 @@ class Blob(ABC):
     def boundary_after(self, offset: int) -> int:
         """Return where a read from here should stop, so that the next repeats none of its work."""
         return min(next_chunk(offset), self.size) if self.is_random_access else self.size
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        """Return where these bytes lie, if they can be taken straight from a local file."""
+        return None
 
     @abstractmethod
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -120,6 +137,9 @@ class _Window(Blob):
     @property
     def has_seams(self) -> bool:
         return self._whole.has_seams
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        return self._whole.extent(self._offset + offset, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._whole.read_into(buffer, self._offset + offset)

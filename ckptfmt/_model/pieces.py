@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfmt._model.blob import CHUNK, Blob, Generated, allocate, next_chunk
+from ckptfmt._model.blob import CHUNK, Blob, Extent, Generated, allocate, next_chunk
 from ckptfmt._model.dtypes import Array
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.strides import Shape, c_strides, element_type, strided
@@ -165,6 +165,12 @@ class Tiled(Blob):
             return self.size
         _, start, end = self._run_at(offset)
         return min(start + next_chunk(offset - start), end)
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        if not self.grid.has_runs:
+            return None
+        cell, start, end = self._run_at(offset)
+        return self._piece(cell).extent(offset - start, size) if offset + size <= end else None
 
     def cropped(self, box: Box) -> Blob:
         """Return the bytes of a box, for which no other piece is touched."""

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ckptfmt._model import limits
-from ckptfmt._model.blob import Blob
+from ckptfmt._model.blob import Blob, Extent
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError, UsageError, quote_names
 from ckptfmt._model.pieces import Cell, Tiled
@@ -198,6 +198,9 @@ class _InShard(Blob):
 
     def __init__(self, folder: _Folder, shard: int, offset: int, size: int) -> None:
         self._folder, self._shard, self._offset, self.size = folder, shard, offset, size
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        return self._folder._file(self._shard).extent(self._offset + offset, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._folder._file(self._shard).read_into(buffer, self._offset + offset)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ckptfmt._model.blob import CHUNK, Blob, Bytes, allocate
+from ckptfmt._model.blob import CHUNK, Blob, Bytes, Extent, allocate
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.threads import for_each
@@ -111,6 +111,13 @@ class Verified(Blob):
     @property
     def is_random_access(self) -> bool:
         return all(copy.is_random_access for copy in (self._stored, *self._copies))
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        is_one_chunk = offset % CHUNK == 0 and size == min(CHUNK, self.size - offset)
+        stored = self._stored.extent(offset, size) if is_one_chunk and not self._copies else None
+        if stored is None or stored.digest is not None:
+            return None
+        return Extent(stored.file, stored.offset, digest_at(self._digests, offset // CHUNK))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if 0 < len(buffer) == self.size <= CHUNK:

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from ckptfmt._model.blob import CHUNK, Blob, InMemory
+from ckptfmt._model.blob import CHUNK, Blob, Extent, InMemory
 from ckptfmt._model.errors import InvalidFileError, UsageError, storage_error
 from ckptfmt._storage import kernel
 from ckptfmt._storage.logins import public_url
@@ -62,6 +62,11 @@ def replaced_while_open() -> OSError:
     return OSError(errno.ESTALE, "the file was replaced while it was open; load it again")
 
 
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """Return what tells a file from any other, and from itself after a write."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class OpenFile(Blob):
     """A file that can be read until it is closed."""
 
@@ -83,12 +88,15 @@ class FileBlob(OpenFile):
         self._finalizer.atexit = False  # Background work may still be reading at exit.
         status = os.fstat(descriptor)
         self.size, self._modified = status.st_size, status.st_mtime_ns
-        self.stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        self.stamp = stamp_of(status)
         kernel.expect_long_reads(descriptor)
 
     @property
     def descriptor(self) -> int:
         return self._descriptor
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        return Extent(self, offset) if self._finalizer.alive else None
 
     def check(self, offset: int, size: int) -> None:
         is_large = size > 2**16 and self._finalizer.alive
@@ -131,6 +139,9 @@ class Unwatched(Blob):
 
     def __init__(self, file: FileBlob) -> None:
         self._file, self.size = file, file.size
+
+    def extent(self, offset: int, size: int) -> Extent | None:
+        return self._file.extent(offset, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._file._read_unwatched(buffer, offset)

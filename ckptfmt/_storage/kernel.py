@@ -1,15 +1,19 @@
 """Calls that only Linux has. Elsewhere, or if they are refused, they do nothing."""
 
 import ctypes
+import mmap
 import os
 import sys
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
+
 _IS_LINUX = sys.platform == "linux"
 _FALLOC_FL_KEEP_SIZE = 1
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 4, 14, 22, 23
 
 
 def reserve(descriptor: int, offset: int, size: int) -> None:
@@ -38,6 +42,39 @@ def page_in(descriptor: int, offset: int, size: int) -> bool:
     with suppress(OSError), open(os.devnull, "wb", buffering=0) as null:
         return _IS_LINUX and os.sendfile(null.fileno(), descriptor, offset, size) == size
     return False
+
+
+def map_in(mapped: memoryview) -> bool:
+    """Read in the pages of a mapped file, and return whether all could be.
+
+    Touching a page that the disk can't deliver would kill the process.
+    """
+    return _advise(mapped, _MADV_POPULATE_READ)
+
+
+def map_out(mapped: memoryview) -> None:
+    """Let go of the pages of a mapped file. They stay in the page cache."""
+    _advise(mapped, _MADV_DONTNEED)
+
+
+def use_huge_pages(memory: memoryview) -> None:
+    """Have memory that is yet to be touched filled in pages of 2 MB."""
+    _advise(memory, _MADV_HUGEPAGE)
+
+
+def touch(memory: memoryview) -> None:
+    """Have new memory made ready in one go, which is quicker than a fault for each page."""
+    _advise(memory, _MADV_POPULATE_WRITE)
+
+
+def _advise(memory: memoryview, advice: int) -> bool:
+    """Call madvise. Python's own takes only a map, and stops the other threads meanwhile."""
+    if not _IS_LINUX:
+        return False
+    address = np.asarray(memory).__array_interface__["data"][0]
+    lead = address % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + len(memory))
+    return bool(_libc().madvise(start, size, advice) == 0)
 
 
 def is_on_local_disk(descriptor: int) -> bool:

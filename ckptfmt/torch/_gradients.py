@@ -23,4 +23,6 @@ def load(holder: torch.Tensor, value: Any, writes: Writes, undo: Undo) -> None:
     elif gradient is not None and _tensors.can_hold(gradient, value):
         writes.append((value, gradient))  # DDP may have made the gradient a view of its bucket.
     else:
-        holder.grad = _tensors.read_like(value, holder, device)
+        gradient = _tensors.allocate_like(value, holder, device)
+        _tensors.fill_new([(value, gradient)])
+        holder.grad = gradient

@@ -158,11 +158,15 @@ class LiveOptimizer:
         # A custom `load_state_dict` may read what it is given, so it gets no tensor still to fill.
         is_custom = type(live).load_state_dict is not torch.optim.Optimizer.load_state_dict
         state = {}
+        new_slots: Writes = []
         for key, parameter in parameters.items():
             slots = self._load_outside_slots(parameter, new, writes, undo)
             if slots:
                 reusable = {} if is_custom else live.state.get(parameter.optimized, {})
-                state[key] = self._live_slots(parameter, slots, new.roles, reusable, writes)
+                state[key] = self._live_slots(
+                    parameter, slots, new.roles, reusable, writes, new_slots
+                )
+        _tensors.fill_new(new_slots)
 
         # torch's loading casts and moves tensors, and garbles strings. So it gets only the simple
         # slots, and what it has changed or not seen is put in afterwards.
@@ -217,8 +221,12 @@ class LiveOptimizer:
         roles: Mapping[str, str],
         reusable: Mapping[str, Any],
         writes: Writes,
+        new_slots: Writes,
     ) -> dict[str, Any]:
-        """Return saved slots as live values. A `reusable` tensor is filled later, by `writes`."""
+        """Return saved slots as live values, whose tensors are still to be filled.
+
+        A `reusable` tensor is added to `writes`, and one that is made here to `new_slots`.
+        """
         optimized, live_slots = parameter.optimized, {}
         for slot, value in slots.items():
             if type(value) is not Tensor:
@@ -231,7 +239,8 @@ class LiveOptimizer:
             else:
                 stays_on_host = self._stays_on_host(value, roles.get(slot))
                 device = _tensors.CPU if stays_on_host else optimized.device
-                live_slots[slot] = _tensors.read_like(value, optimized, device)
+                live_slots[slot] = _tensors.allocate_like(value, optimized, device)
+                new_slots.append((value, live_slots[slot]))
         return live_slots
 
     def _stays_on_host(self, slot: Tensor, role: str | None) -> bool:

@@ -5,6 +5,7 @@ Throughout, `live` is a tensor of torch's, and `tensor` one of a checkpoint.
 
 import copy
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from ckptfmt._model.errors import RefusedError, UnsupportedError
 from ckptfmt._model.pieces import Part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path, path_text
-from ckptfmt._storage.parallel_reads import read_all, read_through
+from ckptfmt._storage import kernel
+from ckptfmt._storage.parallel_reads import Reader, read_all
 from ckptfmt.torch import _sharding, _subclasses
 from ckptfmt.torch._memory import blob_of, is_plain, memory_of, using_device
 from ckptfmt.torch._trees import Builder, Storer
@@ -36,6 +38,7 @@ UNSHARDED = "unsharded"
 Writes = list[tuple[Tensor, torch.Tensor]]
 
 CPU = torch.device("cpu")
+_HUGE_PAGE = 2**21
 
 _TORCH_DTYPES: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items() if hasattr(torch, name)
@@ -164,10 +167,16 @@ def storer(path: Path, tags_of: Callable[[torch.Tensor], list[str]] = placement_
 
 def allocate(tensor: Tensor) -> torch.Tensor:
     """Return new CPU memory for a tensor, in C order."""
-    shape = tensor.shape
+    live = torch.empty(_live_shape(tensor), dtype=torch_dtype(tensor.dtype), device=CPU)
+    if tensor.nbytes >= _HUGE_PAGE:  # As NumPy does. It more than halves the time to fill it.
+        kernel.use_huge_pages(memory_of(live))
+    return live
+
+
+def _live_shape(tensor: Tensor) -> tuple[int, ...]:
     if tensor.dtype.bits < 8:  # torch counts pairs.
-        shape = (*shape[:-1], shape[-1] // 2)
-    return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=CPU)
+        return (*tensor.shape[:-1], tensor.shape[-1] // 2)
+    return tensor.shape
 
 
 def read(tensor: Tensor) -> torch.Tensor:
@@ -202,21 +211,26 @@ def slot_order(tensor: Tensor, parameter: torch.Tensor) -> AxisOrder:
     return saved
 
 
-def read_like(tensor: Tensor, parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Read a parameter's slot or gradient into a new tensor, sharded and laid out to suit it."""
+def allocate_like(tensor: Tensor, parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return new memory for a parameter's slot or gradient, sharded and laid out to suit it."""
+    dtype = torch_dtype(tensor.dtype)
     is_whole = UNSHARDED in tensor._tags or (tensor.ndim == 0 and parameter.ndim > 0)
     if _sharding.is_sharded(parameter) and not is_whole:
-        live = _sharding.empty_like(parameter, torch_dtype(tensor.dtype), tensor.shape)
-        write([(tensor, live)])
-        return live
+        return _sharding.empty_like(parameter, dtype, tensor.shape)
     order = slot_order(tensor, parameter)
     follows_parameter = tensor.shape == parameter.shape and order == order_in_memory(parameter)
     if follows_parameter and not parameter.is_contiguous():
         # Fused kernels also compare the strides of axes of length one, which an order leaves open.
-        live = torch.empty_like(parameter, dtype=torch_dtype(tensor.dtype), device=device)
-        assign(live, read(tensor))
-        return live
-    return read_onto(tensor, device, order)
+        return torch.empty_like(parameter, dtype=dtype, device=device)
+    if device.type == "cpu" and order == memory_order.c_order(tensor.ndim):
+        return allocate(tensor)
+    return torch.empty_permuted(_live_shape(tensor), order, dtype=dtype, device=device)
+
+
+def fill_new(writes: Writes) -> None:
+    """Read values into tensors that nothing else has yet, and so need no check beforehand."""
+    with closing(Reader()) as reader:
+        write(writes, reader)
 
 
 def from_tree(
@@ -283,24 +297,26 @@ def held_in_memory(writes: Writes) -> Writes:
     ]
 
 
-def check_writes(writes: Writes) -> None:
+def check_writes(writes: Writes, reader: Reader) -> None:
     """Raise now whatever `write` would raise halfway."""
     writes = _local_writes(writes)
-    read_through(tensor for tensor, _ in writes)
+    reader.check(tensor for tensor, _ in writes)
     for tensor, live in writes:
         if _is_expanded(live):
             _check_repeats(live, read(tensor))
 
 
-def write(writes: Writes) -> None:
+def write(writes: Writes, reader: Reader) -> None:
     """Copy values into live tensors: straight from the file, where they are plain CPU memory."""
     direct = []
     for tensor, live in _local_writes(writes):
         if is_plain(live):
             direct.append((tensor, live))
         else:
-            assign(live, read(tensor))
-    read_all((tensor._blob, memory_of(live)) for tensor, live in direct)
+            value = allocate(tensor)
+            reader.fill([(tensor._blob, memory_of(value))])
+            assign(live, value)
+    reader.fill((tensor._blob, memory_of(live)) for tensor, live in direct)
     for _, live in direct:  # So that autograd refuses a graph made with the old values.
         torch.autograd.graph.increment_version(live)
 

@@ -1,6 +1,7 @@
 """A live torch run as the target of a reset."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -17,6 +18,7 @@ from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.policy import Policy
 from ckptfmt._reset.target import Plan, View
 from ckptfmt._reset.undo import Undo
+from ckptfmt._storage.parallel_reads import Reader
 from ckptfmt.torch import (
     _frozen,
     _gradients,
@@ -64,6 +66,7 @@ class TorchTarget(LiveTarget):
         self._model, self._optimizers, self._objects = model, optimizers, objects
         self._state = NewState()
         self._writes: Writes = []
+        self._reader = Reader()
 
     @classmethod
     def of_model(cls, model: Any, policy: Policy) -> Self:
@@ -133,7 +136,8 @@ class TorchTarget(LiveTarget):
                 _gradients.load(run.weights[name], gradient, writes, undo)
         if plan.view.source._reads_over_network:  # An outage must not strike during the commit.
             writes = _tensors.held_in_memory(writes)
-        _tensors.check_writes(writes)
+        undo.append(self._reader.close)
+        _tensors.check_writes(writes, self._reader)
         if state.generators is not None:
             with suiting("the global generators"):  # A trial: the commit sets them again.
                 _rng.set_global_state(state.generators)
@@ -143,7 +147,8 @@ class TorchTarget(LiveTarget):
 
     def commit(self) -> None:
         try:
-            _tensors.write(self._writes)
+            with closing(self._reader):
+                _tensors.write(self._writes, self._reader)
         except CheckpointError as error:  # It was read and verified a moment ago.
             raise StorageError(
                 f"{error.message}. That happened while the live tensors were being overwritten, so "

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from ckptfmt._model.pieces import Box
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._model.tree import Path
 from ckptfmt._storage.files import path_of
+from ckptfmt._storage.parallel_reads import Reader
 from ckptfmt.torch import _tensors
 from ckptfmt.torch._distributed.group import place_of
 
@@ -101,8 +103,9 @@ class StorageReader(storage.StorageReader):
                 writes.append(_write_for(item, value, planner.resolve_tensor(item).detach()))
             else:
                 pickled.append((item, _pickled(value, name)))
-        _tensors.check_writes(writes)
-        _tensors.write(writes)
+        with closing(Reader()) as reader:
+            _tensors.check_writes(writes, reader)
+            _tensors.write(writes, reader)
         for item, (_, target) in zip(tensor_items, writes, strict=True):
             planner.commit_tensor(item, target)
         for item, data in pickled:
