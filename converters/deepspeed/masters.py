@@ -1,4 +1,8 @@
-"""A master rounds to its weight, which proves that it and its slots were cut at the right place."""
+"""A master rounds to its weight, which proves that it and its slots were cut at the right place.
+
+The check catches files of different saves, and what `ds_to_universal` makes of a run with
+`round_robin_gradients`. Stage 3 stores no weights to check against.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial

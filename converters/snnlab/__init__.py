@@ -1,4 +1,10 @@
-"""snnlab's training checkpoints: a JSON manifest and an npz, tied together by digests."""
+"""snnlab's training checkpoints: a JSON manifest and an npz, tied together by digests.
+
+The digests cover the tensors, three sections of the manifest and `selected/`, but not the other
+entries, such as the step. Parameters become the weights, `completed_updates` the step, and the rest
+of the manifest state under the same keys, which a reset leaves alone. An unchanged folder is
+written back byte for byte, given the Python and the zlib that snnlab had.
+"""
 
 from ckptfmt._model import limits
 from ckptfmt._model.errors import CheckpointError

@@ -3,6 +3,9 @@
 The file has a group for each layer, under the attribute or the list that holds the layer, and the
 layer's variables as "vars/0", "vars/1" and so on. The config has an entry for each layer, with
 its class and its settings.
+
+Without a config, a layer's class is known only by its name. So a custom layer with a built-in one's
+name, and variables of the same ranks, gets the built-in one's variable names.
 """
 
 import re
