@@ -1,9 +1,10 @@
 """A live run's `restore`: opening the source, and handing the run to the reset's driver."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ckptfmt._files import io
@@ -14,12 +15,13 @@ from ckptfmt._live.manager.manager import Manager
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import RefusedError, UsageError, warn
+from ckptfmt._model.flat import entries
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.driver import reset_target
 from ckptfmt._reset.report import ResetReport
-from ckptfmt._reset.target import Target
+from ckptfmt._reset.target import Plan, Target
 from ckptfmt._storage.files import Location
-from ckptfmt._storage.format import ReadResult
+from ckptfmt._storage.parallel_reads import read_through
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,31 @@ class LiveTarget(Target):
 
 
 def restore_into(target: LiveTarget, source: Location | Checkpoint | Manager) -> Restored:
-    """Put a saved run into live objects, on every rank or on none."""
-    with _opened(source, target) as read, target.ranks.together() as agree:
-        report = reset_target(target, read, target.options.policy, agree)
+    """Put a saved run into live objects, on every rank or on none.
+
+    A Manager of the source's folder learns that its run continues from there, unless optimizers
+    were left behind or begun anew, as for an evaluation or a warm start.
+    """
+    options = target.options
+
+    def continues(saved: Checkpoint) -> bool:
+        return options.carries and (target.trains or not saved.optimizers)
+
+    if isinstance(source, Manager):
+        saved, report = source._restore(
+            target.ranks,
+            options.step,
+            partial(_reset_from, target),
+            continues=continues,
+            live_weights=target.current_weights,
+        )
+    else:
+        saved, report = _reset_from(target, source)
+        if not isinstance(source, Checkpoint) and continues(saved):
+            note_restored(source)
     for message in report.warnings:
         warn(message)
-    return Restored(read.checkpoint.step, read.checkpoint.epoch, target.rest, report)
+    return Restored(saved.step, saved.epoch, target.rest, report)
 
 
 def has_saves(manager: Manager, ranks: Ranks = ALONE) -> bool:
@@ -74,35 +95,34 @@ def has_saves(manager: Manager, ranks: Ranks = ALONE) -> bool:
     return manager._has_saves(ranks)
 
 
-@contextmanager
-def _opened(source: Location | Checkpoint | Manager, target: LiveTarget) -> Iterator[ReadResult]:
-    """Open the same checkpoint on every rank.
+def _reset_from(
+    target: LiveTarget, source: Location | Checkpoint, checks_all: bool = False
+) -> tuple[Checkpoint, ResetReport]:
+    """Open the same checkpoint on every rank, and give its values to the target.
 
-    If the block ends well, a Manager of the source's folder learns that its run continues from
-    there, unless optimizers were left behind or begun anew, as for an evaluation or a warm start.
+    Args:
+        checks_all: whether damage counts even in the tensors that the target doesn't take.
     """
     options, ranks = target.options, target.ranks
-
-    def continues(saved: Checkpoint) -> bool:
-        return options.carries and (target.trains or not saved.optimizers)
-
     with ExitStack() as stack:
-        if isinstance(source, Manager):
-            restoring = source._restoring(
-                ranks,
-                options.step,
-                continues=continues,
-                live_weights=target.current_weights,
-            )
-            source = stack.enter_context(restoring)
         with ranks.together() as agree:
             opening = io.opened(source, verify=options.verify, assume=options.assume)
             read = stack.enter_context(opening)
             _check_steps(agree(read.checkpoint.step), options.step)
             merged = stack.enter_context(with_adapter(read, options.adapter, verify=options.verify))
-        yield merged
-    if not isinstance(source, Checkpoint) and continues(read.checkpoint):
-        note_restored(source)
+        check_rest = partial(_check_unused, read.checkpoint, ranks) if checks_all else None
+        with ranks.together() as agree:
+            report = reset_target(target, merged, options.policy, agree, check_rest)
+    return merged.checkpoint, report
+
+
+def _check_unused(source: Checkpoint, ranks: Ranks, plan: Plan) -> None:
+    """Read this rank's share of the tensors that become no weight or slot just as they are."""
+    used = {
+        entry.tensor._blob for entry in entries(plan.result) if entry.part in ("weight", "slot")
+    }
+    share = entries(source)[ranks.rank :: ranks.size]
+    read_through(entry.tensor for entry in share if entry.tensor._blob not in used)
 
 
 def _check_steps(steps: list[int | None], wanted: int | None) -> None:

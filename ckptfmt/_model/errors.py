@@ -66,6 +66,10 @@ class StorageError(CheckpointError, OSError):
     """The operating system failed to read or write."""
 
 
+class MixtureError(StorageError):
+    """A read failed while live tensors were being overwritten, so only some have new values."""
+
+
 class MissingFileError(StorageError, FileNotFoundError):
     """A file or folder does not exist."""
 

@@ -34,7 +34,11 @@ def _alone(value: Any) -> list[Any]:
 
 
 def reset_target(
-    target: Target, source: ReadResult, policy: Policy, agree: Agree = _alone
+    target: Target,
+    source: ReadResult,
+    policy: Policy,
+    agree: Agree = _alone,
+    before_staging: Callable[[Plan], None] | None = None,
 ) -> ResetReport:
     """Give a target the values of an open source, wholly or not at all.
 
@@ -65,6 +69,8 @@ def reset_target(
             findings = checked(target, plan, policy.check, findings)
             report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
 
+        if before_staging is not None:
+            before_staging(plan)
         cautions = target.stage(plan, undo)
         agree(None)
         with signals_deferred():

@@ -60,7 +60,8 @@ class Plan:
 class Target(ABC):
     """A file, a graph, a dict of arrays or a live run. The driver calls each method once, in order.
 
-    Until `commit`, whatever a method changes it must add to `undo`.
+    Until `commit`, whatever a method changes it must add to `undo`. After a failure, the driver may
+    begin again with another source.
     """
 
     @abstractmethod

@@ -86,6 +86,7 @@ class KerasTarget(LiveTarget):
     def prepare(self, plan: Plan) -> list[Finding]:
         findings: list[Finding] = []
         keep = self.options.policy.keep_hyperparameters
+        self._updates = []
         for name, optimizer in self._optimizers.items():
             new = plan.result.optimizers[name]
             if new is not optimizer.view:

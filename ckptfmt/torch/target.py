@@ -11,7 +11,7 @@ from ckptfmt._live.filler import suiting
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._live.restore import LiveTarget
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import CheckpointError, StorageError, quote_names, warn
+from ckptfmt._model.errors import CheckpointError, MixtureError, quote_names, warn
 from ckptfmt._model.findings import Caution, Finding, Note
 from ckptfmt._model.frozen_weights import Signatures
 from ckptfmt._model.tensor import Tensor
@@ -150,7 +150,7 @@ class TorchTarget(LiveTarget):
             with closing(self._reader):
                 _tensors.write(self._writes, self._reader)
         except CheckpointError as error:  # It was read and verified a moment ago.
-            raise StorageError(
+            raise MixtureError(
                 f"{error.message}. That happened while the live tensors were being overwritten, so "
                 "they are now a mixture; restore again before you use them",
                 path=error.path,

@@ -107,6 +107,14 @@ def choose(folder: RunFolder, wanted: ForResume) -> Choice:
     return Choice(chosen, skipped)
 
 
+def obvious_choice(folder: RunFolder, wanted: ForResume) -> Save | None:
+    """Return the wanted save if nothing but damage to its tensors can be wrong with the choice."""
+    save, skipped = choose(folder, wanted)
+    if save is None or skipped or save.health is None or save.diverged or save.is_abandoned:
+        return None
+    return save
+
+
 def open_sound(
     folder: RunFolder, wanted: ForResume, processes: Processes, opener: Opener | None = None
 ) -> tuple[Choice, Opened | None]:

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -217,6 +217,19 @@ class RunFolder(ABC):
             verdict = self._judge_unrecorded(save, [fault for share in faults for fault in share])
             self._headers[save.name] = replace(header, health=verdict)
         return opened
+
+    @contextmanager
+    def checked_by_use(self, save: Save, processes: Processes) -> Iterator[Checkpoint]:
+        """Open a save for a block that reads all of it, and so spares it a `check`."""
+        files = processes.from_first(lambda: self.files_of(save))
+        with ExitStack() as stack:
+            with processes.together():
+                opened = self.open(self.path_of(save.name))
+                stack.enter_context(opened.checkpoint)
+                if not self._is_same(save, opened):
+                    raise RefusedError("the save has just been replaced", path=opened.name)
+            yield opened.checkpoint
+        self._verdicts[save.name] = _Verdict(files, None)
 
     def _judge_unrecorded(self, save: Save, faults: list[health.Fault]) -> Health:
         """Judge a save without a record by the first such save, as the nearest to the start."""

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from ckptfmt._files.run_record import Mode
 from ckptfmt._files.runs import choice, sightings
@@ -20,11 +20,13 @@ from ckptfmt._live.manager.snapshot import Snapshots
 from ckptfmt._live.manager.writer import RunWriter
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import MissingFileError, UsageError, warn
+from ckptfmt._model.errors import CheckpointError, MissingFileError, MixtureError, UsageError, warn
 from ckptfmt._model.optimizer import checked_counter
 from ckptfmt._storage.files import is_url, path_of
 from ckptfmt._storage.signals import signals_deferred
 from ckptfmt._storage.sizes import Size, in_bytes
+
+T = TypeVar("T")
 
 
 class Manager:
@@ -215,24 +217,44 @@ class Manager:
             sightings.take(self._run.path)
             self._writer.head = head_at(save, is_restored=True)
 
-    @contextmanager
-    def _restoring(
+    def _restore(
         self,
         ranks: Ranks,
         step: int | None,
+        restore: Callable[[Checkpoint, bool], T],
         *,
         continues: Callable[[Checkpoint], bool],
         live_weights: LiveWeights,
-    ) -> Iterator[Checkpoint]:
-        """Yield the save that a resume takes, or that of `step`, and close it afterwards.
+    ) -> T:
+        """Restore the save that a resume takes, or that of `step`.
 
-        If the block ends well, the run goes on from that save if `continues` says so.
+        A restore checks what it reads, and changes nothing if it fails. So the obvious save is
+        tried at once, and only after a failure are saves read beforehand to find a sound one.
+
+        Args:
+            restore: is given the save, and whether it must also check the tensors that it skips.
+            continues: whether the run then goes on from that save.
         """
-        save, checkpoint = self._open(_wanted(step), ranks, live_weights)
-        with checkpoint:
-            yield checkpoint
+        wanted = _wanted(step)
+
+        with self._turn(ranks):
+            save = ranks.from_first(lambda: choice.obvious_choice(self._run, wanted))
+            self.skipped = {}
+        if save is not None:
+            try:
+                with self._run.checked_by_use(save, ranks) as checkpoint:
+                    result = restore(checkpoint, True)
+            except MixtureError:
+                raise
+            except CheckpointError:
+                save = None
+        if save is None:
+            save, checkpoint = self._open(wanted, ranks, live_weights)
+            with checkpoint:
+                result = restore(checkpoint, False)
         if continues(checkpoint):
             self._continue_from(save)
+        return result
 
     def _has_saves(self, ranks: Ranks) -> bool:
         """Return whether there is anything to restore. Every rank gets the first one's answer."""
