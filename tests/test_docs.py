@@ -139,11 +139,21 @@ def anchors_of(page):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in links_of(page):
         assert file.exists()
         assert not anchor or anchor in anchors_of(file), f"{name_of(file)}#{anchor}"
+
+
+def test_pages_that_the_source_names_exist():
+    modules = [*ROOT.glob("ckptfmt/**/*.py"), *ROOT.glob("converters/**/*.py")]
+    source = "\n".join(map(text_of, modules))
+    links = re.findall(r"\b((?:docs|spec)/[\w/-]+\.md)(?:#([\w-]+))?", source)
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists(), path
+        assert not anchor or anchor in anchors_of(ROOT / path), f"{path}#{anchor}"
 
 
 def test_every_page_is_reachable_from_the_readme():
