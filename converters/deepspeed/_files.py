@@ -13,7 +13,7 @@ WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _MODEL_PART = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 _PARTITION = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 _OPTIMIZER_FILES = (_PARTITION, f"bf16_{_PARTITION}")
-_MOST_RANKS = 2**17
+_MOST_RANKS = 2**17  # A damaged count must not cost time.
 
 _TENSOR_PARALLEL, _PIPELINE, _EXPERTS = (
     f"{kind} parallelism" for kind in ("tensor", "pipeline", "expert")

@@ -14,7 +14,7 @@ from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape, describe
 from ckptfmt._model.tree import walk
 
-_MOST_RANKS = 2**20
+_MOST_RANKS = 2**20  # A damaged count must not cost time.
 
 
 class Placement(NamedTuple):
