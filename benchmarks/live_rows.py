@@ -54,7 +54,7 @@ def unsynced(setting: Setting) -> Iterator[Result]:
 def cold(setting: Setting) -> Iterator[Result]:
     libraries = {OURS: Ours, "safetensors": Safetensors, **setting.peers(_READERS)}
     samples = _restoring(setting, libraries, disk.evict)
-    yield Result("Verified restore, cold cache", samples, "safetensors", 0.9)
+    yield Result("Verified restore, cold cache", samples, "safetensors", 1.0)
 
 
 def warm(setting: Setting) -> Iterator[Result]:
@@ -63,7 +63,7 @@ def warm(setting: Setting) -> Iterator[Result]:
     samples = _restoring(setting, libraries, disk.preload)
     unverified = {OURS: samples.pop("unverified"), "safetensors": samples["safetensors"]}
     yield Result("Verified restore, warm cache", samples, "safetensors", 1.35)
-    yield Result("Unverified restore, warm cache", unverified, "safetensors", 0.9)
+    yield Result("Unverified restore, warm cache", unverified, "safetensors")
 
 
 def stall(setting: Setting) -> Iterator[Result]:

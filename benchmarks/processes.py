@@ -23,11 +23,15 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def run(*command: object) -> Sample:
+    seconds, peak = map(float, output_of(sys.executable, "-S", "-c", _LAUNCHER, *command).split())
+    return Sample(seconds, peak * _RSS_UNIT / 1e6)
+
+
+def output_of(*command: object) -> str:
     # A first run leaves compiled bytecode behind, as an installation would have.
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-    launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-    done = subprocess.run(launch, env=environment, capture_output=True, text=True)
+    arguments = list(map(str, command))
+    done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"failed: {' '.join(map(str, command))}\n{done.stderr}")
-    seconds, peak = map(float, done.stdout.split())
-    return Sample(seconds, peak * _RSS_UNIT / 1e6)
+        sys.exit(f"failed: {' '.join(arguments)}\n{done.stderr}")
+    return done.stdout

@@ -51,6 +51,12 @@ class Result:
         return fits and (self.target is None or self.ratio() <= self.target)
 
 
+def fastest(samples: Mapping[str, Sequence[Sample]]) -> str:
+    """Return the contestant other than us that took the least time."""
+    rivals = [name for name in samples if name != OURS]
+    return min(rivals, key=lambda name: median(sample.seconds for sample in samples[name]))
+
+
 def heading() -> str:
     head = ("Job", "ckptfmt", "Baseline", "Ratio (range)", "Target", "Met", "Others' ratios")
     return f"{_line(head)}\n{_line(('---',) * len(head))}"

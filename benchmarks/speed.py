@@ -11,7 +11,9 @@ from benchmarks import (
     frozen_rows,
     growth_rows,
     live_rows,
+    model_rows,
     results,
+    resume_rows,
     small_rows,
 )
 from benchmarks.setting import Setting
@@ -21,6 +23,8 @@ ROWS = {
     "unsynced": live_rows.unsynced,
     "cold": live_rows.cold,
     "warm": live_rows.warm,
+    "resume": resume_rows.resume,
+    "model": model_rows.model,
     "stall": live_rows.stall,
     "lora": frozen_rows.lora,
     "safetensors": command_rows.to_safetensors,
