@@ -20,6 +20,8 @@ def test_the_growth_rows_run(tmp_path, monkeypatch):
 def test_it_makes_a_table_and_a_chart(tmp_path, capsys):
     chart = tmp_path / "chart.svg"
     small = ["--scale", "0.001", "--rounds", "1", "--no-peers", "--folder", str(tmp_path)]
-    speed.main(speed.parse([*small, "--rows", "warm", "stall", "lora", "--chart", str(chart)]))
+    speed.main(
+        speed.parse([*small, "--rows", "warm", "model", "stall", "lora", "--chart", str(chart)])
+    )
     assert "| Verified restore, warm cache |" in capsys.readouterr().out
     assert "Stall of a background save" in ElementTree.parse(chart).getroot().itertext()

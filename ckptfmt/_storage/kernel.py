@@ -13,7 +13,7 @@ _IS_LINUX = sys.platform == "linux"
 _FALLOC_FL_KEEP_SIZE = 1
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 4, 14, 22, 23
+_MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_READ = 4, 14, 22
 
 
 def reserve(descriptor: int, offset: int, size: int) -> None:
@@ -60,11 +60,6 @@ def map_out(mapped: memoryview) -> None:
 def use_huge_pages(memory: memoryview) -> None:
     """Have memory that is yet to be touched filled in pages of 2 MB."""
     _advise(memory, _MADV_HUGEPAGE)
-
-
-def touch(memory: memoryview) -> None:
-    """Have new memory made ready in one go, which is quicker than a fault for each page."""
-    _advise(memory, _MADV_POPULATE_WRITE)
 
 
 def _advise(memory: memoryview, advice: int) -> bool:

@@ -110,6 +110,7 @@ def test_no_chunk_is_read_twice(tmp_path, monkeypatch, how):
     tensor, sizes, read = ckptfmt.load(tmp_path).weights["w"], [], FileBlob.read_into
     monkeypatch.setattr(FileBlob, "read_into", lambda *a: (sizes.append(len(a[1])), read(*a)))
     if how == "read_all":
+        monkeypatch.setattr("ckptfmt._storage.leases._MOST_LEASES", 0)  # A map is not counted.
         read_all([(tensor._blob, weight.reshape(-1).data)])
     else:
         list(tensor.chunks()) if how == "chunks" else tensor[:, 5]
