@@ -1,4 +1,4 @@
-"""The ratios as an SVG chart: a line for each target, on a logarithmic axis."""
+"""The ratios as an SVG chart: a line for each job, on a logarithmic axis."""
 
 from collections.abc import Iterable, Iterator
 from html import escape
@@ -9,11 +9,11 @@ from benchmarks.results import Result
 _WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 900, 280, 860, 56, 54
 _LABEL_SIZE, _LABEL_CHARACTER = 10, 6
 _TICKS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
-_MET, _MISSED, _GREY = "#1769aa", "#c8501e", "#777"
+_BLUE, _GREY = "#1769aa", "#777"
 
 
 def svg(results: Iterable[Result]) -> str:
-    shown = [result for result in results if result.target]
+    shown = [result for result in results if result.target and not result.is_growth]
     bottom = _TOP + _LINE * len(shown)
     height = bottom + 48
     parts = [
@@ -30,12 +30,10 @@ def svg(results: Iterable[Result]) -> str:
 
 def _legend() -> Iterator[str]:
     marks = {
-        "ckptfmt, target met": lambda x: _dot(x, 30, _MET),
-        "target missed": lambda x: _dot(x, 30, _MISSED),
-        "target": lambda x: _stroke(x, 22, x, 38, "#222", 2),
+        "ckptfmt": lambda x: _dot(x, 30, _BLUE),
         "others": lambda x: _ring(x, 30),
     }
-    for x, (label, mark) in zip((6, 166, 286, 366), marks.items(), strict=True):
+    for x, (label, mark) in zip((6, 96), marks.items(), strict=True):
         yield mark(_LEFT + x)
         yield _text(_LEFT + x + 12, 34, label, "start")
 
@@ -48,15 +46,14 @@ def _axis(bottom: int) -> Iterator[str]:
 
 
 def _line(result: Result, y: int) -> Iterator[str]:
-    colour, (low, high) = _MET if result.is_met else _MISSED, result.spread
+    low, high = result.spread
     yield _text(_LEFT - 34, y - 2, result.job, "end")
     yield _text(_LEFT - 34, y + 13, f"against {result.baseline}", "end", _GREY)
     yield _stroke(_LEFT, y, _RIGHT, y, "#e8e8e8")
     yield from _peers(result, y)
-    yield _stroke(_x(result.target), y - 8, _x(result.target), y + 8, "#222", 2)
-    yield _stroke(_x(low), y, _x(high), y, colour, 2)
-    yield _dot(_x(result.ratio()), y, colour)
-    yield _text(_x(result.ratio()), y - 10, f"{result.ratio():.2f}", colour=colour)
+    yield _stroke(_x(low), y, _x(high), y, _BLUE, 2)
+    yield _dot(_x(result.ratio()), y, _BLUE)
+    yield _text(_x(result.ratio()), y - 10, f"{result.ratio():.2f}", colour=_BLUE)
 
 
 def _peers(result: Result, y: int) -> Iterator[str]:

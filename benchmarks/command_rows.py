@@ -39,8 +39,10 @@ def inspect(setting: Setting) -> Iterator[Result]:
     files = {"a native file": native, "a .pt file": _torch_file(setting)}
     imports = {"import numpy": "numpy", **setting.peers({"import torch": "torch"})}
     commands = {kind: (*CKPTFMT, "inspect", path) for kind, path in files.items()}
-    commands |= {name: (sys.executable, "-c", f"import {own}") for name, own in imports.items()}
-    attempts = {name: lambda _, own=own: processes.run(*own) for name, own in commands.items()}
+    commands |= {
+        name: (sys.executable, "-c", f"import {module}") for name, module in imports.items()
+    }
+    attempts = {name: lambda _, line=line: processes.run(*line) for name, line in commands.items()}
     samples = race(attempts, setting.rounds * _SHORT_RUNS_A_ROUND)
     for kind in files:
         shown = {OURS: samples[kind], **{name: samples[name] for name in imports}}
@@ -64,7 +66,7 @@ def _converting(
         **setting.peers({"dd": ("sh", "-c", 'dd if="$0" of="$1" bs=4194304')}),
     }
     source = _torch_file(setting)
-    wanted = set(digests(own for own in setting.run.tensors().values() if own.ndim))
+    wanted = set(digests(tensor for tensor in setting.run.tensors().values() if tensor.ndim))
 
     def attempt(name: str, checking: bool) -> Sample:
         path = disk.clear(setting.folder / "out") / f"out.{format}"
@@ -83,4 +85,4 @@ def _safetensors_values(path: Path) -> Iterable[torch.Tensor]:
 
 def _onnx_values(path: Path) -> Iterable[torch.Tensor]:
     initializers = onnx.load(path).graph.initializer
-    return (torch.tensor(onnx.numpy_helper.to_array(own)) for own in initializers)
+    return (torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in initializers)

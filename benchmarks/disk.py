@@ -11,7 +11,7 @@ _TOUCHED_BYTES = 5 * 10**9
 
 
 def files(path: Path) -> list[Path]:
-    return [own for own in path.rglob("*") if own.is_file()] if path.is_dir() else [path]
+    return [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
 
 
 def clear(folder: Path) -> Path:

@@ -128,7 +128,7 @@ class Ztensor(Library):
         import ztensor
 
         with ztensor.open(str(path)) as source:
-            self.run.fill({name: torch.from_dlpack(own) for name, own in source.items()})
+            self.run.fill({name: torch.from_dlpack(tensor) for name, tensor in source.items()})
 
 
 class Dcp(Library):

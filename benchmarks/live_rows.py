@@ -78,7 +78,7 @@ def stall(setting: Setting) -> Iterator[Result]:
         return sample
 
     libraries = {OURS: Ours, **setting.peers({"DCP": Dcp, "Orbax": Orbax})}
-    attempts = {name: partial(attempt, name, own(setting.run)) for name, own in libraries.items()}
+    attempts = {name: partial(attempt, name, make(setting.run)) for name, make in libraries.items()}
     # Into memory that has been written to before, so that no page faults.
     pairs = [(tensor.clone(), tensor) for tensor in setting.run.tensors().values()]
     attempts["memory copy"] = _copying(torch.Tensor.copy_, pairs)
@@ -96,7 +96,7 @@ def _saving(setting: Setting, libraries: Libraries, *, fsync: bool) -> dict[str,
             _check(name, library, path)
         return sample
 
-    attempts = {name: partial(attempt, name, own(setting.run)) for name, own in libraries.items()}
+    attempts = {name: partial(attempt, name, make(setting.run)) for name, make in libraries.items()}
     return race(attempts, setting.rounds)
 
 
@@ -116,7 +116,7 @@ def _restoring(
             setting.run.check(name)
         return sample
 
-    attempts = {name: partial(attempt, name, own(setting.run)) for name, own in libraries.items()}
+    attempts = {name: partial(attempt, name, make(setting.run)) for name, make in libraries.items()}
     return race(attempts, setting.rounds)
 
 

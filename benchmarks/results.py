@@ -7,6 +7,7 @@ from statistics import median
 from benchmarks.timing import Sample
 
 OURS = "ckptfmt"
+TEN_TIMES = "10 times our"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Result:
     def peers(self) -> list[str]:
         return [name for name in self.samples if name not in (OURS, self.baseline)]
 
+    @property
+    def is_growth(self) -> bool:
+        """Whether the baseline is our own time for a tenth of the work."""
+        return self.baseline.startswith(TEN_TIMES)
+
     def seconds(self, name: str) -> float:
         return median(sample.seconds for sample in self.samples[name])
 
@@ -42,7 +48,7 @@ class Result:
     def spread(self) -> tuple[float, float]:
         """Our lowest and highest ratio within one round."""
         rounds = zip(self.samples[OURS], self.samples[self.baseline], strict=True)
-        ratios = [ours.seconds / theirs.seconds for ours, theirs in rounds]
+        ratios = [sample.seconds / baseline.seconds for sample, baseline in rounds]
         return min(ratios), max(ratios)
 
     @property
@@ -58,19 +64,10 @@ def fastest(samples: Mapping[str, Sequence[Sample]]) -> str:
 
 
 def heading() -> str:
-    head = ("Job", "ckptfmt", "Baseline", "Ratio (range)", "Target", "Met", "Others' ratios")
-    return f"{_line(head)}\n{_line(('---',) * len(head))}"
+    return _heading("Job", "ckptfmt", "Baseline", "Ratio (range)", "Others' ratios")
 
 
 def row(result: Result) -> str:
-    return _line(_cells(result))
-
-
-def _line(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _cells(result: Result) -> tuple[str, ...]:
     def peak(name: str) -> str:
         return f" in {result.megabytes(name):,.0f} MB" if result.most_megabytes else ""
 
@@ -78,13 +75,29 @@ def _cells(result: Result) -> tuple[str, ...]:
         return f"{result.seconds(name) * 1000:,.0f} ms{peak(name)}"
 
     low, high = result.spread
-    memory = f" in {result.most_megabytes} MB" if result.most_megabytes else ""
-    return (
+    return _line(
         result.job,
         cost(OURS),
         f"{result.baseline}, {cost(result.baseline)}",
         f"**{result.ratio():.2f}** ({low:.2f} to {high:.2f})",
-        f"≤ {result.target}{memory}" if result.target else "",
-        ("yes" if result.is_met else "no") if result.target else "",
         ", ".join(f"{name} {result.ratio(name):.2f}{peak(name)}" for name in result.peers),
     )
+
+
+def verdicts(results: Iterable[Result]) -> str:
+    """Return a table of the targets, and whether each is met."""
+    lines = [_heading("Job", "Target", "Met")]
+    for result in results:
+        if result.target is not None:
+            memory = f" in {result.most_megabytes} MB" if result.most_megabytes else ""
+            is_met = "yes" if result.is_met else "no"
+            lines.append(_line(result.job, f"≤ {result.target}{memory}", is_met))
+    return "\n".join(lines)
+
+
+def _heading(*titles: str) -> str:
+    return f"{_line(*titles)}\n|{'---|' * len(titles)}"
+
+
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -55,15 +55,15 @@ def main(folder: Path, scale: float, rounds: int) -> None:
     sources = [folder / f"layers-{layers}" for layers in _LAYERS]
     for source, layers in zip(sources, _LAYERS, strict=True):
         make(source, layers, scale)
-    sizes = [sum(file.stat().st_size for file in disk.files(own)) / 1e9 for own in sources]
+    sizes = [sum(file.stat().st_size for file in disk.files(source)) / 1e9 for source in sources]
     print("| Command |", *(f"{size:.3g} GB |" for size in sizes), "Ratio of speeds | Met |")
     print("|---|---|---|---|---|")
     for command in ("convert", "validate", _CONTROL):
         attempts = {source: partial(attempt, command, source, scale) for source in sources}
         samples = race(attempts, rounds).values()
-        seconds = [median(sample.seconds for sample in own) for own in samples]
-        peaks = [max(sample.megabytes for sample in own) for own in samples]
-        speeds = [size / own for size, own in zip(sizes, seconds, strict=True)]
+        seconds = [median(sample.seconds for sample in runs) for runs in samples]
+        peaks = [max(sample.megabytes for sample in runs) for runs in samples]
+        speeds = [size / time for size, time in zip(sizes, seconds, strict=True)]
         cells = [f"{s:.2f} GB/s in {peak:.0f} MB |" for s, peak in zip(speeds, peaks, strict=True)]
         ratio = speeds[1] / speeds[0]
         is_met = ratio >= _LEAST_RATIO and max(peaks) <= _MOST_MEGABYTES

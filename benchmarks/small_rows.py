@@ -16,7 +16,7 @@ import torch
 
 import ckptfmt
 from benchmarks import disk
-from benchmarks.results import OURS, Result
+from benchmarks.results import OURS, TEN_TIMES, Result
 from benchmarks.setting import Setting
 from benchmarks.timing import Sample, race, timed
 from benchmarks.workload import Tensors
@@ -41,7 +41,9 @@ def _save(tensors: Tensors, path: Path) -> None:
 def _load(path: Path) -> Tensors:
     """Every value is read and verified."""
     with ckptfmt.load(path) as checkpoint:
-        return {name: torch.from_numpy(own.numpy()) for name, own in checkpoint.weights.items()}
+        return {
+            name: torch.from_numpy(tensor.numpy()) for name, tensor in checkpoint.weights.items()
+        }
 
 
 def small(setting: Setting) -> Iterator[Result]:
@@ -61,7 +63,7 @@ def small(setting: Setting) -> Iterator[Result]:
     attempts = {
         (name, count, job): partial(attempt, way, count, setting.folder / f"{name}-{count}")
         for name, way in ways.items()
-        for count in (many, few)
+        for count in ((many, few) if name == OURS else (many,))
         for job, attempt in (("Save", _saving), ("Load", _loading))
     }
     samples = race(attempts, setting.rounds)
@@ -70,13 +72,9 @@ def small(setting: Setting) -> Iterator[Result]:
         rounds = zip(samples[name, count, "Save"], samples[name, count, "Load"], strict=True)
         return [Sample((save.seconds + load.seconds) * times) for save, load in rounds]
 
-    for count, target in ((many, 0.7), (few, None)):
-        together = {name: both(name, count) for name in ways}
-        yield Result(f"Save and load {count:,} small tensors", together, _BASELINE, target)
-        for job in ("Save", "Load"):
-            alone = {name: samples[name, count, job] for name in ways}
-            yield Result(f"{job} {count:,} small tensors", alone, _BASELINE)
-    baseline = f"10 times our {few:,}"
+    together = {name: both(name, many) for name in ways}
+    yield Result(f"Save and load {many:,} small tensors", together, _BASELINE, 0.7)
+    baseline = f"{TEN_TIMES} {few:,}"
     growth = {OURS: both(OURS, many), baseline: both(OURS, few, 10)}
     yield Result(f"Growth from {few:,} to {many:,} tensors", growth, baseline, _LINEAR)
 
@@ -84,7 +82,7 @@ def small(setting: Setting) -> Iterator[Result]:
 def _tensors(way: _Way, count: int) -> dict[str, Any]:
     """Made anew for each attempt, lest the garbage collector walk them during all the others."""
     values = np.random.default_rng(0).standard_normal((count, *_SHAPE), np.float32)
-    return {f"experts.{index}.weight": way.wrap(own.copy()) for index, own in enumerate(values)}
+    return {f"experts.{index}.weight": way.wrap(array.copy()) for index, array in enumerate(values)}
 
 
 def _saving(way: _Way, count: int, folder: Path, checking: bool) -> Sample:

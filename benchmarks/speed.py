@@ -1,4 +1,4 @@
-"""Time ckptfmt, its peers and the machine's limit, interleaved, and print a table of ratios."""
+"""Time ckptfmt, its peers and the machine's limit, interleaved, and print ratios and verdicts."""
 
 import argparse
 import tempfile
@@ -47,7 +47,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(options: argparse.Namespace) -> None:
-    found = []
+    measured = []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         setting = Setting(
             Path(folder).absolute() / "row", options.scale, options.rounds, not options.no_peers
@@ -57,9 +57,10 @@ def main(options: argparse.Namespace) -> None:
             disk.clear(setting.folder)
             for result in ROWS[row](setting):
                 print(results.row(result), flush=True)
-                found.append(result)
+                measured.append(result)
+    print(f"\n{results.verdicts(measured)}")
     if options.chart:
-        options.chart.write_text(chart.svg(found))
+        options.chart.write_text(chart.svg(measured))
 
 
 if __name__ == "__main__":

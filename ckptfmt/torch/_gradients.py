@@ -18,7 +18,9 @@ def load(holder: torch.Tensor, value: Any, writes: Writes, undo: Undo) -> None:
     """Give a tensor its saved gradient, which is dense, sparse or None."""
     gradient, device = holder.grad, holder.device
     undo.append(partial(setattr, holder, "grad", gradient))
-    if type(value) is not Tensor:
+    if value is None:
+        holder.grad = None
+    elif type(value) is not Tensor:
         holder.grad = _tensors.from_tree(value, (KEY,), device, default_device=device)
     elif gradient is not None and _tensors.can_hold(gradient, value):
         writes.append((value, gradient))  # DDP may have made the gradient a view of its bucket.
