@@ -20,13 +20,25 @@ from ckptfmt._live.manager.snapshot import Snapshots
 from ckptfmt._live.manager.writer import RunWriter
 from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
-from ckptfmt._model.errors import CheckpointError, MissingFileError, MixtureError, UsageError, warn
+from ckptfmt._model.errors import (
+    InvalidFileError,
+    MissingFileError,
+    MixtureError,
+    RefusedError,
+    StorageError,
+    UsageError,
+    warn,
+)
 from ckptfmt._model.optimizer import checked_counter
 from ckptfmt._storage.files import is_url, path_of
 from ckptfmt._storage.signals import signals_deferred
 from ckptfmt._storage.sizes import Size, in_bytes
 
 T = TypeVar("T")
+
+# What damage can make a restore raise, on every rank alike. A module's own loading code may turn
+# a failed read into a refusal.
+_SIGNS_OF_DAMAGE = (InvalidFileError, StorageError, RefusedError)
 
 
 class Manager:
@@ -246,7 +258,7 @@ class Manager:
                     result = restore(checkpoint, True)
             except MixtureError:
                 raise
-            except CheckpointError:
+            except _SIGNS_OF_DAMAGE:
                 save = None
         if save is None:
             save, checkpoint = self._open(wanted, ranks, live_weights)
