@@ -23,6 +23,7 @@ from tests.required import missing
 
 ONE_SERVER = pytest.mark.xdist_group("s3")
 KEY, SECRET = "dummy-key", "dummy-secret"
+NO_SERVER = "no S3 server: put SeaweedFS's weed on PATH, or install it as .ci/run does"
 _PARTS = ("master", "volume", "filer", "s3")
 
 
@@ -74,13 +75,14 @@ def confined_to(port):
         yield
 
 
-@pytest.fixture(scope="session")
-def s3_server():
-    """A client of the server, and a proxy in front of it."""
-    installed = Path(sys.prefix, "seaweedfs", "bin")
-    weed = shutil.which("weed", path=installed) or shutil.which("weed")
-    if weed is None:
-        missing("no S3 server: put SeaweedFS's weed on PATH, or install it as .ci/run does")
+def find_weed():
+    """Return the path of SeaweedFS's program, or None."""
+    return shutil.which("weed", path=Path(sys.prefix, "seaweedfs", "bin")) or shutil.which("weed")
+
+
+@contextmanager
+def serving(weed):
+    """Run a server with the bucket "tests", and yield its port and a client."""
     # pytest's own folders have names too long for a socket.
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         command, ports = _command(weed, folder)
@@ -89,14 +91,22 @@ def s3_server():
         try:
             with confined_to(port):
                 client = _when_ready(server, port, Path(log.name))
-            with Proxy(port) as proxy:
-                yield client, proxy
+            yield port, client
         finally:
             server.kill()
             server.wait()
             for part in _PARTS:
                 grpc_port = ports[f"{part}.port.grpc"]
                 Path(f"/tmp/seaweedfs-{part}-grpc-{grpc_port}.sock").unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """A client of the server, and a proxy in front of it."""
+    if (weed := find_weed()) is None:
+        missing(NO_SERVER)
+    with serving(weed) as (port, client), Proxy(port) as proxy:
+        yield client, proxy
 
 
 @pytest.fixture
@@ -125,7 +135,7 @@ def _command(weed, folder):
         "master.telemetry": "false",
         "master.peers": "none",
         "master.volumeSizeLimitMB": 64,
-        "volume.max": 100,
+        "volume.max": 200,
         "volume.preStopSeconds": 0,
         "s3": "true",
         "s3.config": f"{folder}/s3.json",
