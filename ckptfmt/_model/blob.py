@@ -38,7 +38,7 @@ def next_chunk(offset: int) -> int:
 
 
 class Extent(NamedTuple):
-    """Where some bytes lie, just as they are, in a local file.
+    """Where some bytes lie, just as they are, in a file.
 
     Attributes:
         digest: the one that they must have, if they have one.
@@ -70,7 +70,7 @@ class Blob(ABC):
         return min(next_chunk(offset), self.size) if self.is_random_access else self.size
 
     def extent(self, offset: int, size: int) -> Extent | None:
-        """Return where these bytes lie, if they can be taken straight from a local file."""
+        """Return where these bytes lie, if they can be taken straight from a file."""
         return None
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The one procedure of every reset and restore: view, bind, rules, pair, decide, apply."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from ckptfmt._rules import engine
 from ckptfmt._rules.outcome import Outcome
 from ckptfmt._storage.format import ReadResult
 from ckptfmt._storage.signals import signals_deferred
+from ckptfmt._storage.stores.prefetch import prefetching
 
 # Waits for all the ranks of a distributed run, and returns the value that each gave. It raises if
 # one of them has failed.
@@ -69,14 +71,22 @@ def reset_target(
             findings = checked(target, plan, policy.check, findings)
             report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
 
-        if before_staging is not None:
-            before_staging(plan)
-        cautions = target.stage(plan, undo)
+        with _fetching_ahead(target, plan):
+            if before_staging is not None:
+                before_staging(plan)
+            cautions = target.stage(plan, undo)
         agree(None)
         with signals_deferred():
             target.commit()
             undo.clear()  # A signal that was put off now finds the target wholly new.
     return replace(report, warnings=[*report.warnings, *map(text_of, cautions)])
+
+
+def _fetching_ahead(target: Target, plan: Plan) -> AbstractContextManager[None]:
+    """Have values come from a URL in bulk, if the target has room for them all."""
+    if not (target.is_in_memory and plan.view.source._reads_over_network):
+        return nullcontext()
+    return prefetching(tensor._blob for tensor in plan.local_values())
 
 
 def _bind(view: View, policy: Policy) -> Checkpoint:

@@ -1,13 +1,15 @@
 """The protocol of whatever a reset can give values to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.findings import Caution, Finding
+from ckptfmt._model.flat import entries
 from ckptfmt._model.frozen_weights import Signatures
 from ckptfmt._model.graph import Graph
+from ckptfmt._model.pieces import Part
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.undo import Undo
 from ckptfmt._storage.checksums import signatures
@@ -56,13 +58,30 @@ class Plan:
         old = self.view.target.weights
         return {name: new for name, new in self.result.weights.items() if new is not old.get(name)}
 
+    def local_values(self) -> Iterator[Tensor]:
+        """Yield the result's weights and slots; of a sharded one, this process's part."""
+        weights = self.view.target.weights
+        for entry in entries(self.result):
+            live = weights.get(entry.name if entry.part == "weight" else entry.parameter)
+            if live is None:
+                continue
+            if type(live._blob) is not Part or not entry.tensor.shape:
+                yield entry.tensor
+            elif entry.tensor.shape == live.shape and type(entry.tensor._blob) is not Part:
+                yield entry.tensor._box(live._blob.box)
+
 
 class Target(ABC):
     """A file, a graph, a dict of arrays or a live run. The driver calls each method once, in order.
 
     Until `commit`, whatever a method changes it must add to `undo`. After a failure, the driver may
     begin again with another source.
+
+    Attributes:
+        is_in_memory: whether it takes all its new values into memory, unlike a file.
     """
+
+    is_in_memory = False
 
     @abstractmethod
     def view(self, source: Checkpoint, undo: Undo) -> View:

@@ -4,15 +4,29 @@ import _thread
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 
+_chosen_count = contextvars.ContextVar("chosen_count", default=0)
+
+
+@contextmanager
+def using_workers(count: int) -> Iterator[None]:
+    """Share the jobs of a block among so many threads, since they wait for more than a core."""
+    token = _chosen_count.set(count)
+    try:
+        yield
+    finally:
+        _chosen_count.reset(token)
+
 
 def worker_count() -> int:
     """Return how many threads share a job."""
+    if chosen := _chosen_count.get():
+        return chosen
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Beyond this, memory bandwidth is the limit, and each thread holds a chunk.
     return max(2, min(cores or 1, 8))

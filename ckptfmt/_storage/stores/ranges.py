@@ -6,14 +6,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from ckptfmt._model.blob import CHUNK
+from ckptfmt._model.blob import CHUNK, Bytes, Extent
 from ckptfmt._model.errors import UsageError
 from ckptfmt._storage.files import OpenFile, name_of
 from ckptfmt._storage.stores.failures import reporting
 from ckptfmt._storage.threads import for_each
 
 # Gives the bytes from a start to an end, of one version of the file; fewer if the line drops.
-Fetch = Callable[[int, int], bytes]
+Fetch = Callable[[int, int], Bytes]
 
 HEAD = 4096
 _ATTEMPTS = 3
@@ -22,7 +22,7 @@ _LARGEST_REQUEST = 2 * CHUNK
 _SMALL = 2**18
 # A response's own headers take as much, and a zip's tiny member comes with its header.
 _LEAST_AHEAD = 512
-_LONGEST_SKIP = 2**14
+LONGEST_SKIP = 2**14
 # After this many small reads in a row, the same fraction of what they covered is read ahead.
 _RUN = 16
 _MOST_AHEAD = 2**20
@@ -44,7 +44,7 @@ class _Run:
         self._end, self._count, self._covered = start, 0, 0
 
     def is_continued_at(self, offset: int) -> bool:
-        return -_MOST_AHEAD <= offset - self._end <= _LONGEST_SKIP
+        return -_MOST_AHEAD <= offset - self._end <= LONGEST_SKIP
 
     def extend(self, offset: int, size: int) -> int:
         """Add a read, and return how far beyond it it is worth fetching."""
@@ -57,7 +57,11 @@ class _Run:
 
 
 class RangedFile(OpenFile):
-    """A file that `fetch` reads by range. `head` is its start, if that is known already."""
+    """A file that `fetch` reads by range. `head` is its start, if that is known already.
+
+    Attributes:
+        read_prefetched: fills what it can of a buffer from an offset, and returns the rest.
+    """
 
     is_random_access = True
 
@@ -72,9 +76,10 @@ class RangedFile(OpenFile):
     ) -> None:
         self.size = size
         self._url, self._fetch, self._head = url, fetch, head
+        self.read_prefetched: Callable[[memoryview, int], tuple[memoryview, int]] | None = None
         self._lock = threading.Lock()
         self._run = _Run(0)
-        self._kept: deque[tuple[int, bytes]] = deque()
+        self._kept: deque[tuple[int, Bytes]] = deque()
         self._release = weakref.finalize(self, release)
         self._release.atexit = False  # Background work may still be reading at exit.
         _open_files.add(self)
@@ -85,16 +90,21 @@ class RangedFile(OpenFile):
         with reporting("close", self._url):
             self._release()
 
+    def extent(self, offset: int, size: int) -> Extent:
+        return Extent(self, offset)
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if not self._release.alive:
             name = name_of(self._url)
             raise UsageError("the checkpoint is closed; read its tensors first", path=name)
+        if read_prefetched := self.read_prefetched:
+            buffer, offset = read_prefetched(buffer, offset)
         with self._lock:
             buffer, offset = self._read_nearby(buffer, offset)
 
         def read_piece(start: int) -> None:
             piece = buffer[start : start + _LARGEST_REQUEST]
-            piece[:] = self._exactly(offset + start, len(piece))
+            piece[:] = self.fetch(offset + start, len(piece))
 
         if len(buffer) > _LARGEST_REQUEST:
             for_each(read_piece, range(0, len(buffer), _LARGEST_REQUEST))
@@ -110,22 +120,22 @@ class RangedFile(OpenFile):
         allowance = _allowance()
         ahead = min(self._run.extend(offset, len(buffer)), allowance)
         if not self._head and offset + len(buffer) <= HEAD:
-            self._head = self._exactly(0, min(HEAD, self.size))
+            self._head = bytes(self.fetch(0, min(HEAD, self.size)))
         if offset == 0 and len(self._head) < len(buffer) <= allowance:
             # A header, which detection, the reader and validation may each ask for.
-            self._head += self._exactly(len(self._head), len(buffer) - len(self._head))
+            self._head += self.fetch(len(self._head), len(buffer) - len(self._head))
         while buffer and (known := self._known(offset)[: len(buffer)]):
             buffer[: len(known)] = known
             buffer, offset = buffer[len(known) :], offset + len(known)
         if not buffer or ahead < len(buffer):
             return buffer, offset
         left_in_file = max(0, self.size - offset - len(buffer))
-        data = self._exactly(offset, len(buffer) + min(ahead, left_in_file))
+        data = self.fetch(offset, len(buffer) + min(ahead, left_in_file))
         buffer[:] = memoryview(data)[: len(buffer)]
         self._keep(offset, data, 2 * allowance)
         return buffer[:0], offset
 
-    def _keep(self, offset: int, data: bytes, most_bytes: int) -> None:
+    def _keep(self, offset: int, data: Bytes, most_bytes: int) -> None:
         """Remember a response, and forget the oldest ones."""
         self._kept.appendleft((offset, data))
         while len(self._kept) > 4 * _RUN or sum(len(kept) for _, kept in self._kept) > most_bytes:
@@ -138,7 +148,7 @@ class RangedFile(OpenFile):
                 return memoryview(data)[offset - start :]
         return memoryview(b"")
 
-    def _exactly(self, offset: int, size: int) -> bytes:
+    def fetch(self, offset: int, size: int) -> Bytes:
         """Fetch these bytes, asking again if the line drops."""
         with reporting("read", self._url):
             for _ in range(_ATTEMPTS):
