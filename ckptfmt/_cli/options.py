@@ -11,10 +11,11 @@ import click
 
 from ckptfmt._cli import terminal
 from ckptfmt._files.text_outputs import check_not_a_checkpoint
-from ckptfmt._model.errors import CheckpointError, RefusedError, UsageError
+from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._storage.files import is_url, name_of, path_of
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import store_for
+from ckptfmt._storage.stores.exclusive import creating, taken
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -133,13 +134,14 @@ def check_free(path: str, force: bool) -> None:
     if force:
         return
     path, name = path_of(path) or "", name_of(path)
+    click.get_current_context().with_resource(creating(path))
     with accessing(name):
         store = store_for(path)
         info = store.stat(path)
         if info is None or (info.is_folder and not store.list(path)):
             return
     if info.is_folder or is_url(path) or os.path.isfile(path):
-        raise RefusedError("it exists already; --force replaces it", path=name)
+        raise taken(path)
 
 
 def check_free_for_text(path: str, force: bool, what: str) -> None:

@@ -25,6 +25,7 @@ from ckptfmt._storage.folders import DraftFolder, NameTest, finish_replacing
 from ckptfmt._storage.loss import Loss
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import FileInfo, store_for
+from ckptfmt._storage.stores.exclusive import must_be_new, taken
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +201,8 @@ class Output:
             info = self._store.stat(self.path)
             if info is not None and info.is_folder:
                 raise IsADirectoryError(errno.EISDIR, "it is a folder")
+            if info is not None and must_be_new(self.path):
+                raise taken(self.path)
             self._remove_abandoned(target)
         self._main = self._draft(target)
         return self._main
@@ -383,6 +386,8 @@ class Output:
         with self._resources:
             for path, info in self._added.items():
                 with suppress(OSError):
+                    if must_be_new(main := self._required_path()) and self._store.stat(main):
+                        break  # The writer that came first may have side files of the same names.
                     # A save in a signal handler may have put the same file there since.
                     if info is None or self._store.stat(path) == info:
                         self._store.remove(path)

@@ -139,8 +139,14 @@ def name_for(
             continue
         if _may_replace(old, new, parent, scoring):
             return name
-    names = (save_name(new.step, copy) for copy in itertools.count(1))
-    return next(name for name in names if name not in same_step)
+    return free_name(new.step, history)
+
+
+def free_name(step: int, history: History) -> str:
+    """Return the first name for a step that no save has."""
+    used = {save.name for save in history.saves}
+    names = (save_name(step, copy) for copy in itertools.count(1))
+    return next(name for name in names if name not in used)
 
 
 def _may_replace(old: Save, new: Save, parent: Head, scoring: Scoring) -> bool:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -24,10 +24,15 @@ from ckptfmt._live.ranks import ALONE, Ranks
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import InvalidFileError, MissingFileError, warn
 from ckptfmt._native import folder_writer
+from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.sharing import Sharing
 from ckptfmt._storage.output import WriteOptions, writing
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import store_for
+from ckptfmt._storage.stores.exclusive import TakenError, creating
+
+# Where there are no locks, another process may take a save's name first.
+_ATTEMPTS = 8
 
 
 class RunWriter:
@@ -90,25 +95,39 @@ class RunWriter:
 
     def write(self, checkpoint: Checkpoint, step: int, ranks: Ranks) -> tuple[str, list[str]]:
         """Add a save and prune the run. Return the save's name, and any warnings."""
+        parent = self.head
+        for attempt in range(_ATTEMPTS - 1):
+            with suppress(TakenError):
+                return self._write(checkpoint, step, ranks, may_replace=not attempt)
+            self.head = parent
+        return self._write(checkpoint, step, ranks, may_replace=False)
+
+    def _write(
+        self, checkpoint: Checkpoint, step: int, ranks: Ranks, *, may_replace: bool
+    ) -> tuple[str, list[str]]:
         with ExitStack() as stack:
             with ranks.together() as agree:
                 survey = self._survey(checkpoint)
                 reports = agree((survey.faults, bool(survey.groups)))
-                new, earlier = None, None
+                new, earlier, is_new = None, None, False
                 if ranks.rank == 0:
                     stack.enter_context(self._locked())
                     history, parent = self._folder.history(), self.head
                     faults = [fault for part, _ in reports for fault in part]
                     new = self._plan(checkpoint, step, faults, history)
+                    if not may_replace:  # The writer that came first may still be tidying up.
+                        new = replace(new, name=lineage.free_name(step, history))
+                    is_new = all(old.name != new.name for old in history.saves if old.is_finished)
                     if any(has_frozen for _, has_frozen in reports):
                         earlier = shared_shards.on_offer(self._folder, history, parent, new)
                     if earlier is not None or self._shard_size or ranks is not ALONE:
                         stack.enter_context(leftovers.marked(self._folder, new.name))
-                new, earlier = agree((new, earlier))[0]
+                new, earlier, is_new = agree((new, earlier, is_new))[0]
                 stored = run_record.with_record(checkpoint, new.record)
             sharing = None if earlier is None else Sharing(survey.groups, earlier, survey.digests)
             path = self._folder.path_of(new.name)
-            ranks.write(stored, path, fsync=True, shard=self._shard_size, sharing=sharing)
+            with creating(path, os.path.join(path, MANIFEST)) if is_new else nullcontext():
+                ranks.write(stored, path, fsync=True, shard=self._shard_size, sharing=sharing)
             warnings = []
             if sharing is not None and any(ranks.gather(sharing.found_damage)):
                 warnings += shared_shards.mend(self._folder, checkpoint.weights, ranks)

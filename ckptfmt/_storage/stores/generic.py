@@ -101,6 +101,7 @@ class GenericStore(RemoteStore):
         if "memory" in self._protocols:
             data = b"".join(parts)
             with self._writing(url):
+                self._check_free(url)
                 self._system.pipe_file(path_in_system(url), data)
         elif self._protocols & _RENAMES_OVER:
             self._upload_and_rename(url, size, parts)
@@ -138,6 +139,7 @@ class GenericStore(RemoteStore):
                 with self._writing(url):
                     file.write(part)
             with self._writing(url):
+                self._check_free(url)
                 file.close()
         except BaseException:
             # fsspec has no other way to keep the garbage collector from committing it.
@@ -173,6 +175,7 @@ class GenericStore(RemoteStore):
                 # paramiko's close keeps quiet about a write that failed.
                 if (arrived := system.size(hidden)) != size:
                     raise OSError(errno.EIO, f"{arrived:,} of {size:,} bytes arrived")
+                self._check_free(url)
                 system.mv(hidden, path)
 
     def _abort(self, upload: Mapping[str, str]) -> None:

@@ -19,6 +19,7 @@ from ckptfmt._storage.checksums import digest
 from ckptfmt._storage.drafts import TemporaryFile, exactly, remove_abandoned
 from ckptfmt._storage.files import OpenFile, name_of
 from ckptfmt._storage.stores.base import FileInfo, Store
+from ckptfmt._storage.stores.exclusive import must_be_new, taken
 from ckptfmt._storage.stores.failures import reporting
 
 # S3's limits are 5 MiB and 10,000.
@@ -100,6 +101,11 @@ class RemoteStore(Store):
 
     @abstractmethod
     def _remove(self, url: str) -> None: ...
+
+    def _check_free(self, url: str) -> None:
+        """Raise if a URL must be new and is not. Call it just before the file would appear."""
+        if must_be_new(url) and self.stat(url) is not None:
+            raise taken(url)
 
     def _remove_folder(self, url: str) -> None:
         """Delete an empty folder, on a system that has such a thing."""

@@ -10,9 +10,11 @@ import aiohttp
 from botocore.exceptions import BotoCoreError
 from fsspec.asyn import sync
 
+from ckptfmt._model.blob import CHUNK, Bytes, allocate
 from ckptfmt._model.errors import UsageError
 from ckptfmt._storage.files import OpenFile, name_of, replaced_while_open
 from ckptfmt._storage.stores.base import FileInfo
+from ckptfmt._storage.stores.exclusive import must_be_new, taken
 from ckptfmt._storage.stores.failures import reporting
 from ckptfmt._storage.stores.ranges import RangedFile
 from ckptfmt._storage.stores.remote import (
@@ -110,7 +112,7 @@ class S3Store(RemoteStore):
         if tag:
             target["IfMatch"] = tag
 
-        def fetch(start: int, end: int) -> bytes:
+        def fetch(start: int, end: int) -> Bytes:
             span = f"{start}-{end - 1}"
             try:
                 response = self._system.call_s3("get_object", Range=f"bytes={span}", **target)
@@ -125,7 +127,7 @@ class S3Store(RemoteStore):
             elif sent != f"bytes {span}/{size}":
                 refusal = OSError(errno.EIO, f"the server did not send the bytes {span}")
             else:
-                data: bytes = sync(self._system.loop, _read_body, response["Body"])
+                data: Bytes = sync(self._system.loop, _read_body, response["Body"], end - start)
                 return data
             self._system.loop.call_soon_threadsafe(response["Body"].close)
             raise refusal
@@ -148,7 +150,7 @@ class S3Store(RemoteStore):
             message = "an output needs a bucket and a key, and no version"
             raise UsageError(message, path=name_of(url))
         if size <= part_size(size):
-            self._write(url, "put_object", Body=b"".join(parts), **target)
+            self._commit(url, "put_object", Body=b"".join(parts), **target)
             return
         self._upload_in_parts(url, target, parts)
         with suppress(Exception):  # It takes rights that a save does not need.
@@ -170,7 +172,23 @@ class S3Store(RemoteStore):
         with self._aborting(url, upload):
             for_each(send, enumerate(parts, 1))
             sent = [{"PartNumber": number, **receipts[number]} for number in sorted(receipts)]
-            self._write(url, "complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload)
+            parts_sent = {"Parts": sent}
+            self._commit(url, "complete_multipart_upload", MultipartUpload=parts_sent, **upload)
+
+    def _commit(self, url: str, method: str, **arguments: Any) -> None:
+        """Send the request that makes an object appear."""
+        with reporting("write", url):
+            if must_be_new(url):
+                try:
+                    self._system.call_s3(method, IfNoneMatch="*", **arguments)
+                    return
+                except OSError as error:
+                    if _error_code(error) in ("PreconditionFailed", "ConditionalRequestConflict"):
+                        raise taken(url) from None
+                    if _error_code(error) != "NotImplemented":  # Not every server has conditions.
+                        raise
+                self._check_free(url)
+            self._system.call_s3(method, **arguments)
 
     def _write(self, url: str, method: str, **arguments: Any) -> Any:
         with reporting("write", url):
@@ -203,10 +221,15 @@ class S3Store(RemoteStore):
             marker = page["NextPartNumberMarker"]
 
 
-async def _read_body(body: Any) -> bytes:
+async def _read_body(body: Any, size: int) -> Bytes:
     """Return a response's bytes, or none if the line drops, so that they are asked for again."""
+    # Filled piece by piece, since joining the pieces at the end would take twice the memory.
+    buffer, filled = allocate(size), 0
     try:
-        return bytes(await body.read())
+        while piece := await body.read(CHUNK):
+            buffer[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return buffer[:filled]
     except (aiohttp.ClientError, BotoCoreError, TimeoutError):
         return b""
     finally:
