@@ -120,7 +120,7 @@ def _spans_by_file(blobs: Iterable[Blob]) -> dict[RangedFile, list[_Span]]:
 
     # Finding a piece in a shard takes requests for the shard's header.
     for_each(locate, range(_IN_FLIGHT))
-    spans = defaultdict(list)
+    spans: dict[RangedFile, list[_Span]] = defaultdict(list)
     for share in shares:
         for file, found in share.items():
             spans[file] += found

@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -165,13 +165,15 @@ class _Abandoned(Exception):
 
 @contextmanager
 def _leaving_no_new_shards(folder: str) -> Iterator[None]:
-    """After an error, delete what the ranks have added to a folder."""
+    """After an error, delete what the ranks have added to a folder, unless a new save needs it."""
     store = store_for(folder)
-    before: Iterable[str] = store.list(folder)
+    before = store.list(folder)
     try:
         yield
     except BaseException:
         with suppress(OSError):
-            for name in filter(shards.NAME.fullmatch, store.list(folder).keys() - before):
-                store.remove(os.path.join(folder, name))
+            after = store.list(folder)
+            if after.get(folder_writer.MANIFEST) == before.get(folder_writer.MANIFEST):
+                for name in filter(shards.NAME.fullmatch, after.keys() - before):
+                    store.remove(os.path.join(folder, name))
         raise
