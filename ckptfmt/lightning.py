@@ -180,6 +180,7 @@ class ExactResume(pl.Callback):
         # The settings of each optimizer's groups as they were built, here and in the saved run.
         self._built_with: list[list[group_settings.Settings]] = []
         self._saved_built_with: list[list[group_settings.Settings]] | None = None
+        self._schedulers: list[interop.BuiltSchedulers] = []
         self._trainer: pl.Trainer | None = None
         # The generators' states before the loader was made, and as the epoch began.
         self._before_loader: Any = None
@@ -254,6 +255,10 @@ class ExactResume(pl.Callback):
             list(map(group_settings.chosen, optimizer.param_groups))
             for optimizer in trainer.optimizers
         ]
+        self._schedulers = [
+            interop.BuiltSchedulers(optimizer, _schedulers_of(trainer, optimizer))
+            for optimizer in trainer.optimizers
+        ]
         # The first epoch's iterator is made as the loader is set up, before any epoch's hook.
         if trainer.train_dataloader is not None:
             return
@@ -287,7 +292,6 @@ class ExactResume(pl.Callback):
 
     def _settle(self, trainer: pl.Trainer, saved: list[list[group_settings.Settings]]) -> None:
         """Keep, or warn of, the settings that Lightning has replaced by the saved ones."""
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for index, optimizer in enumerate(trainer.optimizers):
             wanted = [dict(settings) for settings in self._built_with[index]]
             # What the saved run was built with too has been moved by training, not by the user.
@@ -295,7 +299,8 @@ class ExactResume(pl.Callback):
                 for key in first.keys() & settings.keys():
                     if not differ(settings[key], first[key]):
                         del settings[key]
-            driving = [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
+            driving = _schedulers_of(trainer, optimizer)
+            self._schedulers[index].settle(optimizer, driving, self._hyperparameters)
             group_settings.settle(optimizer, driving, wanted, self._hyperparameters)
         if saved and self._hyperparameters != "keep":
             self._built_with = saved  # The run goes on with those.
@@ -351,6 +356,11 @@ def _named_groups(
             return None
         groups.append({**saved, _PARAMETER_NAMES: group_names})
     return groups
+
+
+def _schedulers_of(trainer: pl.Trainer, optimizer: Any) -> list[Any]:
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
 
 
 def _works_between_epochs(trainer: pl.Trainer) -> bool:

@@ -305,3 +305,33 @@ def test_a_changed_setting_is_kept_or_warned_of(tmp_path):
     with pytest.warns(ckptfmt.CheckpointWarning, match="lr was 0.05 and is 0.4 here, weight_decay"):
         assert resumed(Changed) == (0.05 / 8, 0.01)
     assert resumed(Changed, hyperparameters="keep") == pytest.approx((0.4 / 8, 0.3))
+
+
+@pytest.mark.filterwarnings("error:.*saved settings")
+@pytest.mark.parametrize(
+    ("kind", "name", "values"),
+    [("CosineAnnealingLR", "T_max", (4, 9)), ("ReduceLROnPlateau", "patience", (5, 9))],
+)
+def test_a_schedulers_changed_argument_is_kept_or_warned_of(tmp_path, kind, name, values):
+    class Scheduled(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+            scheduler = getattr(torch.optim.lr_scheduler, kind)(optimizer, **{name: self.value})
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "loss"}
+
+    def run(value, path=None, **options):
+        model, data = Scheduled(), DataLoader(TensorDataset(torch.randn(8, 3)), 4)
+        model.value = value
+        saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+        callbacks = [saver, ExactResume(**options)]
+        trainer = pl.Trainer(max_epochs=3, accelerator="cpu", logger=False, callbacks=callbacks)
+        trainer.fit(model, data, data, ckpt_path=path)
+        scheduler = trainer.lr_scheduler_configs[0].scheduler
+        return getattr(scheduler, name), scheduler.last_epoch, scheduler.get_last_lr()
+
+    path = tmp_path / "epoch=1.ckpt"
+    old, new = map(run, values)
+    assert run(values[0], path=path) == old
+    with pytest.warns(ckptfmt.CheckpointWarning, match=f"{name} was {values[0]} and is 9 here"):
+        assert run(values[1], path=path) == old
+    assert run(values[1], path=path, hyperparameters="keep") == new

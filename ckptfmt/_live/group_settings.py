@@ -5,8 +5,7 @@ from numbers import Real
 from typing import Any
 
 from ckptfmt._live.arguments import HyperparameterPolicy
-from ckptfmt._live.changed_settings import change, differ, put_back
-from ckptfmt._model.errors import warn
+from ckptfmt._live.changed_settings import change, differ, warn_from_callback
 
 Settings = dict[str, Any]
 
@@ -52,9 +51,8 @@ def settle(
                 _set_rate(group, index, value, members)
             elif policy == "keep":
                 group[key] = value
-    if changes and policy is None:
-        caution = put_back("the optimizer", changes)
-        warn(f"{caution.reason}. On the callback, {'; '.join(map(str, caution.remedies))}")
+    if policy is None:
+        warn_from_callback("the optimizer", changes)
 
 
 def _members(schedulers: Iterable[Any]) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from ckptfmt._checks.inspect import brief
 from ckptfmt._frameworks.flax.paths import node_at
 from ckptfmt._frameworks.flax.skeleton import fill, holds
 from ckptfmt._live.arguments import RestoreOptions
+from ckptfmt._live.changed_settings import change, differ, put_back
 from ckptfmt._live.state import absent_state
 from ckptfmt._model.findings import Conflict, Finding, Unfilled
 from ckptfmt._model.tensor import Tensor, describe
@@ -57,7 +58,7 @@ def choose_leaves(
     run, saved_tree = template.run, template.saved_tree
     result_tree = fill(plan.result, template.skeleton).tree
     keeps_settings = options.policy.keep_hyperparameters or not options.carries
-    leaves, absent = NewLeaves(), []
+    leaves, absent, changes = NewLeaves(), [], []
     objections: list[Finding] = []
     for path, leaf in run.leaves.items():
         old, place, kind = run.values[path], saved_tree.find(path), template.reference(path)[0]
@@ -77,6 +78,8 @@ def choose_leaves(
             objections.append(Unfilled(path_text(path), "optimizer state", is_optimizer_state=True))
         elif not _is_same(paired, old):
             value = paired
+            if kind == "setting" and _is_chosen(template, path) and differ(old, paired):
+                changes.append(change(template.reference(path)[3], old, paired))
         if value is None:
             continue
         tag = _tag(template, place, leaf, value)
@@ -85,10 +88,22 @@ def choose_leaves(
             objections.append(Conflict(f"{path_text(path)!r} {why}"))
     if any(isinstance(finding, Conflict) for finding in plan.findings):
         objections = []  # They would only repeat it.
+    # A hand-over from another framework has a report of its own.
+    tells_of_changes = options.tells_of_changes and saved_tree.is_jax
     return leaves, [
         *objections,
+        *put_back("the optimizer", changes if tells_of_changes else []),
         *absent_state(absent, is_expected=expects_state(template, options)),
     ]
+
+
+def _is_chosen(template: Template, path: Path) -> bool:
+    """Tell whether the template has a value for a hyperparameter, and no schedule computes it."""
+    if path in template.valueless:
+        return False
+    depth = len(path) - 1 - path[::-1].index("hyperparams")
+    schedule = (*path[:depth], "hyperparams_states", path[depth + 1])
+    return all(other[: len(schedule)] != schedule for other in template.run.leaves)
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -49,7 +49,7 @@ def restore(
     map: NameMap = (),
     rules: RulesLike = None,
     adapter: Any = None,
-    hyperparameters: HyperparameterPolicy = "restore",
+    hyperparameters: HyperparameterPolicy | None = None,
     assume: io.Assume = None,
     global_rng: bool | None = None,
     verify: bool = True,
@@ -69,7 +69,8 @@ def restore(
         extra, missing, map, rules: as for `ckptfmt.reset`.
         adapter: a LoRA to merge into the source. A live object of this name is restored as usual.
         keep: the layers that stay as they are, whatever the source has for them: a new head.
-        hyperparameters: "keep" leaves those of `optax.inject_hyperparams` as the template has them.
+        hyperparameters: "keep" leaves those of `optax.inject_hyperparams` as the template has them,
+            and "restore" takes the saved ones. By default it restores, and warns of each change.
         assume: the template's algorithm and settings, as for `save`, and the source's "order".
         global_rng: whether to restore the global generators; by default, only with "carry".
     """

@@ -28,8 +28,7 @@ def first_rate(optimizer: Any, models: Iterable[Any] = ()) -> float | None:
         for model in models:
             logs = getattr(getattr(model, "history", None), "history", {})
             if getattr(model, "optimizer", None) is optimizer and (logged := logs.get(RATE)):
-                # A callback moves the rate. If it did so at once, the first was never logged.
-                first = float(logged[0]) if logged[1:2] == logged[:1] else None
+                first = float(logged[0])  # A callback moves the rate.
         _FIRST_RATES[inner] = first
     return _FIRST_RATES[inner]
 
@@ -53,6 +52,6 @@ def changed(update: OptimizerUpdate, source: Checkpoint, source_name: str) -> li
         if variable is optimizer.inner._learning_rate:
             rate, saved = float(read(variable)), float(value.numpy().item())
             first = layout_of(source, NAME).get(BUILT_WITH, {}).get(source_name, saved)
-            if first is not None and differ(rate, saved) and differ(rate, first):
+            if differ(rate, saved) and differ(rate, first):
                 changes.insert(0, change(RATE, rate, saved))
-    return [put_back(f"optimizer {optimizer.name!r}", changes)] if changes else []
+    return put_back(f"optimizer {optimizer.name!r}", changes)

@@ -6,7 +6,9 @@ from typing import Any
 
 from ckptfmt._frameworks.keras import layout
 from ckptfmt._frameworks.keras.layer_classes import numbered
+from ckptfmt._live import configs
 from ckptfmt._live.arguments import RestoreOptions
+from ckptfmt._live.changed_settings import between, put_back
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.state import check_fillable, share_out
 from ckptfmt._model.checkpoint import Checkpoint
@@ -93,11 +95,21 @@ def pair_state(
         running, running_findings = _pair_running(run, saved.get(RUNNING, {}))
         variables = [*seeds, *running]
         findings += [*seed_findings, *running_findings]
+    objects, unclaimed = {}, list(shares.unclaimed)
+    for keyword, key in shares.keys.items():
+        live = run.objects[keyword]
+        is_config = configs.holds_settings(keyword, live) and not _objects.KINDS.stateful_in(live)
+        if is_config and options.policy.keep_hyperparameters:
+            unclaimed.append(key)
+            continue
+        if is_config and options.tells_of_changes:
+            findings += put_back(keyword, between(_objects.state_of(live, keyword), saved[key]))
+        objects[keyword] = saved[key]
     state = NewState(
-        objects={keyword: saved[key] for keyword, key in shares.keys.items()},
+        objects=objects,
         variables=variables,
         generators=saved[GLOBAL_RNG] if shares.sets_generators else None,
-        rest={key: saved[key] for key in shares.unclaimed if key not in (SEEDS, RUNNING)},
+        rest={key: saved[key] for key in unclaimed if key not in (SEEDS, RUNNING)},
     )
     return state, findings
 

@@ -41,6 +41,14 @@ def lowered_rates(
     return [old if math.isclose(old, new) else new for old, new in zip(saved, scaled, strict=True)]
 
 
+def leads(plateau: Any, first: float, rate: float | None) -> bool:
+    """Tell whether some number of plateaus take a first rate to this one."""
+    if rate is None or not 0 < rate <= first or plateau.factor <= 0:
+        return False
+    count = math.log(rate / float(first), plateau.factor)
+    return rate in plateau.min_lrs or math.isclose(count, round(count), abs_tol=1e-4)
+
+
 def set_rates(optimizer: Any, rates: Sequence[float], undo: Undo) -> None:
     """Give each of an optimizer's groups a learning rate."""
     for group, rate in zip(optimizer.param_groups, rates, strict=True):

@@ -38,6 +38,10 @@ def follows_metric(scheduler: Any) -> bool:
     return isinstance(unwrapped(scheduler), ReduceLROnPlateau)
 
 
+def follows_steps(scheduler: Any) -> bool:
+    return isinstance(unwrapped(scheduler), LRScheduler) and not follows_metric(scheduler)
+
+
 def at_saved_progress(plateau: Any, saved: dict[Any, Any]) -> dict[Any, Any]:
     """Return the state of a ReduceLROnPlateau that has its own settings, and the saved history."""
     return {**plateau.state_dict(), **{k: saved[k] for k in _PLATEAU_PROGRESS if k in saved}}
@@ -47,7 +51,12 @@ def steps_behind(scheduler: Any, saved: Any) -> int | None:
     """Return how many steps take a scheduler to the saved position; None if that is not known."""
     if not isinstance(unwrapped(scheduler), LRScheduler):
         return None
-    start, end = _position(scheduler.state_dict()), _position(saved)
+    return steps_between(scheduler.state_dict(), saved)
+
+
+def steps_between(earlier: Any, later: Any) -> int | None:
+    """Return how many steps lead from one state of a scheduler to another; None if not known."""
+    start, end = _position(earlier), _position(later)
     return None if start is None or end is None or end < start else end - start
 
 

@@ -1,22 +1,19 @@
 """Finding the settings that a user has changed since the save, so that none goes back unseen."""
 
 import inspect
-import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-import torch
-
-from ckptfmt._live import changed_settings, configs
-from ckptfmt._model.compare import differences, same
-from ckptfmt._model.findings import Finding
+from ckptfmt._live import configs
+from ckptfmt._live.changed_settings import between, change, differ, leaves
+from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.optimizer import Optimizer
-from ckptfmt._model.tensor import Tensor
-from ckptfmt._model.tree import ATOMS, path_text, rebuild
+from ckptfmt._model.tree import ATOMS, rebuild
 from ckptfmt.torch import _schedulers, _tensors
 
 # Groups also hold running values, such as counts, which no user chose.
-_CHOSEN = (
+CHOSEN = (
     *("lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "max_momentum", "base_momentum"),
     *("eps", "weight_decay", "dampening", "nesterov", "amsgrad", "alpha", "rho", "maximize"),
     *("centered", "lr_decay", "warmup_steps"),
@@ -25,18 +22,19 @@ _CHOSEN = (
 _SCHEDULED = {"lr": "initial_lr", "betas": "base_momentum", "momentum": "base_momentum"}
 _MOVED = ("lr", "betas", "momentum", "weight_decay")
 _POSITIONS = ("optimizer", "last_epoch", "last_step", "epoch", "step", "lr")
+# The arguments that OneCycleLR and CyclicLR keep in another form.
+_DERIVED = {
+    "pct_start": ("_schedule_phases",),
+    "anneal_strategy": ("_anneal_func_type",),
+    "step_size_up": ("total_size", "step_ratio"),
+}
 
 
 def built_with(optimizer: Any) -> dict[str, Any]:
     """Return what an optimizer's constructor was given, of the settings that loops move."""
     defaults = getattr(optimizer, "defaults", {})
-    settings = {key: _leaves(defaults[key]) for key in _MOVED if key in defaults}
-    return {key: leaves for key, leaves in settings.items() if set(map(type, leaves)) <= ATOMS}
-
-
-def put_back(holder: str, changes: list[str]) -> list[Finding]:
-    """Warn that a restore undoes these changes, if there are any."""
-    return [changed_settings.put_back(holder, changes)] if changes else []
+    settings = {key: leaves(defaults[key]) for key in _MOVED if key in defaults}
+    return {key: values for key, values in settings.items() if set(map(type, values)) <= ATOMS}
 
 
 def of_optimizer(live: Optimizer, new: Optimizer, at_first: Mapping[str, Any]) -> list[str]:
@@ -48,41 +46,47 @@ def of_optimizer(live: Optimizer, new: Optimizer, at_first: Mapping[str, Any]) -
     changes = []
     for live_group, new_group in zip(live.groups, new.groups, strict=False):
         present, saved = live_group.hyperparameters, new_group.hyperparameters
-        for key in _CHOSEN:
+        for key in CHOSEN:
             if key not in present or key not in saved or _SCHEDULED.get(key) in present:
                 continue
             # Where the saved run had a scheduler and this one has none, its peak is the setting.
             first = saved.get("initial_lr", at_first.get(key)) if key == "lr" else at_first.get(key)
-            if _differ(present[key], saved[key]) and _differ(present[key], first):
-                changes.append(_change(key.removeprefix("initial_"), present[key], saved[key]))
+            if differ(present[key], saved[key]) and differ(present[key], first):
+                changes.append(change(key.removeprefix("initial_"), present[key], saved[key]))
     return changes
 
 
-def of_scheduler(scheduler: Any, saved: Any) -> list[str]:
-    """Describe the arguments of a scheduler's constructor that differ from the saved ones."""
-    scheduler = _schedulers.unwrapped(scheduler)
-    present = scheduler.state_dict()
+def of_scheduler(scheduler: Any, present: Any, saved: Any) -> list[str]:
+    """Describe the arguments of a scheduler's constructor that differ between two of its states."""
     if not isinstance(saved, dict) or not isinstance(present, dict):
         return []
-    changes = []
-    parameters = inspect.signature(type(scheduler).__init__).parameters
-    for name in (name for name in parameters if name not in _POSITIONS):
-        for key in {name, f"_{name}", f"{name}s"} & saved.keys() & present.keys():
-            if key != "_schedulers":
+    scheduler, changes = _schedulers.unwrapped(scheduler), []
+    for key, name in arguments(scheduler).items():
+        if key not in saved or key not in present:
+            continue
+        if key == "_schedulers":
+            for member in zip(scheduler._schedulers, present[key], saved[key], strict=False):
+                changes += of_scheduler(*member)
+        else:
+            with suppress(CheckpointError):  # A trainer also pickles objects, such as functions.
                 changes += of_config(present[key], saved[key], name)
-                continue
-            for member, state in zip(scheduler._schedulers, saved[key], strict=False):
-                changes += of_scheduler(member, state)
     return changes
+
+
+def arguments(scheduler: Any) -> dict[str, str]:
+    """Return each key that a scheduler's state may have for an argument → the argument's name."""
+    parameters = inspect.signature(type(scheduler).__init__).parameters
+    return {
+        key: name
+        for name in parameters
+        if name not in _POSITIONS
+        for key in (name, f"_{name}", f"{name}s", *_DERIVED.get(name, ()))
+    }
 
 
 def of_config(live: Any, saved: Any, *path: str) -> list[str]:
     """Describe where two configs differ. Their private fields and their classes don't count."""
-    return [
-        _change(path_text(where) or "its value", present, old)
-        for where, present, old in differences(_plain(live), _plain(saved), path)
-        if not any(str(key).startswith("_") for key in where) and _differ(present, old)
-    ]
+    return between(_plain(live), _plain(saved), *path)
 
 
 def _plain(config: Any) -> Any:
@@ -100,37 +104,7 @@ def _plain(config: Any) -> Any:
     return _tensors.to_tree(rebuild(config, (), plain, is_final=is_final), ("settings",))
 
 
-def _leaves(value: Any) -> list[Any]:
-    """Return the values that a setting is made of, with numbers in place of tensors of one."""
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in _leaves(item)]
-    if isinstance(value, Tensor) and value.size == 1:
-        return [value.numpy().item()]
-    return [value.item() if torch.is_tensor(value) and value.numel() == 1 else value]
-
-
 def number(setting: Any) -> float | None:
     """Return a setting as one number, if it is that."""
-    leaves = _leaves(setting)
-    return float(leaves[0]) if len(leaves) == 1 and isinstance(leaves[0], int | float) else None
-
-
-def _differ(first: Any, second: Any) -> bool:
-    """Tell whether two settings differ by more than a rounding to single precision."""
-    leaves, others = _leaves(first), _leaves(second)
-    return len(leaves) != len(others) or not all(map(_agree, leaves, others))
-
-
-def _agree(first: Any, second: Any) -> bool:
-    if not (isinstance(first, int | float) and isinstance(second, int | float)):
-        return same(first, second)
-    are_integers = isinstance(first, int) and isinstance(second, int)
-    return first == second or (not are_integers and math.isclose(first, second, rel_tol=1e-7))
-
-
-def _change(name: str, present: Any, saved: Any) -> str:
-    def shown(value: Any) -> str:
-        is_number = isinstance(value, Tensor) and value.size == 1
-        return repr(value.numpy().item() if is_number else value)[:60]
-
-    return f"{name} was {shown(saved)} and is {shown(present)} here"
+    values = leaves(setting)
+    return float(values[0]) if len(values) == 1 and isinstance(values[0], int | float) else None

@@ -10,7 +10,7 @@ import torch
 from ckptfmt._frameworks.registry import framework_of
 from ckptfmt._live import configs
 from ckptfmt._live.arguments import RestoreOptions
-from ckptfmt._live.changed_settings import BUILT_WITH, listed
+from ckptfmt._live.changed_settings import BUILT_WITH, listed, put_back
 from ckptfmt._live.generators import GLOBAL_RNG
 from ckptfmt._live.state import absent_state, check_fillable, share_out
 from ckptfmt._model.checkpoint import layout_of
@@ -143,7 +143,7 @@ class _StatePairing:
             self._findings.append(Caution(reason))
             return {}
         if self._options.tells_of_changes:
-            self._findings += _settings.put_back(keyword, changes)
+            self._findings += put_back(keyword, changes)
         return {keyword: saved}
 
     def _changed_optimizers(self) -> list[Finding]:
@@ -160,13 +160,14 @@ class _StatePairing:
                 continue
             live = self._run.optimizers[name].live
             at_first = dict(built_with.get(source_name, {}))
-            if any(
-                _schedulers.follows_metric(s) and _schedulers.drives(s, live) for s in schedulers
-            ):
-                at_first.setdefault("lr", live.param_groups[0].get("lr"))
             new = self._plan.result.optimizers[name]
+            rates = [_settings.number(group.hyperparameters.get("lr")) for group in new.groups]
+            for scheduler in filter(_schedulers.follows_metric, schedulers):
+                plateau, first = _schedulers.unwrapped(scheduler), live.param_groups[0].get("lr")
+                if _schedulers.drives(plateau, live) and _plateaus.leads(plateau, first, rates[0]):
+                    at_first.setdefault("lr", first)
             changes = _settings.of_optimizer(target.optimizers[name], new, at_first)
-            findings += _settings.put_back(f"optimizer {name!r}", changes)
+            findings += put_back(f"optimizer {name!r}", changes)
         return findings
 
     def _read(self, key: str) -> Any:
@@ -248,7 +249,8 @@ class _StatePairing:
             return state
         state = self._for_live_groups(keyword, value, state, driven[0])
         if self._options.tells_of_changes:
-            self._findings += _settings.put_back(keyword, _settings.of_scheduler(value, state))
+            changes = _settings.of_scheduler(value, value.state_dict(), state)
+            self._findings += put_back(keyword, changes)
         return state
 
     def _after_plateaus(

@@ -1,4 +1,4 @@
-"""What the Lightning and Keras adapters use of this one. It is no part of the public API."""
+"""What the trainers' and Keras's adapters use of this one. It is no part of the public API."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -12,7 +12,8 @@ from ckptfmt._files import io
 from ckptfmt._frameworks.torch.assembly import assemble
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.tree import is_leaf, rebuild
-from ckptfmt.torch import _memory, _pipeline, _rng, _tensors
+from ckptfmt.torch import _memory, _pipeline, _plateaus, _rng, _tensors
+from ckptfmt.torch._built_schedulers import BuiltSchedulers as BuiltSchedulers
 from ckptfmt.torch._dump import view_of
 
 
@@ -77,3 +78,8 @@ def set_loader_generators(loaders: Iterable[Any], states: Iterable[Mapping[str, 
     """Set the generators inside each data loader that has a saved state."""
     for loader, state in zip(loaders, states, strict=False):
         _pipeline.set_generator_states(loader, state)
+
+
+def plateaus_lead(plateau: Any, first: float, rate: float) -> bool:
+    """Tell whether a ReduceLROnPlateau can take a first learning rate to this one."""
+    return _plateaus.leads(plateau, first, rate)

@@ -12,6 +12,7 @@ from ckptfmt._live.arguments import HyperparameterPolicy, check_hyperparameters
 from ckptfmt._live.manager.background import BackgroundJob
 from ckptfmt._model.errors import RefusedError, warn
 from ckptfmt.converters.safetensors.model_folder import TRAINING_ARGS
+from ckptfmt.torch import interop
 from ckptfmt.transformers import _names, _saves, _settings, _training_state
 
 # An attribute of the TrainingArguments, with the user's values of those that are overridden. It
@@ -36,8 +37,9 @@ class Checkpointer(TrainerCallback):
     ) -> None:
         check_hyperparameters(hyperparameters)
         self._hyperparameters = hyperparameters
-        # The settings of an optimizer that the user gave to the Trainer.
+        # The settings of an optimizer and a scheduler that the user gave to the Trainer.
         self._given: list[group_settings.Settings] = []
+        self._given_scheduler: interop.BuiltSchedulers | None = None
         self._background = background
         self._job: BackgroundJob | None = None
         self._naming_hook: Any = None
@@ -52,6 +54,9 @@ class Checkpointer(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         groups = getattr(objects["optimizer"], "param_groups", [])
         self._given = list(map(group_settings.chosen, groups))
+        scheduler = objects["lr_scheduler"] if groups else None
+        if scheduler is not None:
+            self._given_scheduler = interop.BuiltSchedulers(objects["optimizer"], [scheduler])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """Check and complete what the Trainer has loaded, and have its next saves marked."""
@@ -60,10 +65,14 @@ class Checkpointer(TrainerCallback):
         self._stop_naming()
         optimizer = _innermost(objects["optimizer"])
         names = _names.SlotNames(objects["model"])
+        # Accelerate may have wrapped it.
+        scheduler = getattr(objects["lr_scheduler"], "scheduler", objects["lr_scheduler"])
         if state.global_step > 0:
             _complete_resume(args, state, objects)
             names.rebind(optimizer)
-            self._settle(args, optimizer, objects["lr_scheduler"])
+            self._settle(args, optimizer, scheduler)
+        if state.global_step == 0 or self._hyperparameters == "keep":
+            _settings.note_first_rates(optimizer, scheduler)
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # DeepSpeed's has no hooks.
             self._naming_hook = optimizer.register_state_dict_post_hook(names.add_to)
         if state.is_hyper_param_search:
@@ -135,7 +144,8 @@ class Checkpointer(TrainerCallback):
         """Keep, or warn of, the settings that the Trainer has replaced by the saved ones."""
         if not hasattr(optimizer, "param_groups"):
             return
-        scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate may have wrapped it.
+        if built := self._given_scheduler or _settings.built_scheduler(args, optimizer, scheduler):
+            built.settle(optimizer, [scheduler], self._hyperparameters)
         wanted = self._given or _settings.of_arguments(args, optimizer)
         if self._hyperparameters != "keep":
             wanted = _settings.without_moved_rates(wanted, optimizer, scheduler)

@@ -131,6 +131,18 @@ def test_a_step_is_not_wrapped_around():
         restore(saved, {"params": parameters(), "step": jnp.asarray(0)})
 
 
+def test_a_changed_hyperparameter_is_put_back_only_with_a_warning():
+    schedule = optax.linear_schedule(0.1, 0.01, 10)
+    params, state = trained(ADAM(schedule))
+    saved = capture(params, ADAM(schedule).update(params, state, params)[1])
+    restore(saved, *template(ADAM(schedule)))
+    restore(saved, *jax.eval_shape(lambda: template(ADAM(schedule, b1=0.5))))
+    restore(saved, *template(ADAM(schedule, b1=0.5)), hyperparameters="restore")
+    with pytest.warns(ckptfmt.CheckpointWarning, match="settings: b1 was 0.9 and is 0.5 here"):
+        restored = restore(saved, *template(ADAM(schedule, b1=0.5)))
+    assert restored.optimizer.hyperparams["b1"] == np.float32(0.9)
+
+
 def test_a_hyperparameter_is_not_cut_to_an_integer():
     adamw = optax.inject_hyperparams(optax.adamw)
     saved = capture(*trained(adamw(0.1, weight_decay=0.25)))

@@ -138,3 +138,27 @@ def test_restore_tells_a_changed_setting_from_a_rate_that_a_callback_lowered(tmp
     model = mlp(optimizers.Adam(0.1, beta_1=0.5, use_ema=True), dropout=True)
     with pytest.warns(CheckpointWarning, match="is 0.1 here, beta_1 was 0.9 and is 0.5 here"):
         ckptfmt.keras.restore(path, model)
+
+
+@pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_changed_rate_is_told_from_one_that_a_callback_schedules(epochs):
+    model = mlp(optimizers.Adam(0.05))
+    halving = callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2 if epoch else rate)
+    model.fit(X, Y, epochs=epochs, verbose=0, callbacks=[halving])
+    saved = ckptfmt.keras.capture(model)
+    ckptfmt.keras.restore(saved, mlp(optimizers.Adam(0.05)))
+    with pytest.warns(CheckpointWarning, match="learning_rate was .* and is 0.1 here"):
+        ckptfmt.keras.restore(saved, mlp(optimizers.Adam(0.1)))
+
+
+@pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
+def test_a_config_is_kept_or_warned_of():
+    model, live = mlp(optimizers.Adam()), {"rate": 0.5}
+    saved = ckptfmt.keras.capture(model, cfg={"rate": 0.1})
+    ckptfmt.keras.restore(saved, model, cfg={"rate": 0.1})
+    restored = ckptfmt.keras.restore(saved, model, cfg=live, hyperparameters="keep")
+    assert (live, restored.state["cfg"]) == ({"rate": 0.5}, {"rate": 0.1})
+    with pytest.warns(CheckpointWarning, match="rate was 0.1 and is 0.5 here"):
+        ckptfmt.keras.restore(saved, model, cfg=live)
+    assert live == {"rate": 0.1}

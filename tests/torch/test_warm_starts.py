@@ -123,6 +123,39 @@ def test_another_schedule_goes_on_at_the_saved_position(make):
             restore(stream, **scheduled(make, 0.1, 20, 0))
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "name", "values"),
+    [
+        ("OneCycleLR", {"max_lr": 1, "total_steps": 9}, "pct_start", (0.3, 0.5)),
+        ("OneCycleLR", {"max_lr": 1, "total_steps": 9}, "anneal_strategy", ("cos", "linear")),
+        ("CyclicLR", {"base_lr": 0.1, "max_lr": 1}, "step_size_up", (3, 5)),
+        ("ReduceLROnPlateau", {}, "patience", (3, 5)),
+    ],
+)
+def test_an_argument_that_a_scheduler_keeps_in_any_form_is_warned_of(kind, options, name, values):
+    def make(optimizer, value):
+        return getattr(torch.optim.lr_scheduler, kind)(optimizer, **options, **{name: value})
+
+    stream = saved(**scheduled(make, 0.1, values[0], 0))
+    restore(stream, **scheduled(make, 0.1, values[0], 0))
+    with pytest.warns(CheckpointWarning, match=name):
+        restore(stream, **scheduled(make, 0.1, values[1], 0))
+
+
+def test_a_changed_rate_is_told_from_plateaus_in_a_file_of_torch_save(tmp_path):
+    def make(optimizer, _):
+        return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+
+    original = scheduled(make, 0.1, None, 0)
+    for _ in range(3):
+        original["scheduler"].step(1.0)
+    torch.save({key: value.state_dict() for key, value in original.items()}, tmp_path / "a.pt")
+    options = {"bind": "position", "global_rng": False}
+    restore(tmp_path / "a.pt", **scheduled(make, 0.1, None, 0), **options)
+    with pytest.warns(CheckpointWarning, match="lr was 0.001 and is 0.3 here"):
+        restore(tmp_path / "a.pt", **scheduled(make, 0.3, None, 0), **options)
+
+
 def test_kept_settings_leave_no_running_value_behind():
     make = pytest.importorskip("schedulefree").AdamWScheduleFree
     original, resumed = run(0, make), run(1, lambda parameters: make(parameters, lr=0.5))

@@ -284,3 +284,25 @@ def test_a_changed_setting_is_kept_or_warned_of(tmp_path):
         assert resumed() == pytest.approx([0.008, 0.01, 0.01, 0.1, 0])
     assert resumed(hyperparameters="restore") == pytest.approx([0.008, 0.01, 0.01, 0.1, 0])
     assert resumed(hyperparameters="keep") == pytest.approx([0.0008, 0.001, 0.001, 0.3, 0])
+
+
+def test_a_change_to_a_schedule_of_plateaus_is_kept_or_warned_of(tmp_path):
+    def settings(patience=0, **changed):
+        arguments = {"patience": patience, "threshold": 0.9}
+        plateaus = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": arguments}
+        return {"eval_strategy": "steps", "eval_steps": 1, **plateaus, **changed}
+
+    def resumed(policy=None, **changed):
+        callbacks = Checkpointer(hyperparameters=policy), Kill(4, "on_step_begin")
+        run = trainer(tmp_path, *callbacks, **settings(**changed))
+        with pytest.raises(Killed):
+            run.train(latest(tmp_path))
+        return run.lr_scheduler.patience, run.optimizer.param_groups[0]["lr"]
+
+    killed(tmp_path, Kill(5), **settings())
+    assert resumed() == (0, pytest.approx(1e-5))
+    with pytest.warns(CheckpointWarning, match="lr was 1e-05 and is 0.001 here"):
+        resumed(learning_rate=0.001)
+    with pytest.warns(CheckpointWarning, match="patience was 0 and is 3 here"):
+        assert resumed(patience=3)[0] == 0
+    assert resumed("keep", patience=3)[0] == 3
