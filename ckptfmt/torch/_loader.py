@@ -1,14 +1,16 @@
 """A data loader that continues in the middle of an epoch."""
 
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 from torch.utils.data import DataLoader
 
-from ckptfmt._model.errors import RefusedError, warn
+from ckptfmt._model.errors import RefusedError
 from ckptfmt.torch import _pipeline, _replay, _rng, _streams, _workers
+from ckptfmt.torch._peeks import Asks, Peeks, Resumption, is_in_for
 
 Batch = TypeVar("Batch")
 
@@ -28,26 +30,13 @@ class _Pass:
 
     start: Mapping[str, Any]
     position: int = 0
+    asks: Asks = field(default_factory=Asks)
     before_last: Mapping[str, Any] | None = None
     after_first: list[Any] | None = None
     is_drained: bool = False
     is_alone: bool = True
     is_early: bool = False
     has_ended: bool = False
-
-
-@dataclass
-class _Resumption:
-    """The pass that continues a restored one, for as long as it may be a mere peek.
-
-    Attributes:
-        before, after: the global generators around its first batch.
-    """
-
-    restored: Mapping[str, Any]
-    progress: _Pass
-    before: Mapping[str, Any]
-    after: Mapping[str, Any]
 
 
 class ResumableLoader(Generic[Batch]):
@@ -75,10 +64,8 @@ class ResumableLoader(Generic[Batch]):
         self._workers: _workers.History = None
         # A state that was restored, until a pass has taken it up.
         self._restored: Mapping[str, Any] | None = None
-        self._resumption: _Resumption | None = None
-        self._passes_begun = 0
-        # Whether the run began with a look at one batch, and whether that is yet to come again.
-        self._peeks = self._awaits_peek = False
+        self._resumption: Resumption | None = None
+        self._peeks = Peeks()
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("_"):  # As copy and pickle ask of an empty object.
@@ -86,12 +73,13 @@ class ResumableLoader(Generic[Batch]):
         return getattr(self.loader, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterators": []}
+        return vars(self) | {"_iterators": [], "_resumption": None}
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
+        self._settle_resumption()
         iterator = _Batches(self)
         # A pass is continued only when a batch is asked for, since some trainers call this twice.
         if not _is_mid_pass(self._restored):
@@ -103,6 +91,8 @@ class ResumableLoader(Generic[Batch]):
         """How many batches the running pass has handed out, or the next one will have skipped."""
         if self._restored is not None:
             return int(self._restored["position"]) if _is_mid_pass(self._restored) else 0
+        if (peek := self._peek()) is not None and _is_mid_pass(peek.restored):
+            return int(peek.restored["position"])
         if (running := self._running()) is not None and running.progress is not None:
             return running.progress.position
         last = self._last_pass
@@ -111,7 +101,8 @@ class ResumableLoader(Generic[Batch]):
 
     def end_epoch(self) -> None:
         """Count a pass that was left early, or restored, as finished, so none continues it."""
-        self._iterators, self._last_pass, self._resumption = [], None, None
+        self._iterators, self._last_pass = [], None
+        self._end_resumption()
         if _is_mid_pass(self._restored):
             self._restored = {**(self._restored or {}), "epoch_start": None}
 
@@ -135,9 +126,8 @@ class ResumableLoader(Generic[Batch]):
         is_same_data = state["extent"] == self._extent()
         self._restored = dict(state) if is_same_data else {**state, "epoch_start": None}
         self._counts_batches = state.get("counts_batches", False)
-        self._peeks = state.get("peeks", False)
-        self._awaits_peek = self._peeks and not self._passes_begun
-        self._resumption = None
+        self._peeks.known = list(state.get("opening_peeks", []))
+        self._end_resumption()
 
     def _extent(self) -> dict[str, int | None]:
         """Return what must stay the same for a position to keep its meaning."""
@@ -174,7 +164,7 @@ class ResumableLoader(Generic[Batch]):
             "streams": _streams.states(self.loader),
             "workers": self._workers,
             "counts_batches": self._counts_batches,
-            "peeks": self._peeks,
+            "opening_peeks": self._peeks.before(progress.asks if running and progress else None),
         }
         if progress is None or progress.has_ended:
             return state
@@ -197,9 +187,11 @@ class ResumableLoader(Generic[Batch]):
 
     def _begin(self, iterator: "_Batches[Batch]") -> None:
         """Start a pass, as the wrapped loader would."""
-        self._warn_of_lost_position()
-        self._note_peek()
+        asks = Asks()
         if self._restored is not None:
+            if self._peeks.are_awaited:
+                self._resumption = Resumption(self._restored, _rng.cpu_state())
+                asks = self._resumption.asks
             restored = self._take_restored()
             if restored["epoch_start"] is not None:
                 _replay.run_out(self.loader, restored)
@@ -211,7 +203,7 @@ class ResumableLoader(Generic[Batch]):
         start = {**_replay.state_now(self.loader), "workers": self._workers}
         self._workers = _workers.with_next_pass(self.loader, self._workers)
         batches = iter(self.loader)
-        progress = _Pass(start, is_early=not self._has_ended_a_pass)
+        progress = _Pass(start, asks=asks, is_early=not self._has_ended_a_pass)
         if batches is self.loader and last is not None:
             progress = last
         for other in self._held():
@@ -222,49 +214,60 @@ class ResumableLoader(Generic[Batch]):
 
     def _continue(self, iterator: "_Batches[Batch]") -> None:
         """Bring an iterator to where the restored pass was."""
-        restored = self._take_restored()
-        self._passes_begun += 1
+        generators, restored = _rng.cpu_state(), self._take_restored()
         try:
             iterator.batches = _replay.continued(self.loader, restored)
         except BaseException:
             self._restored = restored  # Or the next pass would begin the epoch again unnoticed.
             raise
+        self._resumption = Resumption(restored, generators)
         iterator.progress = _Pass(
-            restored["epoch_start"], restored["position"], after_first=restored.get("streams")
+            restored["epoch_start"],
+            restored["position"],
+            self._resumption.asks,
+            after_first=restored.get("streams"),
         )
 
-    def _note_peek(self) -> None:
-        """Count a new pass, and note if the only one before it was a look at one batch."""
-        last = self._last_pass
-        if self._passes_begun == 1 and last is not None and last.is_early and not self._held():
-            self._peeks = last.position == 1 and not last.has_ended
-        self._passes_begun += 1
+    def _peek(self) -> Resumption | None:
+        """Return the first pass after the restore, if that is the saved run's peek once more."""
+        resumption = self._resumption
+        if resumption is None or resumption.has_trained:
+            return None
+        return resumption if self._peeks.is_repeated_by(resumption.asks) else None
 
-    def _undo_peek(self, resumption: _Resumption) -> None:
-        """Take the restored position again, if the pass that was just left only looked at it.
+    def _undo(self, peek: Resumption) -> None:
+        """Go back to the restored state: the saved run had made its peek long before."""
+        self.load_state_dict(peek.restored)
+        _rng.set_global_state(peek.generators)
 
-        A loop that stops after one more batch looks the same, so the saved run must have begun
-        with a peek too, and nothing may have drawn random numbers meanwhile.
-        """
-        if not self._awaits_peek or resumption.progress.has_ended:
-            return
-        if not _rng.moved_since(resumption.after):
-            self.load_state_dict(resumption.restored)
-            _rng.set_global_state(resumption.before)
+    def _settle_resumption(self) -> None:
+        """Before another pass begins, see to a resumed one that has been asked only once."""
+        resumption, last = self._resumption, self._last_pass
+        if resumption is not None and last is not None and _is_mid_pass(resumption.restored):
+            if self._peek() is not None:
+                self._undo(resumption)
+            elif resumption.has_trained:
+                resumption.check_fit_for_training()
+            elif not self._is_loop(last):
+                raise RefusedError(
+                    "the pass that the loader resumed was left after one batch, and no optimizer "
+                    "has taken a step, so this one would repeat or skip data. If that was a peek, "
+                    "make it before the restore. If the epoch was over, call end_epoch()"
+                )
+        self._end_resumption()
 
-    def _warn_of_lost_position(self) -> None:
-        """Warn if a new pass begins where a peek may have used up the restored one."""
+    def _is_loop(self, progress: _Pass) -> bool:
+        """Tell whether a pass that was asked only once is a loop that has ended, or still runs."""
+        if progress.has_ended or isinstance(self.loader, Iterator):
+            return True
+        if progress.position == self._length():
+            return progress.asks.is_by_for or self._counts_batches
+        return progress.asks.is_by_for and self._running() is not None
+
+    def _end_resumption(self) -> None:
         resumption, self._resumption = self._resumption, None
-        if resumption is None or self._running() is not None:
-            return
-        progress = resumption.progress
-        is_finished = progress.has_ended or progress.position == self._length()
-        if self._awaits_peek or not is_finished:
-            warn(
-                "the pass that the loader resumed was left after one batch at most, and this one "
-                "starts from the beginning. If that was a peek, data is repeated: peek before the "
-                "restore. If the epoch was over, end_epoch() says so"
-            )
+        if resumption is not None:
+            resumption.close()
 
     def _take_restored(self) -> Mapping[str, Any]:
         restored = self._restored
@@ -280,23 +283,35 @@ class ResumableLoader(Generic[Batch]):
         # A restore in the body of a loop takes that loop back too.
         if _is_mid_pass(self._restored):
             return self._resume(iterator)
-        if self._resumption is not None and self._resumption.progress is iterator.progress:
-            self._resumption = None  # No peek asks twice.
         if self._restored is not None or iterator.progress is None:
             self._begin(iterator)
+        self._note_ask(iterator)
         return self._advance(iterator)
 
     def _resume(self, iterator: "_Batches[Batch]") -> Batch:
         """Continue the restored pass, and return its next batch."""
-        restored, before = self._restored, _rng.cpu_state()
         self._continue(iterator)
-        assert restored is not None
-        assert iterator.progress is not None
+        self._note_ask(iterator)
         try:
             return self._advance(iterator)
+        except StopIteration:
+            if (peek := self._peek()) is None:
+                raise
+            peek.is_past_end = True
+            return next(iter(self.loader))  # The saved run's peek got a batch too.
         finally:  # A stream reads the state that it was given only as it makes a batch.
             _streams.rewind(self.loader)
-            self._resumption = _Resumption(restored, iterator.progress, before, _rng.cpu_state())
+
+    def _note_ask(self, iterator: "_Batches[Batch]") -> None:
+        assert iterator.progress is not None
+        asks, resumption = iterator.progress.asks, self._resumption
+        if not asks.count:
+            asks.is_by_for = iterator.is_in_for
+        asks.count += 1
+        self._peeks.note(asks)
+        if resumption is not None and resumption.asks is asks and asks.count > 1:
+            resumption.check_fit_for_training()
+            self._end_resumption()  # No peek asks twice.
 
     def _advance(self, iterator: "_Batches[Batch]") -> Batch:
         progress = iterator.progress
@@ -331,8 +346,9 @@ class ResumableLoader(Generic[Batch]):
         """Note that the program lets go of an iterator, perhaps after other passes within it."""
         if self._running() is iterator:
             self._last_pass = iterator.progress
-        if self._resumption is not None and self._resumption.progress is iterator.progress:
-            self._undo_peek(self._resumption)
+        peek, progress = self._peek(), iterator.progress
+        if peek is not None and progress is not None and progress.asks is peek.asks:
+            self._undo(peek)
 
 
 class _Batches(Generic[Batch]):
@@ -341,12 +357,14 @@ class _Batches(Generic[Batch]):
     Attributes:
         batches: the wrapped loader's iterator.
         progress: None until the pass has begun.
+        is_in_for: whether a `for` statement last asked for a batch.
     """
 
     def __init__(self, loader: ResumableLoader[Batch]) -> None:
         self._loader = loader
         self.batches: Iterator[Batch] = iter(())
         self.progress: _Pass | None = None
+        self.is_in_for = False
 
     def __iter__(self) -> Self:
         return self
@@ -355,6 +373,7 @@ class _Batches(Generic[Batch]):
         return len(self._loader)
 
     def __next__(self) -> Batch:
+        self.is_in_for = is_in_for(sys._getframe().f_back)
         return self._loader._next(self)
 
     def __del__(self) -> None:

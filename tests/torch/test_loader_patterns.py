@@ -280,32 +280,94 @@ def test_accelerates_loader_may_be_passed_bare_between_epochs():
     assert rest == [batch.tolist() for batch in loader]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind not in WITH_WORKERS])
-@pytest.mark.parametrize("stop", [2, 5])
-def test_a_script_that_begins_with_a_peek_resumes_exactly(kind, stop):
-    def peeked(loader):
-        next(iter(loader))
-        return loader
+def peek_by_next(loader):
+    next(iter(loader))
 
+
+def peek_twice(loader):
+    next(iter(loader), None)
+    next(iter(loader), None)
+
+
+def peek_by_for(loader):
+    for batch in loader:
+        used(batch)
+        break
+
+
+def peek_and_hold(loader):
+    used(next(batches := iter(loader)))
+    return batches
+
+
+PEEKS = [peek_by_next, peek_twice, peek_by_for, peek_and_hold]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind not in WITH_WORKERS])
+@pytest.mark.parametrize("peek", PEEKS)
+def test_a_script_that_begins_with_a_peek_resumes_exactly(kind, peek):
+    def script(loader, log, stop, style):
+        position = getattr(loader, "position", 0)
+        held = peek(loader)
+        assert not log or loader.position == position
+        return train(loader, log, stop, style), held
+
+    expected = []
+    script(made(kind), expected, None, "inside")
+    stops = [(stop, "inside") for stop in (2, 3, 4, 5)]
+    if peek is not peek_and_hold:
+        stops.append((4, "after the loop"))
+    for stop, style in stops:
+        log = []
+        save, _ = script(ResumableLoader(made(kind)), log, stop, style)
+        restore(save, MODEL, loader=(loader := ResumableLoader(made(kind, 1))))
+        script(loader, log, None, style)
+        assert log == expected, (stop, style)
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_a_peek_that_a_resumed_script_leaves_out_is_not_missed(stop):
     expected, log = [], []
-    train(peeked(made(kind)), expected, None, "inside")
-    save = train(peeked(ResumableLoader(made(kind))), log, stop, "inside")
-    restore(save, MODEL, loader=(loader := ResumableLoader(made(kind, 1))))
-    position = loader.position
-    assert peeked(loader).position == position
-    train(loader, log, None, "inside")
+    peek_by_next(bare := made("own generator"))
+    train(bare, expected, None, "inside")
+    peek_by_next(loader := ResumableLoader(made("own generator")))
+    save = train(loader, log, stop, "inside")
+    restore(save, MODEL, loader=(other := ResumableLoader(made("own generator", 1))))
+    train(other, log, None, "inside")
     assert log == expected
 
 
-@pytest.mark.parametrize(("peeks", "stop"), [(False, 2), (True, 4)])
-def test_a_peek_that_may_be_the_end_of_an_epoch_is_warned_of(peeks, stop):
+def test_a_loop_that_gets_the_batch_of_a_peek_is_refused():
     loader, other = (ResumableLoader(made("own generator")) for _ in range(2))
-    if peeks:
-        next(iter(loader))
+    peek_by_next(loader)
+    restore(train(loader, [], 4, "inside"), MODEL, loader=other)
+    with pytest.raises(RefusedError, match="has not repeated"):
+        list(other)
+
+
+@pytest.mark.parametrize(
+    ("peek", "stop"), [(peek_by_next, 2), (peek_by_next, 3), (peek_by_for, 2), (peek_and_hold, 2)]
+)
+def test_a_peek_that_the_saved_run_lacked_is_refused(peek, stop):
+    loader, other = (ResumableLoader(made("own generator")) for _ in range(2))
     restore(train(loader, [], stop, "inside"), MODEL, loader=other)
-    next(iter(other), None)
-    with pytest.warns(CheckpointWarning, match="peek before the restore"):
-        assert len(list(other)) == 4
+    _held = peek(other)
+    with pytest.raises(RefusedError, match="make it before the restore"):
+        iter(other)
+    other.end_epoch()
+    assert len(list(other)) == 4
+
+
+def test_one_batch_that_is_trained_on_is_no_peek():
+    loader, other = (ResumableLoader(made("own generator")) for _ in range(2))
+    peek_by_next(loader)
+    restore(train(loader, [], 2, "inside"), MODEL, loader=other)
+    batches = iter(other)
+    next(batches)
+    torch.optim.SGD(MODEL.parameters()).step()
+    del batches
+    assert len(list(other)) == 4
+    assert not torch.optim.Optimizer.step.__globals__["_global_optimizer_post_hooks"]
 
 
 def test_a_loop_that_stops_after_one_more_batch_goes_on_to_the_next_epoch():
