@@ -158,13 +158,14 @@ class ResumableLoader(Generic[Batch]):
         """Describe the running pass, or else the last one if it was left before its end."""
         running = self._running()
         progress = self._last_pass if running is None else running.progress
+        loop = None if running is None or progress is None else progress.asks
         state = {
             "position": 0,
             "epoch_start": None,
             "streams": _streams.states(self.loader),
             "workers": self._workers,
             "counts_batches": self._counts_batches,
-            "opening_peeks": self._peeks.before(progress.asks if running and progress else None),
+            "opening_peeks": self._peeks.before(loop),
         }
         if progress is None or progress.has_ended:
             return state
@@ -297,10 +298,10 @@ class ResumableLoader(Generic[Batch]):
         except StopIteration:
             if (peek := self._peek()) is None:
                 raise
-            peek.is_past_end = True
-            return next(iter(self.loader))  # The saved run's peek got a batch too.
         finally:  # A stream reads the state that it was given only as it makes a batch.
             _streams.rewind(self.loader)
+        peek.is_past_end = True
+        return next(iter(self.loader))  # The saved run's peek got a batch too.
 
     def _note_ask(self, iterator: "_Batches[Batch]") -> None:
         assert iterator.progress is not None

@@ -7,6 +7,7 @@ import accelerate
 import datasets
 import pytest
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -362,12 +363,12 @@ def test_one_batch_that_is_trained_on_is_no_peek():
     loader, other = (ResumableLoader(made("own generator")) for _ in range(2))
     peek_by_next(loader)
     restore(train(loader, [], 2, "inside"), MODEL, loader=other)
-    batches = iter(other)
-    next(batches)
+    hooks = len(_global_optimizer_post_hooks)
+    next(batches := iter(other))
     torch.optim.SGD(MODEL.parameters()).step()
     del batches
     assert len(list(other)) == 4
-    assert not torch.optim.Optimizer.step.__globals__["_global_optimizer_post_hooks"]
+    assert len(_global_optimizer_post_hooks) == hooks
 
 
 def test_a_loop_that_stops_after_one_more_batch_goes_on_to_the_next_epoch():
