@@ -39,6 +39,8 @@ __all__ = ["CheckpointIO", "ExactResume"]
 
 # Where torch has the names of a group's parameters.
 _PARAMETER_NAMES = "param_names"
+# Where a save has the metrics that ReduceLROnPlateau has yet to see.
+_PLATEAUS = "plateaus"
 
 _StandIn = Callable[[Any], Any]
 
@@ -181,6 +183,7 @@ class ExactResume(pl.Callback):
         self._built_with: list[list[group_settings.Settings]] = []
         self._saved_built_with: list[list[group_settings.Settings]] | None = None
         self._schedulers: list[interop.BuiltSchedulers] = []
+        self._plateaus: dict[int, float] = {}
         self._trainer: pl.Trainer | None = None
         # The generators' states before the loader was made, and as the epoch began.
         self._before_loader: Any = None
@@ -233,6 +236,7 @@ class ExactResume(pl.Callback):
                 named.append(index)
         checkpoint["callbacks"][self.state_key]["named"] = named
         checkpoint["callbacks"][self.state_key][BUILT_WITH] = self._built_with
+        checkpoint["callbacks"][self.state_key][_PLATEAUS] = _unseen_metrics(trainer)
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -240,6 +244,7 @@ class ExactResume(pl.Callback):
         """Take out the names that were added, or warn if this callback did not save the run."""
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         self._saved_built_with = (state or {}).get(BUILT_WITH, [])
+        self._plateaus = (state or {}).get(_PLATEAUS, {})
         if state is None:
             if trainer.state.fn == "fit":
                 warn("the checkpoint has no random state, so the run won't resume exactly")
@@ -271,6 +276,9 @@ class ExactResume(pl.Callback):
         """See to changed settings, and have the epoch loop call `_begin_epoch`."""
         if self._saved_built_with is not None:
             self._settle(trainer, self._saved_built_with)
+            for index, config in enumerate(trainer.lr_scheduler_configs):
+                if index in self._plateaus and config.reduce_on_plateau:
+                    pl_module.lr_scheduler_step(config.scheduler, self._plateaus[index])
         # No hook comes between the last one that may draw and the making of the iterator.
         loop: Any = trainer.fit_loop.epoch_loop
 
@@ -361,6 +369,25 @@ def _named_groups(
 def _schedulers_of(trainer: pl.Trainer, optimizer: Any) -> list[Any]:
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     return [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
+
+
+def _unseen_metrics(trainer: pl.Trainer) -> dict[int, float]:
+    """Return, by scheduler, the metric that a ReduceLROnPlateau is given just after this save.
+
+    A run that resumes from an epoch's end would go without that step.
+    """
+    loop = trainer.fit_loop
+    progress = loop.epoch_progress.current
+    if progress.processed <= progress.completed or not loop.epoch_loop._num_ready_batches_reached():
+        return {}
+    return {
+        index: float(trainer.callback_metrics[config.monitor])
+        for index, config in enumerate(trainer.lr_scheduler_configs)
+        if config.reduce_on_plateau
+        and config.interval == "epoch"
+        and (trainer.current_epoch + 1) % config.frequency == 0
+        and config.monitor in trainer.callback_metrics
+    }
 
 
 def _works_between_epochs(trainer: pl.Trainer) -> bool:

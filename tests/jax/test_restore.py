@@ -32,7 +32,8 @@ def template(tx):
 def test_the_three_policies_for_the_optimizer():
     params, opt_state = trained(ADAM(0.1))
     saved, used = capture(params, opt_state), trained(ADAM(0.5))[1]
-    assert bits(restore(saved, params, used).optimizer) == bits(opt_state)
+    with pytest.warns(ckptfmt.CheckpointWarning, match="learning_rate was 0.1 and is 0.5 here"):
+        assert bits(restore(saved, params, used).optimizer) == bits(opt_state)
     with pytest.warns(ckptfmt.CheckpointWarning, match="keeps slots"):
         assert bits(restore(saved, params, used, optimizer="ignore").optimizer) == bits(used)
     fresh = restore(saved, parameters(1), used, optimizer="fresh", assume=NAMED)
