@@ -14,6 +14,7 @@ from ckptfmt._model.frozen_weights import FROZEN, Signatures, with_skipped
 from ckptfmt._model.roles import AVERAGING, is_average_name
 from ckptfmt._storage.checksums import signatures
 from ckptfmt.torch import _sharding, _tensors, _wrappers
+from ckptfmt.torch._followers import followers
 from ckptfmt.torch._run import Run
 
 # A live weight → its signature in the base model, or None if the run has trained it. A weight
@@ -45,6 +46,9 @@ def without_frozen(view: Checkpoint, run: Run, ranks: Ranks) -> Checkpoint:
     }
     with ranks.together():
         current = signatures_of(frozen)
+        moving = [parameter for parameter in parameters.values() if parameter.requires_grad]
+        for name in followers(frozen, moving):
+            _IN_BASE[frozen[name]] = None
     skipped = {
         name: current[name]
         for name, live in weights.items()

@@ -325,6 +325,41 @@ def test_a_copy_that_follows_the_model_is_not_skipped(place):
     assert torch.equal(other.weight, copy.weight)
 
 
+@pytest.mark.parametrize("width", [4, 64])
+def test_a_momentum_copy_of_any_name_is_stored_by_the_first_save(width):
+    def build():
+        torch.manual_seed(0)
+        base, fast, slow = (nn.Linear(width, width) for _ in range(3))
+        slow.load_state_dict(fast.state_dict())
+        return nn.ModuleList([base.requires_grad_(False), fast, slow.requires_grad_(False)])
+
+    model, resumed = build(), build()
+    base, fast, slow = model
+    optimizer = torch.optim.AdamW(fast.parameters(), 0.005)
+    for _ in range(10):
+        fast(base(torch.randn(4, width))).sum().backward()
+        optimizer.step()
+        for copy, weight in zip(slow.parameters(), fast.parameters(), strict=True):
+            copy.data.lerp_(weight.data, 0.01)
+    captured = ct.capture(model, frozen="skip")
+    assert width < 64 or "0.weight" not in captured.weights
+    ct.restore(captured, resumed)
+    assert ckptfmt.fingerprint(ct.capture(resumed)) == ckptfmt.fingerprint(ct.capture(model))
+
+
+def test_a_momentum_copy_of_a_frozen_layer_is_stored_once_it_has_drifted():
+    def build():
+        return nn.ModuleList([Run().model, Run().model.requires_grad_(False)])
+
+    model, resumed = build(), build()
+    model[0][1].weight.data += 0.01
+    for weight, copy in zip(*(part.parameters() for part in model), strict=True):
+        copy.data = 0.99 * copy.data + 0.01 * weight.data
+    assert not torch.equal(model[1][0][0].weight, resumed[1][0][0].weight)
+    ct.restore(ct.capture(model, frozen="skip"), resumed)
+    assert ckptfmt.fingerprint(ct.capture(resumed)) == ckptfmt.fingerprint(ct.capture(model))
+
+
 def test_ema_pytorchs_average_is_stored_and_its_view_of_the_base_is_not():
     from ema_pytorch import EMA
 
