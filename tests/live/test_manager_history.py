@@ -208,6 +208,17 @@ def test_saves_that_lost_their_manifests_are_neither_ignored_nor_deleted(tmp_pat
     assert shards < set(tmp_path.glob("*/*"))
 
 
+def test_the_last_save_is_not_deleted_for_having_lost_its_manifest(tmp_path):
+    manager = Manager(tmp_path, keep_last=2, max_shard_size=100)
+    for step in (1, 2):
+        manager.save(at(step))
+    (manager.path(2) / "ckptfmt.json").unlink()
+    shards = set(manager.path(2).iterdir())
+    Manager(tmp_path, keep_last=2).save(at(3))
+    assert shards
+    assert set(tmp_path.glob("*/*")) >= shards
+
+
 def test_a_first_save_that_was_killed_before_its_manifest_is_no_loss(tmp_path, live, monkeypatch):
     def copy_and_stop(*arguments):
         shutil.copytree(tmp_path / "run", tmp_path / "killed")
