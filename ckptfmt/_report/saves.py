@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
-from ckptfmt._files import io
+from ckptfmt._files import io, registry
+from ckptfmt._files.opened import closed_on_error, open_source
 from ckptfmt._files.runs import series
 from ckptfmt._files.runs.folder import RunFolder
 from ckptfmt._files.runs.listing import in_listed_order
@@ -59,12 +60,16 @@ class Plan:
         """Add the sources. A run keeps its order, and lone checkpoints go by their steps."""
         has_run = False
         for source in sources:
-            if (run := series.run_at(source)) is None:
-                members: list[Location | Checkpoint] = [*numbered_saves(source)]
-                self.saves += map(self._lone, members or [source])
+            unpacked = self._unpacked(source)
+            if (run := series.run_at(unpacked or source)) is None:
+                members: list[Location | Checkpoint] = [*numbered_saves(unpacked or source)]
+                saves = list(map(self._lone, members or [source]))
             else:
-                self.saves += self._of_run(run)
-                has_run = True
+                saves, has_run = list(self._of_run(run)), True
+            if unpacked and not isinstance(source, Checkpoint):
+                shown = name_of(source)
+                saves = [replace(save, name=save.name.replace(unpacked, shown)) for save in saves]
+            self.saves += saves
         if not has_run:
             steps, epochs = [save.step for save in self.saves], [save.epoch for save in self.saves]
             self.saves = [self.saves[at] for at in series.by_age(steps, epochs)]
@@ -77,6 +82,20 @@ class Plan:
         file = self._read(save.source)
         with file.checkpoint:
             yield file
+
+    def _unpacked(self, source: Location | Checkpoint) -> str | None:
+        """Unpack an archive that holds several saves, and return their folder."""
+        if isinstance(source, Checkpoint) or path_of(source) is None:
+            return None
+        archive = open_source(source, assumed=self.assumed)
+        with closed_on_error(archive):
+            registry.unwrap(archive)
+            folder = archive.path if archive.wrappers and archive.is_folder else None
+            if folder and (series.run_at(folder) or numbered_saves(folder)):
+                self.stack.callback(archive.close)
+                return folder
+        archive.close()
+        return None
 
     def _read(self, location: Location) -> io.Opened:
         return io.read(location, ignore_manifest=self.ignore_manifest, assume=self.assumed)

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ from typing import Any, NamedTuple
 from ckptfmt._model import limits
 from ckptfmt._model.blob import CHUNK, Blob, Bytes
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
-from ckptfmt._storage import zip_reader
+from ckptfmt._storage import drafts, zip_reader
 from ckptfmt._storage.files import as_file
 from ckptfmt._storage.source import Source, accessing, parsing
 
 # The name of what a compressed file unpacks to.
 _CONTENTS = "contents"
+_UNPACKED = "unpacked"
 _TAR_BLOCK = 512
 _LONGEST_TAR_HEADER = 2**15
 # Where macOS puts the attributes of the files in a zip archive.
@@ -53,9 +55,9 @@ def unpack(source: Source, wrapper: Wrapper) -> None:
     if source.wrappers >= limits.WRAPPERS:
         raise UnsupportedError(f"it is packed more than {limits.WRAPPERS} times over")
     with accessing(source.name, f"unpack it in {tempfile.gettempdir()} (TMPDIR chooses the place)"):
-        folder = tempfile.mkdtemp(prefix="ckptfmt-")
+        folder, remove = _new_folder()
         # Not when it is collected, since its tensors may outlive it and open their files late.
-        atexit.register(remove := partial(shutil.rmtree, folder, ignore_errors=True))
+        atexit.register(remove)
         source.on_close(partial(atexit.unregister, remove))
         source.on_close(remove)
         for count, entry in enumerate(wrapper.entries(source), 1):
@@ -67,6 +69,17 @@ def unpack(source: Source, wrapper: Wrapper) -> None:
     else:
         source.unwrapped_to(os.path.join(folder, _CONTENTS))
         remove()  # The file is open, and now can't be left behind.
+
+
+def _new_folder() -> tuple[str, Callable[[], None]]:
+    """Return a private folder and what deletes it. Those of killed readers are cleared first."""
+    parent = tempfile.gettempdir()
+    drafts.remove_abandoned(parent, drafts.exactly(_UNPACKED))
+    draft, lock = drafts.create_draft_folder(parent, _UNPACKED)
+    removal = ExitStack()
+    removal.callback(shutil.rmtree, draft, ignore_errors=True)
+    removal.callback(os.close, lock)
+    return tempfile.mkdtemp(dir=draft), removal.close
 
 
 def _write(entry: _Entry, folder: str) -> None:

@@ -7,6 +7,8 @@ import lzma
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import tarfile
 import tempfile
 import tracemalloc
@@ -70,6 +72,18 @@ def test_folders_and_runs_in_archives(tmp_path, scratch, kind):
     with ckptfmt.load(path, assume={"member": "step-00000001.ckptfmt"}) as loaded:
         assert loaded.step == 1
     assert not list(scratch.iterdir())
+
+
+def test_what_a_killed_reader_unpacked_is_cleared_by_the_next(tmp_path, scratch):
+    (path := tmp_path / "a.tar").write_bytes(tar_of({"a.pt": saved()}))
+    code = "import os, sys, ckptfmt; ckptfmt.load(sys.argv[1]); os._exit(0)"
+    with ckptfmt.load(path):
+        in_use = set(scratch.iterdir())
+        environment = os.environ | {"TMPDIR": str(scratch)}
+        subprocess.run([sys.executable, "-c", code, path], env=environment, check=True)
+        assert in_use < set(scratch.iterdir())
+        ckptfmt.load(path).close()
+        assert set(scratch.iterdir()) == in_use
 
 
 def test_a_nemo_model_tells_what_else_it_has(tmp_path):

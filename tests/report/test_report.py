@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -42,6 +43,16 @@ def test_the_report_leads_with_the_diverging_layer(diverging_run, run):
         assert save["counts"] == Counter(finding.id for finding in findings)
         assert bool(findings) == (save["step"] >= first["step"])
     assert "blocks.2.linear1." in run("report", folder, "-o", "report.html", "--force").stdout
+
+
+@pytest.mark.parametrize("name", ["step-0000000{}.ckptfmt", "epoch_{}.pt"])
+def test_every_save_of_a_run_in_an_archive_is_reported(tmp_path, name):
+    (tmp_path / "run").mkdir()
+    for step in (1, 2, 3):
+        ckptfmt.save(at(step, step), f"run/{name.format(step)}")
+    shutil.make_archive("packed", "gztar", tmp_path, "run")
+    saves = ckptfmt.report("packed.tar.gz", "report.html").saves
+    assert [save.path for save in saves] == [f"packed.tar.gz/{name.format(n)}" for n in (1, 2, 3)]
 
 
 def test_any_formats_are_put_in_the_order_of_their_steps():
