@@ -58,6 +58,7 @@ class Adapter:
         prefix: the model's place in a pipeline, such as "unet.", or nothing.
         is_alone: whether the file adapts no other model, so that the base may be just this one.
         weights: those that replace the base's, such as a head or a bias that was trained.
+        frozen: those of them that an adapted layer had, and so came from the base.
     """
 
     prefix: str
@@ -65,6 +66,7 @@ class Adapter:
     settings: Settings
     layers: list[Layer]
     weights: dict[str, Tensor]
+    frozen: list[str]
 
 
 def adapters_in(checkpoint: Checkpoint) -> list[Adapter]:
@@ -119,8 +121,8 @@ def _configs(checkpoint: Checkpoint, subfolders: list[str]) -> dict[str, dict[st
 
 def _contents(
     tensors: Mapping[str, Tensor], settings: Settings
-) -> tuple[list[Layer], dict[str, Tensor]]:
-    """Sort one model's tensors into layers and whole weights."""
+) -> tuple[list[Layer], dict[str, Tensor], list[str]]:
+    """Sort one model's tensors into layers and whole weights, and name the frozen ones."""
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     weights = {}
     for name, tensor in tensors.items():
@@ -131,7 +133,8 @@ def _contents(
         elif not _SPARE_COPY.search(name):
             weights[name.replace(_WRAPPED, ".")] = tensor
     layers = [_layer(module, parts[module], settings) for module in parts]
-    return layers, weights
+    frozen = [name.replace(_WRAPPED, ".") for name in tensors if name.endswith(f"{_WRAPPED}weight")]
+    return layers, weights, [name for name in frozen if name in weights]
 
 
 def _layer(module: str, parts: Mapping[str, Tensor], settings: Settings) -> Layer:

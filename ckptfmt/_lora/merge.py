@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ckptfmt._frameworks.quantization import quantized_parts
 from ckptfmt._lora import heads, names, ties
 from ckptfmt._lora.adapter import Adapter
@@ -11,13 +13,17 @@ from ckptfmt._lora.arithmetic import with_bias_update, with_update
 from ckptfmt._lora.names import ANOTHER_BASE, Places
 from ckptfmt._lora.settings import USE_PEFT
 from ckptfmt._lora.shapes import misfit, transposed_weights
-from ckptfmt._model.arithmetic import cast
+from ckptfmt._model.arithmetic import cast, widened
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, quote_names
 from ckptfmt._model.tensor import Tensor, describe, same_bits
 from ckptfmt.converters.huggingface import companions, configs
 from ckptfmt.converters.safetensors.model_folder import CONFIG
+
+_SAMPLE_SIZE = 2**16
+# The run may have held the base in bfloat16.
+_ROUNDING = 2**-7
 
 
 def merge(base: Checkpoint, adapter: Adapter, dtype: DType | None = None) -> Checkpoint:
@@ -89,11 +95,26 @@ def _trained_weights(
         elif tensor.shape[1:] != live[place].shape[1:] or tensor.ndim != live[place].ndim:
             # The first axis may differ, as it counts tokens or labels.
             raise misfit(place, live[place], f"the adapter has it as {describe(tensor)}")
+        elif name in adapter.frozen and not _starts_alike(tensor, live[place]):
+            raise RefusedError(
+                f"it has a copy of its base's {name!r}, with other values than this base has; "
+                f"{ANOTHER_BASE}. If the run trained that weight, {USE_PEFT}",
+                tensor=name,
+            )
         old = live.get(place, usual)
         if old is not None and old.dtype.kind == tensor.dtype.kind == "float":
             tensor = cast(tensor, _widest(old.dtype, dtype), name)
         trained[place] = tensor
     return trained
+
+
+def _starts_alike(first: Tensor, second: Tensor) -> bool:
+    """Tell whether the first rows of two weights mostly agree. A few tokens may have been set."""
+    if not (first.ndim and first.size and second.size):
+        return True
+    rows = min(first.shape[0], second.shape[0], _SAMPLE_SIZE * first.shape[0] // first.size + 1)
+    are_close = np.isclose(widened(first[:rows]), widened(second[:rows]), rtol=_ROUNDING)
+    return bool(are_close.mean() > 0.5)
 
 
 def _set_in_place(

@@ -27,6 +27,10 @@ _ADAPTER_NAME = re.compile(r"\.lora_[AB]\.\w+\.weight$")
 _NUMBERED = re.compile(r"(?P<stack>.*?)\.(?P<number>\d{1,9})\.")
 _STACK = re.compile(r"(^|\.)(layers?|h|((single_)?transformer_)?blocks?)$")
 _TEXT_STACK = re.compile(r"(language|text)_model\.|^model\.layers$")
+# A model whose layers normalize their input has one more norm after the last.
+_FIRST_NORM = re.compile(
+    r"(model\.layers|gpt_neox\.layers|transformer\.h)\.0\.(input_layernorm|ln_1)\.weight"
+)
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _DEPTH_KEYS_OF_PART = {
     "decoder": ("decoder_layers", "num_decoder_layers"),
@@ -151,6 +155,8 @@ def _gaps_in(model: Configured) -> Iterator[Gap]:
             f"{model.file} has {stated} layers, and there are weights for {max(depths.values())}",
             "save the whole model, or change that number",
         )
+    if text is config and _class_of(config).endswith(("ForCausalLM", "LMHeadModel")):
+        yield from _missing_final_norm(model)
     is_untied = config.get("tie_word_embeddings") is False and text is config
     is_headless = "model.embed_tokens.weight" in names and all(
         name.startswith("model.") for name in names
@@ -160,6 +166,16 @@ def _gaps_in(model: Configured) -> Iterator[Gap]:
             f"{model.file} has an untied head, and there is no 'lm_head.weight'",
             'save the whole model, or name a class without a head in "architectures"',
         )
+
+
+def _missing_final_norm(model: Configured) -> Iterator[Gap]:
+    """Yield a gap if a language model has no norm after its last layer."""
+    weights = {plain: model.weights[name] for name, plain in _unwrapped(model.weights).items()}
+    if not any(map(_FIRST_NORM.fullmatch, weights)):
+        return
+    outer = {name: tensor for name, tensor in weights.items() if not _NUMBERED.match(name)}
+    if not any(tensor.ndim == 1 and not _TOKEN_HEAD.match(name) for name, tensor in outer.items()):
+        yield Gap(f"there is no final norm for the layers of {model.file}", "save the whole model")
 
 
 def _counts_its_layers(config: Mapping[str, Any]) -> bool:

@@ -170,6 +170,15 @@ def test_added_tokens_reach_the_config_and_the_tokenizer(tied):
     assert not Path("merged/chat_template.jinja").exists()
 
 
+def test_an_adapter_that_has_its_bases_embedding_tells_another_base():
+    model = llama()
+    model.save_pretrained("base")
+    trained(model.bfloat16(), target_modules=["q_proj", "embed_tokens"])
+    ckptfmt.convert("base", "right", adapter="adapter", weights_only=True)
+    llama().save_pretrained("base")
+    assert_refused("embed_tokens.weight', with other values")
+
+
 def test_a_new_head_brings_its_class_and_labels():
     gpt2().transformer.save_pretrained("base")  # Its names lack "transformer.", as on the Hub.
     model = transformers.GPT2ForSequenceClassification.from_pretrained("base", num_labels=3)

@@ -138,6 +138,7 @@ def test_an_adapter_keeps_its_prefix_and_may_be_given_it():
 HOLLOW = {
     "PEFT's layers": lambda name: name.replace("q_proj", "q_proj.base_layer"),
     "has 2 layers": lambda name: None if ".1." in name else name,
+    "no final norm": lambda name: None if name == "model.norm.weight" else name,
     "untied head": lambda name: None if "lm_head" in name else name,
 }
 
