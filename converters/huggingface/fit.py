@@ -171,7 +171,8 @@ def _gaps_in(model: Configured) -> Iterator[Gap]:
 def _missing_final_norm(model: Configured) -> Iterator[Gap]:
     """Yield a gap if a language model has no norm after its last layer."""
     weights = {plain: model.weights[name] for name, plain in _unwrapped(model.weights).items()}
-    if not any(map(_FIRST_NORM.fullmatch, weights)):
+    # The first GPT has the same names, and normalizes each layer's output.
+    if model.config["model_type"] == "openai-gpt" or not any(map(_FIRST_NORM.fullmatch, weights)):
         return
     outer = {name: tensor for name, tensor in weights.items() if not _NUMBERED.match(name)}
     if not any(tensor.ndim == 1 and not _TOKEN_HEAD.match(name) for name, tensor in outer.items()):

@@ -158,6 +158,12 @@ def test_a_config_may_count_the_passes_through_its_layers():
     assert errors() == []
 
 
+def test_a_model_whose_layers_end_in_a_norm_needs_no_final_one():
+    config = transformers.OpenAIGPTConfig(vocab_size=20, n_embd=8, n_layer=1, n_head=1)
+    transformers.OpenAIGPTLMHeadModel(config).save_pretrained("source")
+    assert errors() == []
+
+
 def test_wrapped_names_fail_validation():
     saved_llama(lambda name: name.replace("layers.0.", "layers.0._orig_mod."))
     assert errors() == ["hollow"]
