@@ -376,7 +376,7 @@ def _unseen_metrics(trainer: pl.Trainer) -> dict[int, float]:
 
     A run that resumes from an epoch's end would go without that step.
     """
-    loop = trainer.fit_loop
+    loop: Any = trainer.fit_loop
     progress = loop.epoch_progress.current
     if progress.processed <= progress.completed or not loop.epoch_loop._num_ready_batches_reached():
         return {}
