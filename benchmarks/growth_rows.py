@@ -15,7 +15,7 @@ import ckptfmt
 from benchmarks.results import OURS, Result
 from benchmarks.setting import Setting
 from benchmarks.timing import Sample, race, timed
-from ckptfmt.rules import Move, Rules
+from ckptfmt.rules import Drop, Move, Rules
 
 _EXPERTS_PER_LAYER = 256
 _DESCRIPTORS = 256
@@ -56,6 +56,16 @@ def _rules(count: int, folder: Path) -> Work:
     checkpoint = _experts(count)
     stems = [name.removesuffix("weight") for name in checkpoint.weights]
     rules = Rules([Move(f"{stem}*", f"new.{stem}*") for stem in stems])
+    ckptfmt.save(checkpoint, folder / "old", fsync=False)
+    return partial(ckptfmt.convert, folder / "old", folder / "new", rules=rules, fsync=False)
+
+
+def _slot_rules(count: int, folder: Path) -> Work:
+    weights = _experts(count).weights
+    slots = {name: {"m": np.zeros((2, 3)), "v": np.ones((2, 3))} for name in weights}
+    optimizer = ckptfmt.Optimizer(groups=[ckptfmt.Group(list(weights))], slots=slots)
+    checkpoint = ckptfmt.Checkpoint(weights=weights, optimizers={"main": optimizer})
+    rules = Rules([Drop(f"optimizers/*/{name}/m") for name in weights])
     ckptfmt.save(checkpoint, folder / "old", fsync=False)
     return partial(ckptfmt.convert, folder / "old", folder / "new", rules=rules, fsync=False)
 
@@ -109,6 +119,7 @@ _JOBS = (
     _Job("`match` of {:,} renamed weights", 25_600, _match),
     _Job("`validate --schema` of {:,} renamed weights", 25_600, _schema),
     _Job("{:,} wildcard rules on as many weights", 10_000, _rules),
+    _Job("{:,} wildcard rules on an optimizer's slots", 10_000, _slot_rules),
     _Job("Validate an HDF5 file of {:,} chunks", 1_000_000, _chunks),
     _Job(f"Validate {{:,}} shards with {_DESCRIPTORS} descriptors", 3_000, _shards),
     # These outgrow one header, and so are laid out a second time, as a folder.

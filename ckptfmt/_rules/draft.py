@@ -1,7 +1,7 @@
 """A checkpoint while rules are changing it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from ckptfmt._model.optimizer import Group, Optimizer
 from ckptfmt._model.roles import AVERAGING
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._rules.name_index import NameIndex
+from ckptfmt._rules.patterns import Captures, Pattern
 
 # Sorting by it keeps what a rule makes in the position of what it was made from.
 SortKey = tuple[int, ...]
@@ -87,6 +88,9 @@ class Draft:
         self.optimizers = {
             name: DraftOptimizer(optimizer) for name, optimizer in checkpoint.optimizers.items()
         }
+        # Filled when a pattern first asks for slots. They keep the names of those that have gone.
+        self._slot_keys: dict[str, SlotKey] = {}
+        self._slot_index = NameIndex()
         # A tensor's identity → its names, as an ordered set.
         self._names: dict[object, dict[str, None]] = defaultdict(dict)
         for position, (name, tensor) in enumerate(checkpoint.weights.items()):
@@ -128,15 +132,41 @@ class Draft:
                 lost += [slot_name(optimizer_name, name, slot) for slot in slots]
             elif membership is not None and optimizer.members.keys().isdisjoint(aliases):
                 optimizer.members[aliases[0]] = membership
-                optimizer.slots[aliases[0]] = slots
+                self.put_slots(optimizer_name, aliases[0], slots)
         return lost
 
-    def slot_names(self) -> Iterator[str]:
-        """Yield the flat names of all the slots."""
-        for optimizer_name, optimizer in self.optimizers.items():
+    def slot_names(self) -> list[str]:
+        """Return the flat names of all the slots."""
+        return [slot_name(*key) for key in self._all_slot_keys()]
+
+    def _all_slot_keys(self) -> Iterator[SlotKey]:
+        for name, optimizer in self.optimizers.items():
             for parameter, slots in optimizer.slots.items():
-                for slot in slots:
-                    yield slot_name(optimizer_name, parameter, slot)
+                yield from (SlotKey(name, parameter, slot) for slot in slots)
+
+    def put_slots(self, optimizer: str, parameter: str, slots: Mapping[str, Any]) -> None:
+        """Give a parameter these slots, beside any others that it has."""
+        self.optimizers[optimizer].slots.setdefault(parameter, {}).update(slots)
+        if self._slot_keys:
+            self._index(SlotKey(optimizer, parameter, slot) for slot in slots)
+
+    def matching_slots(self, pattern: Pattern) -> dict[str, Captures]:
+        """Return the flat name of each slot that a pattern matches, with its captures."""
+        if not self._slot_keys:
+            self._index(self._all_slot_keys())
+        return {
+            name: captures
+            for name, captures in self._slot_index.matches(pattern).items()
+            if (key := self._slot_keys[name]).slot in self._slots_beside(key)
+        }
+
+    def _index(self, keys: Iterable[SlotKey]) -> None:
+        for key in keys:
+            self._slot_keys[slot_name(*key)] = key
+            self._slot_index.add(slot_name(*key))
+
+    def _slots_beside(self, key: SlotKey) -> dict[str, Any]:
+        return self.optimizers[key.optimizer].slots.get(key.parameter, {})
 
     def slot_key(self, flat_name: str) -> SlotKey | None:
         """Return where a flat name's slot is or would be; None if it is not a slot's name."""
@@ -151,11 +181,11 @@ class Draft:
 
     def slot(self, key: SlotKey) -> Any:
         """Return a slot's value; None if there is no such slot."""
-        return self.optimizers[key.optimizer].slots.get(key.parameter, {}).get(key.slot)
+        return self._slots_beside(key).get(key.slot)
 
     def remove_slot(self, key: SlotKey) -> None:
         """Remove a slot, if it is there."""
-        self.optimizers[key.optimizer].slots.get(key.parameter, {}).pop(key.slot, None)
+        self._slots_beside(key).pop(key.slot, None)
 
     def finished(self) -> Checkpoint:
         """Return the checkpoint as the rules have left it. An average of nothing is left out."""

@@ -119,9 +119,12 @@ def _matches(pattern: Pattern, draft: Draft) -> dict[str, Captures]:
     """
     if pattern.exact in draft.weights:
         return {pattern.exact: {}}
-    slot_names = list(draft.slot_names()) if pattern.text.startswith("optimizers/") else []
-    matches = draft.weight_names.matches(pattern) | pattern.matches(slot_names)
+    wants_slots = pattern.text.startswith("optimizers/")
+    matches = draft.weight_names.matches(pattern)
+    if wants_slots:
+        matches |= draft.matching_slots(pattern)
     if not matches:
+        slot_names = draft.slot_names() if wants_slots else []
         raise _no_match(pattern.text, [*draft.weights, *slot_names])
     return matches
 

@@ -251,7 +251,7 @@ class _Mover:
         if key.parameter not in optimizer.members and key.parameter not in self._draft.weights:
             raise RefusedError(f"{result.name!r} would be a slot of no weight")
         optimizer.members.setdefault(key.parameter, Membership(None, self._draft.last_sort_key))
-        optimizer.slots.setdefault(key.parameter, {})[key.slot] = result.tensor
+        self._draft.put_slots(key.optimizer, key.parameter, {key.slot: result.tensor})
         if result.role:
             optimizer.roles.setdefault(key.slot, result.role)
 
@@ -275,7 +275,8 @@ class _Mover:
             has_it = any(alias in optimizer.members for alias in draft.aliases(result.name))
             if not has_it or training.membership.group is None:
                 optimizer.members[result.name] = training.membership
-                optimizer.slots[result.name] = training.slots
+                optimizer.slots.pop(result.name, None)
+                draft.put_slots(optimizer_name, result.name, training.slots)
 
     def _drop_slots(self, parameter: str) -> None:
         for optimizer_name, optimizer in self._draft.optimizers.items():

@@ -1,10 +1,14 @@
 """Looking patterns up by their terms finds just what trying each on every name does."""
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ckptfmt import Checkpoint, Group, Optimizer
+from ckptfmt._rules.engine import apply
 from ckptfmt._rules.name_index import NameIndex
 from ckptfmt._rules.patterns import Pattern, Patterns
+from ckptfmt.rules import Drop, Move, Rules
 
 PARTS = ["a", "b", "1", "2", ".", ".", "_", "é"]
 NAMES = st.lists(st.lists(st.sampled_from([*PARTS, "*"]), max_size=5).map("".join), max_size=60)
@@ -43,3 +47,26 @@ def test_many_patterns_are_each_tried_on_their_own_names_only(monkeypatch):
         assert list(index.matches(pattern)) == [f"{stem}w"]
         assert f"{stem}w" in patterns
     assert len(tried) < 20 * len(stems)
+
+
+def test_many_rules_on_slots_each_try_their_own_only(monkeypatch):
+    names = [f"layers.{layer}.experts.{expert}" for layer in range(30) for expert in range(30)]
+    slots = {name: {"m": np.zeros(1), "v": np.ones(1)} for name in names}
+    optimizers = {"o": Optimizer(groups=[Group(names)], slots=slots)}
+    checkpoint = Checkpoint(weights={name: np.ones(1) for name in names}, optimizers=optimizers)
+    rules = []
+    for name in names:
+        rules += [
+            Drop(f"optimizers/*/{name}/m"),
+            Move(name, f"new.{name}"),
+            Move(f"optimizers/o/*{name}/*", f"optimizers/o/*{name}/old_*"),
+        ]
+    tried, match = [], Pattern.match
+    monkeypatch.setattr(
+        Pattern, "match", lambda self, name: tried.append(name) or match(self, name)
+    )
+    result = apply(checkpoint, Rules(rules)).checkpoint.optimizers["o"].slots
+    assert {name: list(own) for name, own in result.items()} == {
+        f"new.{name}": ["old_v"] for name in names
+    }
+    assert len(tried) < 100 * len(rules)
