@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import fsspec
 
 import ckptfmt.torch
 from benchmarks.libraries import Library, Ours, Safetensors, Torch
-from benchmarks.results import OURS, Result
+from benchmarks.results import OURS, Result, fastest
 from benchmarks.setting import Setting
 from benchmarks.timing import Sample, race, timed
 from tests.s3 import NO_SERVER, confined_to, find_weed, serving
@@ -56,8 +55,8 @@ def s3(setting: Setting) -> Iterator[Result]:
             jobs[name] = partial(download_and_load, kind(run), uploaded(kind(run)))
         attempts = {name: partial(attempt, name, job) for name, job in jobs.items()}
         samples = race(attempts, setting.rounds)
-    faster = min(_BASELINES, key=lambda name: median(sample.seconds for sample in samples[name]))
-    yield Result(f"Restore from S3, {_DELAY * 1000:.0f} ms a request", samples, faster, 1.0)
+    job = f"Restore from S3, {_DELAY * 1000:.0f} ms a request"
+    yield Result(job, samples, fastest(samples), 1.0)
 
 
 @contextmanager
