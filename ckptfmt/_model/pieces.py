@@ -100,6 +100,11 @@ class Grid:
         cut = [axis for axis, count in enumerate(self.counts) if count > 1]
         return not cut or self.counts[: cut[-1]] == self.shape[: cut[-1]]
 
+    @cached_property
+    def only_cell(self) -> Cell | None:
+        """The cell of a tensor that is in one piece, as most are."""
+        return (0,) * len(self.counts) if prod(self.counts) == 1 else None
+
     def number(self, cell: Cell) -> int:
         """Return a cell's place in row-major order."""
         number = 0
@@ -109,6 +114,8 @@ class Grid:
 
     def box(self, cell: Cell) -> Box:
         """Return the elements that a cell holds."""
+        if cell == self.only_cell:
+            return Box(cell, self.shape)
         corner = tuple(edges[index] for edges, index in zip(self._edges, cell, strict=True))
         shape = tuple(lengths[index] for lengths, index in zip(self.lengths, cell, strict=True))
         return Box(corner, shape)
@@ -146,11 +153,16 @@ class Tiled(Blob):
         self._fill(buffer, offset, self._piece)
 
     def chunks(self) -> Iterator[memoryview]:
+        if (cell := self.grid.only_cell) is not None:
+            return self._piece(cell).chunks()
+        return self._joined_chunks()
+
+    def _joined_chunks(self) -> Iterator[memoryview]:
         @cache
         def cursor(cell: Cell) -> Blob:
             # A piece's chunks don't line up with the tensor's, and none is to be read twice.
             piece = self._piece(cell)
-            return piece if piece.size == self.size else Generated(piece.size, piece.chunks)
+            return Generated(piece.size, piece.chunks)
 
         # Each piece side by side would hold a chunk. Too many are read again for each block.
         is_wide = not self.grid.has_runs and prod(self.grid.counts[1:]) > _MOST_CHUNKS
@@ -192,6 +204,8 @@ class Tiled(Blob):
 
     def _run_at(self, offset: int) -> tuple[Cell, int, int]:
         """Return the piece that a byte is in, and where that starts and ends."""
+        if (cell := self.grid.only_cell) is not None:
+            return cell, 0, self.size
         element = _position(self.grid.shape, offset // self.itemsize)
         cell = next(self.grid.cells(Box(element, (1,) * len(element))))
         box = self.grid.box(cell)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ckptfmt._model import limits
 from ckptfmt._model.blob import Blob, Extent
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.errors import InvalidFileError, UsageError, quote_names
 from ckptfmt._model.pieces import Cell, Tiled
 from ckptfmt._model.tensor import Tensor, describe
@@ -63,7 +64,8 @@ def read(source: Source) -> Checkpoint:
         _enter(source)
     manifest = read_manifest(source)
     _check_files(source, manifest.shards)
-    return unpacking.build(manifest, _Folder(source, folder, manifest).tensors())
+    with gc_paused(len(manifest.tensors)):
+        return unpacking.build(manifest, _Folder(source, folder, manifest).tensors())
 
 
 def read_manifest(source: Source) -> schema.Manifest:
@@ -101,6 +103,7 @@ class _Folder:
     def __init__(self, source: Source, name: str, manifest: schema.Manifest) -> None:
         self._name, self._manifest, self._verify = name, manifest, source.verify
         self._layout = Layout(manifest)
+        self._paths = [os.path.join(name, shard.name) for shard in manifest.shards]
         self._openers = [source.opener(shard.name) for shard in manifest.shards]
         is_local = not is_url(source.path or "")
         most_open = _open_file_allowance()
@@ -136,10 +139,12 @@ class _Folder:
         first = index.first_digests[position]
         digests = index.digests[first : first + DIGEST_LENGTH * chunk_count(size)]
         name = unpacking.name_of(self._manifest.tensors[tensor])
-        return Verified(blob, digests, name, partial(_damaged, self._path(shard)))
+        return Verified(blob, digests, name, partial(_damaged, self._paths[shard]))
 
     def _index(self, shard: int) -> _Index:
-        with self._locks[shard], errors_at(self._path(shard)):
+        if isinstance(index := self._indexes.get(shard), _Index):
+            return index
+        with self._locks[shard], errors_at(self._paths[shard]):
             if shard not in self._indexes:
                 try:
                     self._indexes[shard] = self._read_index(shard)
@@ -175,9 +180,6 @@ class _Folder:
             array("q", accumulate(map(len, digests), initial=0)),
             "".join(digests),
         )
-
-    def _path(self, shard: int) -> str:
-        return os.path.join(self._name, self._manifest.shards[shard].name)
 
     def _open(self, shard: int) -> OpenFile:
         """Open a shard. Once it drops out of the cache, it closes when nothing reads it."""

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from math import prod
 
 from ckptfmt._model.blob import Blob
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.collector import gc_paused
 from ckptfmt._model.errors import StorageError, UnsupportedError, quote_names
 from ckptfmt._model.pieces import Grid
 from ckptfmt._model.tensor import Tensor
@@ -55,7 +57,8 @@ def write(
     unwritten = {key: tensor for key, tensor in packing.tensors.items() if key not in placed}
     new_shards, newly_placed = _write_shards(unwritten, output, sharing)
     all_shards = [*written, *new_shards]
-    _describe_pieces(packing, placed | newly_placed, all_shards)
+    with gc_paused(len(blobs)):
+        _describe_pieces(packing, placed | newly_placed, all_shards)
     manifest = packing.manifest()
     check_manifest_size(manifest, MANIFEST)
     output.main_file().write_at(0, manifest)
@@ -69,17 +72,16 @@ def _write_shards(
     """Cut tensors into shards, and return those and where each tensor went."""
     limit = output.options.max_shard_size or shards.DEFAULT_SHARD_BYTES
     cut = {key: as_cut(tensor) for key, tensor in tensors.items()}
-    grids = {
-        key: Grid.in_runs(tensor.shape, limit * 8 // tensor.dtype.bits)
-        for key, tensor in cut.items()
-    }
+    grid_for = cache(Grid.in_runs)
+    grids = {key: grid_for(each.shape, limit * 8 // each.dtype.bits) for key, each in cut.items()}
     pieces = (
         Outgoing(key, piece, tensors[key]._identity)
         for key in cut
         for piece in _pieces(cut[key], grids[key])
     )
     entries, shard_names = write_shards(output, pieces, sharing)
-    placed = {key: Written(cut[key].nbytes, key, grids[key], shard_names[key]) for key in cut}
+    with gc_paused(len(cut)):
+        placed = {key: Written(cut[key].nbytes, key, grids[key], shard_names[key]) for key in cut}
     return entries, placed
 
 
@@ -127,6 +129,9 @@ def as_cut(tensor: Tensor) -> Tensor:
 
 def _pieces(tensor: Tensor, grid: Grid) -> Iterator[Tensor]:
     """Yield the pieces of a grid whose cells lie end to end."""
+    if grid.only_cell is not None:
+        yield tensor
+        return
     start = 0
     for cell in grid.cells():
         shape = grid.box(cell).shape
