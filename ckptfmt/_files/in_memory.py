@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckptfmt._frameworks.keras import live_models
 from ckptfmt._frameworks.torch import live_modules
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
@@ -14,14 +15,20 @@ if TYPE_CHECKING:
 
 
 def as_source(source: Any) -> Location | Checkpoint:
-    """Return a torch module or a state dict as a checkpoint of the live tensors, else as it is."""
-    if is_instance(source, "keras", "Layer"):
-        raise UsageError("a Keras model is no source; pass ckptfmt.keras.capture(model)")
+    """Return a model or a state dict as a checkpoint or a file in memory; all else as it is."""
+    if is_instance(source, "keras", "Layer"):  # Before torch: it may be a torch module too.
+        return live_models.as_file(source)
     state = {}
     if live_modules.is_module(source):
         source, state = source.state_dict(), live_modules.config_files(source)
     if not isinstance(source, Mapping):
         return source  # type: ignore[no-any-return]
+    for key, value in source.items():
+        if isinstance(value, Mapping) and not live_modules.is_extra_state(str(key)):
+            raise UsageError(
+                f"a source in memory maps names to tensors, but {key!r} holds a dict; pass the "
+                "model's state dict alone, or a file"
+            )
     weights = {
         name: value for name, value in source.items() if not live_modules.is_extra_state(str(name))
     }

@@ -39,18 +39,22 @@ def match(
     """Work out the rules by which a checkpoint becomes a graph's weights, or another framework's.
 
     Args:
-        target: a file, an `onnx.ModelProto`, an onnx_ir model or an `ONNXProgram`.
+        target: a file, an `onnx.ModelProto`, an onnx_ir model or an `ONNXProgram`; or the model
+            of another framework, in any form that the source can have.
         source: the checkpoint that the graph was exported from, which proves the rules; or
-            any other of the same model. It may be a torch module or a state dict.
+            any other of the same model. It may be a torch or Keras model, or a state dict.
         destination: where to write the rules as TOML, complete or not. A checkpoint that is
             there is never replaced.
     """
     if destination is not None:
         check_not_a_checkpoint(destination, "rules")
     assumed = Assumptions(assume)
+    notes: list[str] = []
     with ExitStack() as stack:
         if (graph := parsed_graph(target)) is not None:
-            read, notes = graph.read, []
+            read = graph.read
+        elif isinstance(target := as_source(target), Checkpoint):
+            read = ReadResult(target)
         else:
             target_file = io.read(target, ignore_manifest=ignore_manifest, assume=assumed)
             stack.enter_context(target_file.checkpoint)

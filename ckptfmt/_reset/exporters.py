@@ -17,8 +17,8 @@ def initializers(checkpoint: Any, *, accumulators: bool = False) -> list[TensorP
     """Return a checkpoint's weights as TensorProtos, for an exporter's own graph.
 
     Args:
-        checkpoint: a path, a `Checkpoint`, a torch module or a state dict. A tied weight comes
-            under each of its names.
+        checkpoint: a path, a `Checkpoint`, a torch or Keras model, or a state dict. A tied weight
+            comes under each of its names.
         accumulators: whether the optimizers' tensors follow under their flat names, and then the
             step.
     """

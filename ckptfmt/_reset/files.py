@@ -45,7 +45,7 @@ def reset(
     """Write a file with the target's structure and the source's values.
 
     Args:
-        source: a file, a `Checkpoint`, a torch module or a state dict.
+        source: a file, a `Checkpoint`, a torch or Keras model, or a state dict.
         destination: None for a dry run. It gets the target's format, unless its suffix
             names another.
         optimizer: "carry" the source's optimizer state over, "ignore" it and leave the

@@ -43,12 +43,23 @@ def checked(
         for name, expected in sample.outputs.items()
         if (difference := _difference(actual[name], expected, tolerance))
     ]
+    if not conflicts and not any(map(_shows_something, sample.outputs.values())):
+        remedy = Remedy("check with inputs for which the outputs depend on the weights")
+        conflicts = [Conflict("The check shows nothing: it expects only zeros or NaNs", (remedy,))]
     if conflicts:
         return [*findings, *conflicts]
     note = f"the check passed for {quote_names(list(sample.outputs))}"
-    if unchecked := [name for name in session.outputs if name not in sample.outputs]:
+    known = sample.outputs | sample.inputs
+    if unchecked := [name for name in session.outputs if name not in known]:
         return [*findings, Note(f"{note}; it has no values for {quote_names(unchecked)}")]
     return [*(finding for finding in findings if not isinstance(finding, Unproven)), Note(note)]
+
+
+def _shows_something(expected: Array) -> bool:
+    """Tell whether an output has an element that wrong weights would be unlikely to give."""
+    if expected.dtype.kind == "f":
+        return bool(expected[np.isfinite(expected)].any())
+    return expected.size > 0
 
 
 def _tolerance(weights: Iterable[Tensor], outputs: Iterable[Array]) -> float:
@@ -67,8 +78,10 @@ def _difference(actual: Any, expected: Array, tolerance: float) -> str | None:
         wrong = np.count_nonzero(actual.astype(object) != expected.astype(object))
         return f"differs in {wrong} of {actual.size} elements" if wrong else None
     actual, expected = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
-    if np.isnan(actual).any() or np.isnan(expected).any():
-        return "is NaN, or is expected to be"
+    is_nan = np.isnan(expected)
+    if wrong := np.count_nonzero(np.isnan(actual) != is_nan):
+        return f"is NaN, or is expected to be but isn't, in {wrong} of {actual.size} elements"
+    actual, expected = actual[~is_nan], expected[~is_nan]
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
     is_mask = (sizes >= _MASK) & (expected < 0)
     scale = sizes[~is_mask].max(initial=0) or _SCALE_OF_ZEROS

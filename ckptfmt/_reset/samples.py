@@ -1,9 +1,11 @@
 """The inputs and expected outputs of a check: from a file or a live model, and into a file."""
 
+import inspect
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -102,32 +104,73 @@ def write_sample(sample: Sample, destination: Location) -> None:
 
 def run_model(model: Any, given: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Sample:
     """Call a model, and give its arguments and its results the graph's names."""
-    arguments = _named(given, inputs)
-    if len(arguments) != len(inputs):
-        raise UsageError(f"the check needs an array for each of {quote_names(inputs)}")
-    feeds = {name: _array(value) for name, value in arguments.items()}
+    feeds = {name: _array(value) for name, value in _named_inputs(model, given, inputs).items()}
     results = _named(_call(model, given), outputs)
     if not results:
         raise UsageError("the model of the check returned no array")
-    tolerance = tolerance_for([Tensor(value).dtype for value in results.values()])
+    dtypes = [Tensor(value).dtype for value in results.values()]
+    # A model may compute in a narrower dtype than it returns.
+    dtypes += [dtype for dtype in _TOLERANCES if dtype.value in _computes_in(model)]
+    tolerance = tolerance_for(dtypes)
     expected = {name: _array(value) for name, value in results.items()}
     return Sample(feeds, expected, None if tolerance == _USUAL_TOLERANCE else tolerance)
 
 
+def _computes_in(model: Any) -> set[str]:
+    """Return the names of the dtypes in which a model says that it computes."""
+    if is_instance(model, "keras", "Layer"):
+        return {layer.compute_dtype for layer in (model, *getattr(model, "layers", ()))}
+    return live_modules.dtype_names(model) if live_modules.is_module(model) else set()
+
+
 def _call(model: Any, given: Any) -> Any:
-    """Call a model as its framework does for inference. A dict is keywords, and a tuple several."""
+    """Call a model as its framework does for inference."""
     if is_instance(model, "keras", "Layer"):
         return model(given, training=False)
-    keywords = dict(given) if isinstance(given, Mapping) else {}
-    positional = [] if keywords else list(given) if isinstance(given, tuple) else [given]
+    arguments = _arguments(given)
     if not live_modules.is_module(model):
+        return model(*arguments[0], **arguments[1])
+    positional, keywords = live_modules.as_argument(model, arguments)
+    with live_modules.evaluating(model):
         return model(*positional, **keywords)
 
-    def argument(value: Any) -> Any:
-        return live_modules.as_argument(model, value) if _is_array(value) else value
 
-    with live_modules.evaluating(model):
-        return model(*map(argument, positional), **{k: argument(v) for k, v in keywords.items()})
+def _arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Return a call's positional and keyword arguments. A dict is keywords, and a tuple several."""
+    if isinstance(given, Mapping):
+        return [], dict(given)
+    return list(given) if isinstance(given, tuple) else [given], {}
+
+
+def _named_inputs(model: Any, given: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Return the value of each of a graph's inputs.
+
+    An exporter takes the arguments in the order of the model's signature. It may make an input of
+    a number, and leave out one that the model doesn't use.
+    """
+    if isinstance(given, Mapping) and all(_is_array(given.get(name)) for name in names):
+        return {name: given[name] for name in names}
+    arguments = _by_parameter(model, given)
+    arrays, with_numbers = list(_arrays_in(arguments)), list(_arrays_in(arguments, Real))
+    if len(arrays) > len(names) and all(_is_array(arguments.get(name)) for name in names):
+        return {name: arguments[name] for name in names}
+    values = arrays if len(arrays) >= len(names) else with_numbers
+    if len(arrays) < len(names) != len(with_numbers):
+        raise UsageError(f"the check needs an array for each of {quote_names(names)}")
+    return dict(zip(names, values, strict=False))
+
+
+def _by_parameter(model: Any, given: Any) -> dict[str, Any]:
+    """Return a torch module's arguments by its parameters' names, and in their order."""
+    if is_instance(model, "keras", "Layer") or not live_modules.is_module(model):
+        return {"": given}
+    positional, keywords = _arguments(given)
+    try:
+        return inspect.signature(model.forward).bind(*positional, **keywords).arguments
+    except ValueError:  # A traced module has no signature.
+        return {"": given}
+    except TypeError as error:
+        raise UsageError(f"the check's inputs don't fit its model: {error}") from error
 
 
 def _named(value: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -137,12 +180,12 @@ def _named(value: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, _arrays_in(value), strict=False))
 
 
-def _arrays_in(value: Any) -> Iterator[Any]:
-    if _is_array(value):
+def _arrays_in(value: Any, *other_types: type) -> Iterator[Any]:
+    if _is_array(value) or isinstance(value, other_types):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _arrays_in(item)
+            yield from _arrays_in(item, *other_types)
 
 
 def _is_array(value: Any) -> bool:
@@ -151,6 +194,7 @@ def _is_array(value: Any) -> bool:
 
 def _array(value: Any) -> Array:
     """Return a copy of any framework's array, in a dtype that an .npz file can hold."""
+    value = value if _is_array(value) else np.asarray(value)
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         return value
     tensor = Tensor(value)

@@ -1,6 +1,7 @@
 """Resets that are checked by running the graph, and those between objects in memory."""
 
 import copy
+import io
 import sys
 
 import numpy as np
@@ -114,6 +115,80 @@ def test_a_check_takes_wide_inputs_and_a_tolerance(later):
     assert notes({"x": X.double(), "y": outputs(later)}) == ["the check passed for 'y'"]
     ckptfmt.onnx.save_check("c.npz", "g.onnx", lambda x: outputs(later) * 1.001, X, tolerance=0.01)
     assert notes("c.npz") == ["the check passed for 'y'"]
+
+
+class Ending(nn.Module):
+    """A net, and a function of its result and of further inputs."""
+
+    def __init__(self, ending):
+        super().__init__()
+        self.net, self.ending = trained(0).eval(), ending
+
+    def forward(self, x, y=None, z=None):
+        return self.ending(self.net(x), y, z)
+
+
+def checking(model, arguments, **options):
+    """Export a model, and return a function that checks a reset against a model and inputs."""
+    torch.onnx.export(model, arguments, file := io.BytesIO(), dynamo=False, **options)
+    graph = onnx.load_from_string(file.getvalue())
+    rules = ckptfmt.match(graph, model).rules
+    return lambda *check: ckptfmt.reset_weights(graph, model, rules=rules, check=check).notes
+
+
+Y = torch.linspace(0, 1, 12).reshape(2, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "exported", "given"),
+    [
+        (lambda out, y, z: out + y - 2 * z, (X, Y, Y + 1), {"z": Y + 1, "x": X, "y": Y}),
+        (lambda out, y, z: out + z, (X, Y, Y + 1), (X, Y, Y + 1)),
+        (lambda out, y, z: out * y, (X, 2.0), (X, 3.0)),
+        (lambda out, y, z: out * y[0].exp(), (X, [Y]), (X.double().numpy(), [Y.numpy()])),
+        (lambda out, y, z: (out.argmax(-1), out > 0, (out - out.mean()).sqrt()), (X,), X),
+    ],
+    ids=["keywords in any order", "an unused input", "a number", "NumPy's", "ints, bools, NaNs"],
+)
+def test_a_check_takes_what_the_exporter_took(ending, exported, given):
+    model, other = Ending(ending), Ending(ending)
+    names = ["x", "y", "z"] if isinstance(given, tuple) else ["a", "b", "c"]
+    check = checking(model, exported, input_names=names[: len(exported)])
+    assert "the check passed" in check(model, given)[-1]
+    other.net = trained(1)
+    with pytest.raises(ckptfmt.RefusedError, match="The check failed"):
+        check(other, given)
+
+
+@pytest.mark.parametrize("x", [X[:0], X * np.nan], ids=["empty", "NaN"])
+def test_outputs_that_any_weights_would_give_do_not_pass(x):
+    model = trained(0).eval()
+    check = checking(model, (X,), input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    assert "the check passed" in check(model, X[:1])[-1]
+    with pytest.raises(ckptfmt.RefusedError, match="shows nothing"):
+        check(model, x)
+
+
+def test_the_tolerance_is_that_of_the_narrowest_dtype():
+    def off_by(share, model, x):
+        return lambda _: model(x).float() * (1 + share)
+
+    model = trained(0).eval().half()
+    check = checking(model, (X.half(),))
+    assert "the check passed" in check(off_by(0.005, model, X.half()), X)[-1]
+    with pytest.raises(ckptfmt.RefusedError, match="off by"):
+        check(off_by(0.02, model, X.half()), X)
+
+    model = Ending(lambda out, y, z: out.float())
+    check = checking(model, (X,))
+    assert "the check passed" in check(copy.deepcopy(model).half(), X.half())[-1]
+    with pytest.raises(ckptfmt.RefusedError, match="off by"):
+        check(off_by(0.005, model, X), X)
+
+
+def test_a_dict_of_state_dicts_is_no_source(later):
+    with pytest.raises(ckptfmt.UsageError, match="state dict alone"):
+        ckptfmt.match("g.onnx", {"model": later.state_dict(), "epoch": 3})
 
 
 def test_a_check_needs_a_graph_and_onnxruntime(later, monkeypatch):

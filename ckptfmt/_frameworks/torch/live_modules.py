@@ -32,10 +32,25 @@ def config_files(module: Any) -> dict[str, Tensor]:
     return {name: Tensor(np.frombuffer(text.encode(), np.uint8)) for name, text in texts.items()}
 
 
-def as_argument(module: Any, array: Any) -> Any:
-    """Return an array as a tensor that a module can take, and change without harm."""
-    device = next((parameter.device for parameter in module.parameters()), None)
-    return sys.modules["torch"].as_tensor(array, device=device).detach().clone()
+def as_argument(module: Any, value: Any) -> Any:
+    """Return a value with its arrays as tensors that a module can take, and change without harm."""
+    if type(value) in (list, tuple):
+        return type(value)(as_argument(module, item) for item in value)
+    if type(value) is dict:
+        return {key: as_argument(module, item) for key, item in value.items()}
+    if not hasattr(value, "__array__"):
+        return value
+    floating = (parameter for parameter in module.parameters() if parameter.is_floating_point())
+    like = next(floating, None)
+    tensor = sys.modules["torch"].as_tensor(value, device=getattr(like, "device", None))
+    if like is not None and isinstance(value, np.ndarray) and value.dtype == np.float64:
+        tensor = tensor.to(like.dtype)  # NumPy's default, which is rarely a choice.
+    return tensor.detach().clone()
+
+
+def dtype_names(module: Any) -> set[str]:
+    """Return the names of the dtypes of a module's parameters."""
+    return {str(parameter.dtype).removeprefix("torch.") for parameter in module.parameters()}
 
 
 @contextmanager
