@@ -7,6 +7,7 @@ Most of these are Structs, which cost far less than dataclasses to define at sta
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -132,7 +133,8 @@ class Template(Struct, frozen=True):
         kinds: all that a layer with these names can be.
         parts: a part of the layer → the names of its tensors, with spaces between them. The parts
             "kernel", "recurrent" and "output" are required where listed;
-            "bias", "output_bias", "mean" and "var" may be absent. A norm's "kernel" is its gain.
+            "bias", "output_bias", "mean" and "var" may be absent. A norm's "kernel" is its gain,
+            and a PReLU's its slope.
         is_half: whether it is one of two layers under one name, and so goes by its kernel's name.
         rank: the number of axes of its first tensor, where other layers can have these names.
     """
@@ -196,11 +198,21 @@ class Wiring(Struct, frozen=True):
         nodes: by their paths, in which "/" parts a nested model from its layers.
         classes: the path of a layer with weights → the name of its class.
         is_channels_last: whether every layer has its channels on the last axis.
+        places: a weight's name → the steps to it in the file, whose lists number their layers.
+        chains: the steps to those lists whose layers each feed the next.
     """
 
     nodes: Mapping[str, Node] = {}
     classes: Mapping[str, str] = {}
     is_channels_last: bool = True
+    places: Mapping[str, tuple[str, ...]] = {}
+    chains: Collection[tuple[str, ...]] = ()
+
+    def is_chain(self, first: str, second: str) -> bool:
+        """Tell whether two weights are in different layers of one of the chains."""
+        steps = zip(self.places.get(first, ()), self.places.get(second, ()), strict=False)
+        shared = tuple(step for step, _ in takewhile(lambda both: both[0] == both[1], steps))
+        return shared in self.chains
 
     def enclosing(self, layer: str) -> str | None:
         """Return the path of the node that a layer is, or is within."""
@@ -249,6 +261,7 @@ class LayerConventions:
             only if the other side's attention is one layer.
         automatic_name: a regular expression for the last segment of a name that the framework
             made up, by counting the layers of a class.
+        counted_name: likewise for any segment that may have got its number in that way.
         forms: a `layout` step's kind → this framework's layout of it.
         alternative_layouts: a kind of layer → the framework whose layout it has instead under an
             option that no file records.
@@ -268,6 +281,7 @@ class LayerConventions:
     templates: Sequence[Template]
     dense_attention: Sequence[Template] = ()
     automatic_name: str = r"\d+"
+    counted_name: str | None = None
     forms: Mapping[str, Form]
     alternative_layouts: Mapping[str, str] = field(default_factory=dict)
     class_kinds: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -54,8 +54,10 @@ LAYERS = LayerConventions(
         Template(("embedding",), {"kernel": "embedding"}),
         Template(("norm",), {"kernel": "scale", "bias": "bias", "mean": "mean", "var": "var"}),
         Template(("norm",), {"mean": "mean", "var": "var", "bias": "bias"}),
+        Template(("prelu",), {"kernel": "negative_slope"}),
     ],
     automatic_name=r"([A-Z]\w*_)?\d+",
+    counted_name=r"[A-Z]\w*_\d+",
     forms={
         **CHANNELS_LAST_FORMS,
         "depthwise": Form([WindowFirst((1, 0))]),

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ckptfmt._frameworks.keras.layer_classes import class_named
 from ckptfmt._frameworks.keras.layout import NAME, part_of
 from ckptfmt._frameworks.layers import Effect, Node, Wiring
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
@@ -22,7 +23,31 @@ def read_wiring(checkpoint: Checkpoint) -> Wiring:
     with suppress(TypeError, ValueError, RecursionError):
         reader.add_model(part_of(json.loads(layout.get("config") or "null")), "", [])
     classes = {path: str(name) for path, name in part_of(layout, "layers").items()}
-    return Wiring(reader.nodes, classes, reader.is_channels_last)
+    places = _places(layout)
+    return Wiring(reader.nodes, classes, reader.is_channels_last, places, _chains(layout, places))
+
+
+def _places(layout: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    """Return the steps to each weight in the file, which numbers layers as the model lists them."""
+    places = {}
+    for dataset, entry in part_of(layout, "places").items():
+        match entry:
+            case [["weight", str(name)], *_]:
+                places[name] = tuple(dataset.split("/"))
+    return places
+
+
+def _chains(
+    layout: Mapping[str, Any], places: Mapping[str, tuple[str, ...]]
+) -> set[tuple[str, ...]]:
+    """Return the steps to the layers of each Sequential, which shows even without a config."""
+    model_name = str(part_of(layout, "attributes", "vars").get("name"))
+    return {
+        steps[: at + 1]
+        for steps in places.values()
+        for at, holder in enumerate((model_name, *steps[:-1]))
+        if steps[at] == "layers" and class_named(holder) == "Sequential"
+    }
 
 
 class _ConfigReader:

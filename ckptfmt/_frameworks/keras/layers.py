@@ -46,8 +46,12 @@ LAYERS = LayerConventions(
         Template(("norm",), {"kernel": "gamma", "bias": "beta", **_STATISTICS}),
         Template(("norm",), {**_STATISTICS, "bias": "beta"}),
         Template(("norm",), {"kernel": "scale"}),
+        Template(("prelu",), {"kernel": "alpha"}),
     ],
-    automatic_name=r"(dense|embedding|\w*conv\dd\w*|\w+_(normalization|attention))(_\d+)?",
+    automatic_name=(
+        r"(dense|embedding|p_re_lu|\w*conv\dd\w*|\w+_(normalization|attention))(_\d+)?"
+    ),
+    counted_name=r"\w+_\d+",
     forms={
         **CHANNELS_LAST_FORMS,
         "depthwise": Form([WindowFirst((1, 0)), MultiplierAxis()]),

@@ -113,7 +113,7 @@ LAYERS = LayerConventions(
             {"kernel": "weight_ih", "recurrent": "weight_hh", "bias": "bias_ih bias_hh"},
         ),
         Template(
-            ("dense", "embedding", "norm", *CONVOLUTIONS),
+            ("dense", "embedding", "norm", "prelu", *CONVOLUTIONS),
             {"kernel": "weight", "bias": "bias", **_STATISTICS},
         ),
         Template(("norm",), _STATISTICS),

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 
 from ckptfmt._frameworks.layers import Layer
-from ckptfmt._match.layers.networks import Network
+from ckptfmt._match.layers.networks import Network, is_norm
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.options import option
 from ckptfmt._rules.patterns import Pattern, literal
 from ckptfmt._storage.assumptions import Assumptions
+
+# The answer which says that the remaining rivals are made in the same order on both sides.
+IN_ORDER = "in-order"
 
 
 def given_pairs(assumed: Assumptions, target: Network, source: Network) -> dict[Layer, Layer]:
@@ -15,6 +18,7 @@ def given_pairs(assumed: Assumptions, target: Network, source: Network) -> dict[
     table = _table(assumed, "pairs")
     if table is None:
         return {}
+    table.pop(IN_ORDER, None)
     pairs: dict[Layer, Layer] = {}
     for target_text, source_text in table.items():
         for layer, other in _pairs_by_pattern(target, target_text, source, source_text).items():
@@ -37,6 +41,11 @@ def _pairs_by_pattern(
     return pairs
 
 
+def is_same_order(assumed: Assumptions) -> bool:
+    """Tell whether the user says that both models make their like layers in the same order."""
+    return IN_ORDER in (_table(assumed, "pairs") or ())
+
+
 def given_layers(assumed: Assumptions, key: str, network: Network) -> set[Layer] | None:
     """Return the layers that the user has listed under a key; None if it wasn't used."""
     table = _table(assumed, key)
@@ -48,16 +57,18 @@ def given_layers(assumed: Assumptions, key: str, network: Network) -> set[Layer]
 
 
 def given_channels(assumed: Assumptions, key: str, network: Network) -> dict[Layer, int] | None:
-    """Return the channels that the user has given for dense layers; None if the key wasn't used."""
+    """Return the channels that the user has given for layers; None if the key wasn't used."""
     table = _table(assumed, key)
     if table is None:
         return None
     channels = {}
     for name, value in table.items():
         for layer in _matching(network, name).values():
-            if not value.isdecimal() or int(value) == 0 or "dense" not in layer.kinds:
+            has_features = "dense" in layer.kinds or is_norm(layer)
+            if not value.isdecimal() or int(value) == 0 or not has_features:
                 raise UsageError(
-                    f"{option('assume')} {key} takes DENSE_LAYER:CHANNELS, not {name}:{value}"
+                    f"{option('assume')} {key} takes LAYER:CHANNELS for a dense layer or a norm, "
+                    f"not {name}:{value}"
                 )
             channels[layer] = int(value)
     return channels

@@ -1,14 +1,82 @@
-"""Signs that layers lie on parallel branches, which two models need not make in the same order."""
+"""Pairing layers in order, unless they may lie on branches that the two models make differently."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, permutations
 
 from ckptfmt._frameworks.layers import Layer
 from ckptfmt._match.layers.networks import ARRAY, Network, is_norm, modules
+from ckptfmt._match.layers.order import Evidence, evidence, sequence
 from ckptfmt._match.layers.transfers import Translator
 
 
-def side_by_side(network: Network, rivals: Sequence[Layer]) -> set[Layer]:
+def in_order(
+    translator: Translator,
+    targets: Sequence[Layer],
+    sources: Sequence[Layer],
+    partners: Mapping[Layer, Layer],
+) -> dict[Layer, Layer]:
+    """Pair rivals in order, if both sides give one and either shows them to be a sequence.
+
+    Args:
+        partners: a target's layer → the source's, for the pairs so far that are no norms.
+    """
+    target, source = translator.target, translator.source
+    targets, in_target = sequence(target, targets)
+    sources, in_source = sequence(source, sources)
+    if not min(in_target, in_source) or max(in_target, in_source) is Evidence.COUNTED:
+        return {}
+    found = dict(zip(targets, sources, strict=True))
+    if _crosses(translator, found, partners):
+        return {}
+    if Evidence.WIRED in (in_target, in_source):
+        return found
+    if is_norm(targets[0]):
+        inverse = {other: layer for layer, other in partners.items()}
+        is_sure = _keep_order(target, source, targets, partners)
+        return found if is_sure and _keep_order(source, target, sources, inverse) else {}
+    parallel = _side_by_side(target, targets) | _side_by_side(source, sources)
+    return dict(pair for pair in found.items() if parallel.isdisjoint(pair))
+
+
+def _crosses(
+    translator: Translator, found: Mapping[Layer, Layer], partners: Mapping[Layer, Layer]
+) -> bool:
+    """Tell whether the two sides put a new pair and an old one in opposite orders."""
+    return any(
+        evidence(translator.target, first[0], second[0])
+        and evidence(translator.source, second[1], first[1])
+        for new in found.items()
+        for old in partners.items()
+        for first, second in ((new, old), (old, new))
+    )
+
+
+def _keep_order(
+    network: Network, other: Network, norms: Sequence[Layer], partners: Mapping[Layer, Layer]
+) -> bool:
+    """Tell whether the layers that some norms may go with have one order on both sides."""
+    width = network.widths(norms[0])[0]
+    module = next(each for each in modules(norms[0]) if all(each in modules(n) for n in norms))
+    nearby = [
+        layer
+        for layer in _main(network)
+        if module in modules(layer) and (width == 1 or width in network.widths(layer))
+    ]
+    if not partners.keys() >= set(nearby):
+        return False
+    for first, second in permutations(nearby, 2):
+        if not evidence(network, first, second) or evidence(
+            other, partners[first], partners[second]
+        ):
+            continue
+        # Layers of different kinds are counted apart, and so have no order as a rule.
+        are_alike = first.kinds == second.kinds and partners[first].kinds == partners[second].kinds
+        if are_alike or evidence(other, partners[second], partners[first]):
+            return False
+    return True
+
+
+def _side_by_side(network: Network, rivals: Sequence[Layer]) -> set[Layer]:
     """Return those of some ordered layers that adjoin one which can't feed them, nor they it."""
     parallel: set[Layer] = set()
     for first, second in pairwise(rivals):
@@ -30,87 +98,5 @@ def _may_lie_between(network: Network, first: Layer, layer: Layer, second: Layer
     return is_between or network.widths(layer)[1] == network.widths(second)[0]
 
 
-def norms_keep_order(
-    translator: Translator,
-    norms: Mapping[Layer, Layer],
-    partners: Mapping[Layer, Layer],
-    leaders: Mapping[Layer, Layer],
-) -> bool:
-    """Tell whether norms may be paired in order: nothing shows branches that could have swapped.
-
-    Args:
-        norms, partners: a target's layer → the source's, for those norms and for the other pairs.
-        leaders: a norm of either side → the layer that it follows.
-    """
-    target, source = translator.target, translator.source
-    if _strays(target, norms, partners) or _strays(source, _inverse(norms), _inverse(partners)):
-        return False
-    # Where the flow of data gave the order, these norms are on one path.
-    if target.is_wired(list(norms)):
-        return not _comes_late(target, source, norms, partners)
-    if source.is_wired(list(norms.values())):
-        return not _comes_late(source, target, _inverse(norms), _inverse(partners))
-    for network, side in ((target, norms.keys()), (source, norms.values())):
-        if any(_starts_a_branch(network, leaders[norm]) for norm in side if norm in leaders):
-            return False
-    if any(leaders[norm] not in partners for norm in norms if norm in leaders):
-        return False
-    width = target.widths(next(iter(norms)))[0]
-    followed = [layer for layer in partners if target.widths(layer)[1] == width]
-    return not any(
-        target.precedes(first, second) and source.precedes(partners[second], partners[first])
-        for first, second in permutations(followed, 2)
-    )
-
-
-def _strays(
-    network: Network, norms: Mapping[Layer, Layer], partners: Mapping[Layer, Layer]
-) -> bool:
-    """Tell whether a norm lies away from the layers with which its partner shares a module."""
-    for norm, other in norms.items():
-        inside = _in_module_of(other, partners)
-        for layer in partners.keys() - inside if inside else ():
-            if network.precedes(norm, layer) and all(network.precedes(layer, x) for x in inside):
-                return True
-            if network.precedes(layer, norm) and all(network.precedes(x, layer) for x in inside):
-                return True
-    return False
-
-
-def _comes_late(
-    wired: Network, other: Network, norms: Mapping[Layer, Layer], partners: Mapping[Layer, Layer]
-) -> bool:
-    """Tell whether a norm that is made first in its module would be the last that data reaches."""
-    for norm, partner in norms.items():
-        inside = _in_module_of(partner, partners)
-        is_made_first = all(other.precedes(partner, partners[layer]) for layer in inside)
-        if inside and is_made_first and all(wired.precedes(layer, norm) for layer in inside):
-            return True
-    return False
-
-
-def _in_module_of(norm: Layer, partners: Mapping[Layer, Layer]) -> list[Layer]:
-    """Return the layers whose partners are within the module of a norm of the other side."""
-    module = modules(norm)[0]
-    return [layer for layer, partner in partners.items() if module in modules(partner)]
-
-
-def _starts_a_branch(network: Network, layer: Layer) -> bool:
-    """Tell whether a convolution can't take what the one that was made before it gives."""
-    if "conv" not in layer.kinds:
-        return False
-    earlier = [
-        other
-        for other in _main(network)
-        if "conv" in other.kinds and network.precedes(other, layer)
-    ]
-    ordered = network.in_order(earlier)
-    return bool(ordered and network.widths(layer)[0] not in (1, network.widths(ordered[-1])[1]))
-
-
 def _main(network: Network) -> list[Layer]:
     return [layer for layer in network.layers if not is_norm(layer) and ARRAY not in layer.kinds]
-
-
-def _inverse(pairs: Mapping[Layer, Layer]) -> dict[Layer, Layer]:
-    return {other: layer for layer, other in pairs.items()}

@@ -6,9 +6,9 @@ from dataclasses import replace
 from ckptfmt._frameworks.layer_registry import conventions_of
 from ckptfmt._frameworks.layers import Layer, LayerConventions
 from ckptfmt._frameworks.torch.layers import is_batch_counter
-from ckptfmt._match.layers.answers import given_layers, given_pairs
+from ckptfmt._match.layers.answers import given_layers, given_pairs, is_same_order
 from ckptfmt._match.layers.feature_maps import Link, Question, find_flattened
-from ckptfmt._match.layers.networks import Network, is_norm
+from ckptfmt._match.layers.networks import Network
 from ckptfmt._match.layers.pairs import Clue, Pair, Pairing, pair_layers
 from ckptfmt._match.layers.transfers import Reading, Transfer, Translator
 from ckptfmt._match.report import NO_PLACE, Matched, MatchReport, assuming
@@ -47,7 +47,8 @@ def match_layers(
         _network(source, source_conventions, Network(target, target_conventions)),
     )
 
-    pairing = pair_layers(translator, given_pairs(assumed, translator.target, translator.source))
+    given = given_pairs(assumed, translator.target, translator.source)
+    pairing = pair_layers(translator, given, is_same_order(assumed))
     readings, layout_questions = _read_pairs(translator, pairing.pairs, assumed)
     flattened, flattening_questions = _read_feature_maps(translator, readings, assumed)
     questions = pairing.questions | layout_questions | flattening_questions
@@ -108,9 +109,9 @@ def _read_pairs(
         readings[pair] = others[0]
         if distinct and flipped is None:
             questions[pair.target] = (
-                "it may be a ConvTranspose without transpose_kernel, whose kernel flax flips; say "
-                f"{assuming('flipped', 'LAYER,...')} for those that are, or "
-                f"{assuming('flipped', 'none')}"
+                "neither file shows whether it is a Conv or a ConvTranspose, whose kernel flax "
+                f"flips; say {assuming('flipped', 'none')} if the model has no ConvTranspose, or "
+                f"{assuming('flipped', 'LAYER,...')} for those without transpose_kernel"
             )
     return readings, questions
 
@@ -192,10 +193,14 @@ def _advice(translator: Translator, pairing: Pairing, rules: Rules) -> list[str]
     advice = [_UNPROVEN]
     if any(pair.clue is Clue.ORDER for pair in pairing.pairs):
         advice.append(
-            "If the models make layers of one shape in different orders, say "
+            "If the models number layers of one shape in different orders, say "
             f"{assuming('pairs', 'TARGET:SOURCE,...')}"
         )
-    norms = [layer for layer in translator.target.layers if is_norm(layer)]
+    norms = [
+        pair.target
+        for pair in pairing.pairs
+        if "norm" in pair.target.kinds and "norm" in pair.source.kinds
+    ]
     target, source = translator.target.conventions, translator.source.conventions
     variances_differ = target.has_unbiased_variance != source.has_unbiased_variance
     if variances_differ and any("var" in layer.parts for layer in norms):

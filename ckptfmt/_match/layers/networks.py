@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 from ckptfmt._frameworks.layers import (
@@ -19,6 +19,9 @@ from ckptfmt._model.tensor import Tensor
 
 # The kind of a weight that belongs to no layer of a known kind.
 ARRAY = "array"
+
+# The stem of the names of a recurrent layer's two directions.
+DIRECTION = "direction"
 
 # The segments of a module's name.
 Module = tuple[str, ...]
@@ -60,8 +63,8 @@ class Network:
         """Return the numbers of features that a layer takes and gives, as its likeliest kind."""
         part = "output" if "output" in layer.parts else "kernel"
         shape = self.shape(layer, part) or (1,)
-        if len(shape) == 1:
-            return shape[0], shape[0]
+        if len(shape) == 1 or is_norm(layer):
+            return shape[-1], shape[-1]
         is_output_first = self.conventions.flattens_by_channel
         inputs, outputs = shape[1::-1] if is_output_first else shape[-2:]
         # A transposed convolution may have its channels the other way round.
@@ -73,6 +76,11 @@ class Network:
         """Tell whether a layer's name only says how many of its class were made before it."""
         return re.fullmatch(self.conventions.automatic_name, segments(layer)[-1]) is not None
 
+    def is_counted(self, *segments: str) -> bool:
+        """Tell whether the framework may have numbered any of these segments of names."""
+        pattern = self.conventions.counted_name
+        return pattern is not None and any(re.fullmatch(pattern, each) for each in segments)
+
     def is_wired(self, layers: Sequence[Layer]) -> bool:
         """Tell whether the file shows how data flows among these layers."""
         nodes = {self.wiring.enclosing(layer.name) for layer in layers}
@@ -83,8 +91,12 @@ class Network:
         path = self.wiring.enclosing(layer.name)
         return None if path is None else self.wiring.nodes[path].obstacle
 
+    def is_declared_before(self, first: Layer, second: Layer) -> bool:
+        """Tell whether the file keeps the order of the model's code, and has a layer first."""
+        return self._is_in_order and self._positions[first] < self._positions[second]
+
     def in_order(self, layers: Sequence[Layer]) -> list[Layer] | None:
-        """Return layers in the model's order; None unless the file shows it for every two."""
+        """Return layers in the order of `precedes`; None unless it holds for every two."""
         if self._is_in_order:
             return sorted(layers, key=lambda layer: self._positions[layer])
 
@@ -97,18 +109,24 @@ class Network:
     def precedes(self, first: Layer, second: Layer) -> bool:
         """Tell whether the file's order, the flow of data or their names put a layer first."""
         if self._is_in_order:
-            return self._positions[first] < self._positions[second]
+            return self.is_declared_before(first, second)
         first_node = self.wiring.enclosing(first.name)
         second_node = self.wiring.enclosing(second.name)
         if first_node and second_node and first_node != second_node:
             flows_forward = first_node in self._ancestors(second_node)
             return flows_forward and second_node not in self._ancestors(first_node)
-        for first_segment, second_segment in zip(segments(first), segments(second), strict=False):
-            if first_segment != second_segment:
-                first_stem, first_number = _numbered(first_segment)
-                second_stem, second_number = _numbered(second_segment)
-                return first_stem == second_stem and first_number < second_number
-        return False
+        paths = segments(first), segments(second)
+        at = fork(*paths)
+        if at is None:
+            return False
+        (first_stem, first_number), (stem, number) = (numbered(path[at]) for path in paths)
+        return first_stem == stem and first_number < number
+
+
+def fork(first: Sequence[str], second: Sequence[str]) -> int | None:
+    """Return the first position at which two paths differ, if there is one."""
+    steps = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in steps if one != other), None)
 
 
 def segments(layer: Layer) -> list[str]:
@@ -128,23 +146,27 @@ def modules(layer: Layer) -> list[Module]:
 
 
 def is_norm(layer: Layer) -> bool:
-    """Tell whether a layer normalizes. No layer that may be a norm may be anything else."""
-    return "norm" in layer.kinds
+    """Tell whether a layer is a norm or a PReLU. Both have one value for each of another's outputs.
+
+    No layer that may be one of these may be anything else.
+    """
+    return "norm" in layer.kinds or "prelu" in layer.kinds
 
 
-def _numbered(segment: str) -> tuple[str, int]:
-    """Split a segment into a stem and a number, which is -1 if it has none.
+@lru_cache(4096)
+def numbered(segment: str) -> tuple[str, float]:
+    """Split a segment such as Dense_0, fc1 or 2 into a stem and a number; -1 if it has none.
 
-    Frameworks number layers as they are made: Dense_0, dense_1, or 2 in a list.
+    A recurrent layer's backward direction counts as coming right after its forward one.
     """
     word, underscore, _ = segment.partition("_")
     if underscore and word in _DIRECTIONS:
-        return "direction", _DIRECTIONS[word]
-    numbered = re.fullmatch(r"(?:(.+)_)?([0-9]{1,9})", segment)
-    if numbered is None:
+        return DIRECTION, _DIRECTIONS[word]
+    found = re.fullmatch(r"(.*?)_?([0-9]{1,9})(_reverse)?", segment)
+    if found is None:
         return segment, -1
-    stem, number = numbered.groups(default="")
-    return stem, int(number)
+    stem, number, is_reverse = found.groups()
+    return stem, int(number) + (0.5 if is_reverse else 0)
 
 
 def _is_sorted(weights: Mapping[str, Tensor]) -> bool:
@@ -216,7 +238,7 @@ def _possible_kinds(
         return _cell_kinds(weights[layer.parts["recurrent"][0]].shape)
     rank = weights[layer.tensors[0]].ndim
     if rank == 1:
-        allowed = {"norm"}
+        allowed = {"norm", "prelu"} if len(layer.tensors) == 1 else {"norm"}
     elif rank == 2:
         allowed = {"dense"} if "bias" in layer.parts else {"dense", "embedding"}
     else:

@@ -1,19 +1,22 @@
 """The layer that each norm follows, its *leader*, through which norms of one shape are told apart.
 
-Only a Keras config shows the flow of data. Elsewhere a norm that is made or named along with a
+Only a Keras config shows the flow of data. Elsewhere a norm that is listed or named along with a
 layer may as well stand before it, so leaders count only where both sides agree on who they are.
+A PReLU goes for a norm here.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from ckptfmt._frameworks.layers import Layer
 from ckptfmt._match.layers.networks import ARRAY, Module, Network, is_norm, modules, segments, words
+from ckptfmt._match.layers.order import Evidence, evidence, listed_before
 
 # What a name says of its layer's kind. The rest is what `conv1` and `bn1` have in common.
 _KIND = re.compile(
-    r"(?<![a-z])(conv(olution|transpose)?(\dd)?|fc|linear|dense|[bgl]n"
+    r"(?<![a-z])(conv(olution|transpose)?(\dd)?|fc|linear|dense|[bgl]n|p?relu|act(ivation)?"
     r"|((batch|layer|group|rms)_?)?norm(alization)?)s?(?![a-z])"
 )
 
@@ -52,14 +55,44 @@ def by_leaders(
     return {target_of[leader]: norm for leader, norm in source_of.items()}
 
 
+def by_counting(
+    network: Network, norms: Sequence[Layer], norm_of: Mapping[Layer, Layer]
+) -> dict[Layer, Layer]:
+    """Pair norms that their framework numbered, which it did in the order of their leaders.
+
+    So the other side can show who the leaders are, though the two kinds' numbers are out of step.
+
+    Args:
+        norm_of: a layer of this side → the other side's norm that follows its partner.
+    """
+    ordered, layers = network.in_order(norms), network.in_order(list(norm_of))
+    if ordered is None or layers is None or len(ordered) != len(layers):
+        return {}
+    if any(network.is_wired([norm]) for norm in ordered):
+        return {}
+    if not all(network.has_automatic_name(each) for each in (*ordered, *layers)):
+        return {}
+    steps = list(pairwise(ordered)), list(pairwise(layers))
+    for of_norms, of_layers in zip(*steps, strict=True):
+        if listed_before(network, *of_norms[::-1]) != listed_before(network, *of_layers[::-1]):
+            return {}
+        if not network.is_counted(*_differing(*of_norms)):
+            return {}
+    return {norm: norm_of[layer] for norm, layer in zip(ordered, layers, strict=True)}
+
+
+def _differing(first: Layer, second: Layer) -> set[str]:
+    return set(segments(first)) ^ set(segments(second))
+
+
 def _by_wiring(network: Network, layers: Sequence[Layer]) -> dict[Layer, Layer]:
     """Find the leaders that are the last layer with weights through which a norm's input passes."""
-    within = defaultdict(list)
-    for layer in layers:
-        if node := network.wiring.enclosing(layer.name):
-            within[node].append(layer)
     found = {}
     for norm in filter(is_norm, layers):
+        within = defaultdict(list)
+        for layer in _in_view_of(norm, layers):
+            if node := network.wiring.enclosing(layer.name):
+                within[node].append(layer)
         nodes = network.wiring.nearest(norm.name, within)
         nearest = [layer for node in nodes for layer in within[node]]
         if len(nearest) == 1 and not is_norm(nearest[0]):
@@ -68,7 +101,7 @@ def _by_wiring(network: Network, layers: Sequence[Layer]) -> dict[Layer, Layer]:
 
 
 def _by_order(network: Network, layers: Sequence[Layer]) -> dict[Layer, Layer]:
-    """Find the leaders that are alone in a module with their norm, or come right before it."""
+    """Find the leaders that are alone in a module with their norm, or right before it in a list."""
     members: dict[Module, list[Layer]] = defaultdict(list)
     for layer in layers:
         # Attention that is built from dense layers may have its output in a module with the norm.
@@ -76,50 +109,53 @@ def _by_order(network: Network, layers: Sequence[Layer]) -> dict[Layer, Layer]:
         for module in {*modules(layer), *modules(last)[1:]}:
             members[module].append(layer)
     found = {}
-    for module in {modules(norm)[0] for norm in layers if is_norm(norm)}:
-        ordered = network.in_order(members[module])
-        if ordered is None:
-            ordered = sorted(members[module], key=is_norm) if len(members[module]) == 2 else []
-        for position, norm in enumerate(ordered[1:], 1):
-            if not is_norm(norm) or modules(norm)[0] != module:
-                continue
-            # Norms that are made in a row belong to layers further back.
-            is_in_a_row = any(map(is_norm, ordered[position + 1 : position + 2]))
-            if not is_in_a_row and _may_follow(network, norm, ordered[position - 1]):
-                found[norm] = ordered[position - 1]
+    for norm in filter(is_norm, layers):
+        others = _in_view_of(norm, members[modules(norm)[0]])
+        leader = others[0] if len(others) == 1 else _right_before(network, norm, others)
+        if leader is not None and _may_follow(network, norm, leader):
+            found[norm] = leader
     return found
 
 
+def _right_before(network: Network, norm: Layer, others: Sequence[Layer]) -> Layer | None:
+    """Return the last layer before a norm, if the names put every layer before or after that."""
+    last = None
+    for layer in others:
+        if evidence(network, layer, norm) >= Evidence.NAMED:
+            last = layer if last is None or evidence(network, last, layer) else last
+        elif not evidence(network, norm, layer):
+            return None
+    earlier = [layer for layer in others if layer is not last and evidence(network, layer, norm)]
+    return last if last and all(evidence(network, layer, last) for layer in earlier) else None
+
+
 def _by_name(network: Network, layers: Sequence[Layer]) -> dict[Layer, Layer]:
-    """Find the leaders that are named like their norm, as `conv1` and `bn1` are."""
+    """Find the leaders that their author named like their norm, as `conv1` and `bn1` are."""
     namesakes = defaultdict(list)
     for layer in layers:
-        namesakes[words(_KIND.sub("", layer.name.lower()))].append(layer)
-    counts = Counter(_class_in_module(layer) for layer in layers)
-
-    def is_counted_alike(norm: Layer, layer: Layer) -> bool:
-        # A framework's numbers stay in step only if every layer of the class has such a norm.
-        is_in_step = counts[_class_in_module(norm)] == counts[_class_in_module(layer)]
-        return is_in_step or not network.has_automatic_name(norm)
-
+        # A framework counts each class by itself, so equal numbers say nothing.
+        if not (network.has_automatic_name(layer) and network.conventions.counted_name):
+            namesakes[words(_KIND.sub("", layer.name.lower()))].append(layer)
     found = {}
     for group in namesakes.values():
         for norm in filter(is_norm, group):
-            candidates = [
-                layer
-                for layer in group
-                if _may_follow(network, norm, layer) and is_counted_alike(norm, layer)
-            ]
+            candidates = [layer for layer in group if _may_follow(network, norm, layer)]
             if len(candidates) == 1:
                 found[norm] = candidates[0]
     return found
 
 
-def _class_in_module(layer: Layer) -> tuple[Module, str]:
-    return modules(layer)[0], re.sub(r"_\d+$", "", segments(layer)[-1])
+def _in_view_of(norm: Layer, layers: Sequence[Layer]) -> list[Layer]:
+    """Return the other layers, less the PReLUs for a norm, and the norms for a PReLU."""
+    is_prelu = "prelu" in norm.kinds
+    return [
+        layer
+        for layer in layers
+        if layer is not norm and not (is_norm(layer) and ("prelu" in layer.kinds) != is_prelu)
+    ]
 
 
 def _may_follow(network: Network, norm: Layer, layer: Layer) -> bool:
     if is_norm(layer) or network.precedes(norm, layer):
         return False
-    return network.widths(layer)[1] == network.widths(norm)[0]
+    return network.widths(norm)[0] in (1, network.widths(layer)[1])

@@ -1,13 +1,14 @@
 """Which layer of the source is which of the target."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from ckptfmt._frameworks.layers import Layer
 from ckptfmt._match.layers import branches, norms
+from ckptfmt._match.layers.answers import IN_ORDER
 from ckptfmt._match.layers.networks import ARRAY, Module, Network, is_norm, modules, segments, words
 from ckptfmt._match.layers.transfers import Translator
 from ckptfmt._match.report import assuming
@@ -74,22 +75,33 @@ class _Rivals(NamedTuple):
         )
 
 
-def pair_layers(translator: Translator, given: Mapping[Layer, Layer]) -> Pairing:
-    """Pair the layers that the user named, then those that are alike, and the norms last."""
-    pairer = _Pairer(translator, _given_pairs(translator, given))
+_Clues = list[tuple[Clue, Callable[[_Rivals], dict[Layer, Layer]]]]
+
+
+def pair_layers(
+    translator: Translator, given: Mapping[Layer, Layer], is_same_order: bool
+) -> Pairing:
+    """Pair the layers that the user named, then those that are alike, and the norms last.
+
+    Args:
+        is_same_order: whether the user says that both models make such layers in one order.
+    """
+    pairer = _Pairer(translator, _given_pairs(translator, given), is_same_order)
     groups = _find_rivals(translator, taken={*given, *given.values()})
     of_norms = [rivals for rivals in groups if is_norm(rivals.targets[0])]
     unsettled = pairer.settle([rivals for rivals in groups if rivals not in of_norms])
     unsettled = pairer.settle([*unsettled, *of_norms])
-    questions = {layer: _question(rivals) for rivals in unsettled for layer in rivals.targets}
+    questions: dict[Layer, str] = {}
+    for rivals in unsettled:
+        questions |= dict.fromkeys(rivals.targets, _question(translator, rivals))
     return Pairing(pairer.pairs, questions, any(len(rivals.sources) > 1 for rivals in unsettled))
 
 
 class _Pairer:
     """Settles rivals by the clues that the files give. Each new pair may be a clue to others."""
 
-    def __init__(self, translator: Translator, pairs: list[Pair]) -> None:
-        self._translator, self.pairs = translator, pairs
+    def __init__(self, translator: Translator, pairs: list[Pair], is_same_order: bool) -> None:
+        self._translator, self.pairs, self._is_same_order = translator, pairs, is_same_order
         self._target, self._source = translator.target, translator.source
         self._leaders = norms.leaders(self._target) | norms.leaders(self._source)
 
@@ -97,7 +109,12 @@ class _Pairer:
         """Pair all that can be paired, and return the rivals that are left."""
         while True:
             count = len(self.pairs)
-            groups = [rest for rivals in groups if (rest := self._without_pairs(rivals)).targets]
+            # Order is tried last, so that all the pairs which could contradict it are known.
+            for clues in self._clues():
+                rests = [self._without_pairs(rivals, clues) for rivals in groups]
+                groups = [rest for rest in rests if rest.targets]
+                if len(self.pairs) > count:
+                    break
             if len(self.pairs) > count:
                 continue
             target_contents = _contents(pair.target for pair in self.pairs)
@@ -113,6 +130,23 @@ class _Pairer:
                 return groups
             groups = split
 
+    def _clues(self) -> list[_Clues]:
+        """Return the ways to find pairs, from the strongest on, in two rounds."""
+        return [
+            [
+                (Clue.NAME, self._by_chosen_names),
+                (Clue.LEADER, self._by_all_leaders),
+                (Clue.NAME, self._by_all_names),
+                (Clue.SHAPE, self._by_shape),
+            ],
+            [
+                (Clue.ORDER, self._by_order),
+                (Clue.LEADER, self._by_counting),
+                (Clue.LEADER, self._by_some_leaders),
+                (Clue.ASSUMED, self._by_assumed_order),
+            ],
+        ]
+
     def _split_by_last_segment(self, rivals: _Rivals) -> list[_Rivals]:
         """Split rivals into those called `conv1`, `conv2` and so on, if both sides split alike."""
         groups: dict[_Words, _Rivals] = defaultdict(lambda: _Rivals([], []))
@@ -124,16 +158,9 @@ class _Pairer:
         are_even = all(len(group.targets) == len(group.sources) for group in groups.values())
         return list(groups.values()) if are_chosen and are_even and len(groups) > 1 else [rivals]
 
-    def _without_pairs(self, rivals: _Rivals) -> _Rivals:
-        """Add the pairs that the strongest clue gives, and return the other rivals."""
-        for clue, find in (
-            (Clue.NAME, self._by_chosen_names),
-            (Clue.LEADER, self._by_all_leaders),
-            (Clue.NAME, self._by_all_names),
-            (Clue.SHAPE, self._by_shape),
-            (Clue.ORDER, self._by_order),
-            (Clue.LEADER, self._by_some_leaders),
-        ):
+    def _without_pairs(self, rivals: _Rivals, clues: _Clues) -> _Rivals:
+        """Add the pairs that the strongest of some clues gives, and return the other rivals."""
+        for clue, find in clues:
             found = find(rivals)
             if found and all(self._translator.readings(*pair) for pair in found.items()):
                 self.pairs += [Pair(target, source, clue) for target, source in found.items()]
@@ -153,7 +180,14 @@ class _Pairer:
         return found
 
     def _by_all_names(self, rivals: _Rivals) -> dict[Layer, Layer]:
-        """Pair rivals that have the very same names on both sides, whoever gave them."""
+        """Pair rivals that have the very same names on both sides, unless both only count."""
+        sides = (self._target, rivals.targets), (self._source, rivals.sources)
+        if all(
+            network.has_automatic_name(layer) and network.is_counted(*segments(layer))
+            for network, layers in sides
+            for layer in layers[-1:]
+        ):
+            return {}
         targets = {words(layer.name): layer for layer in rivals.targets}
         sources = {words(layer.name): layer for layer in rivals.sources}
         are_distinct = len(targets) == len(rivals.targets) == len(rivals.sources)
@@ -181,28 +215,41 @@ class _Pairer:
         return found if any(inputs != outputs for inputs, outputs in widths) else {}
 
     def _by_order(self, rivals: _Rivals) -> dict[Layer, Layer]:
-        """Pair rivals in order, but for those that could be on branches which have swapped."""
         if len(rivals.targets) != len(rivals.sources) or rivals.are_arrays:
             return {}
-        targets = self._target.in_order(rivals.targets)
-        sources = self._source.in_order(rivals.sources)
-        if targets is None or sources is None:
+        return branches.in_order(self._translator, rivals.targets, rivals.sources, self._partners())
+
+    def _by_counting(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        """Pair norms whose leaders one side shows, where the other only counts its layers."""
+        if len(rivals.targets) != len(rivals.sources):
             return {}
-        found = dict(zip(targets, sources, strict=True))
-        if is_norm(targets[0]):
-            is_sure = branches.norms_keep_order(
-                self._translator, found, self._partners(), self._leaders
-            )
-            return found if is_sure else {}
-        if self._target.is_wired(targets) or self._source.is_wired(sources):
-            return found
-        parallel = branches.side_by_side(self._target, targets)
-        parallel |= branches.side_by_side(self._source, sources)
-        return dict(pair for pair in found.items() if parallel.isdisjoint(pair))
+        partners = self._partners()
+        partners |= {source: target for target, source in partners.items()}
+
+        def norm_of(shown: list[Layer]) -> dict[Layer, Layer]:
+            led = [(self._leaders[norm], norm) for norm in shown if norm in self._leaders]
+            return {partners[leader]: norm for leader, norm in led if leader in partners}
+
+        found = norms.by_counting(self._source, rivals.sources, norm_of(rivals.targets))
+        if found:
+            return {target: source for source, target in found.items()}
+        return norms.by_counting(self._target, rivals.targets, norm_of(rivals.sources))
+
+    def _by_assumed_order(self, rivals: _Rivals) -> dict[Layer, Layer]:
+        return _as_made(self._translator, rivals) if self._is_same_order else {}
 
     def _partners(self) -> dict[Layer, Layer]:
         """Return the source's layer for each of the target's that is paired, and is no norm."""
         return {pair.target: pair.source for pair in self.pairs if not is_norm(pair.target)}
+
+
+def _as_made(translator: Translator, rivals: _Rivals) -> dict[Layer, Layer]:
+    """Pair rivals in the order in which the models make them, if both files show it."""
+    targets = translator.target.in_order(rivals.targets)
+    sources = translator.source.in_order(rivals.sources)
+    if targets is None or sources is None or len(targets) != len(sources) or rivals.are_arrays:
+        return {}
+    return dict(zip(targets, sources, strict=True))
 
 
 def _is_embedding(*pair: Layer) -> bool:
@@ -308,8 +355,13 @@ def _split_by_module(
     return [*groups, rivals] if rivals.targets else groups
 
 
-def _question(rivals: _Rivals) -> str:
+def _question(translator: Translator, rivals: _Rivals) -> str:
     """Say what the user can do about rivals that the files don't settle."""
+    if not rivals.sources and "prelu" in rivals.targets[0].kinds[:1]:
+        return (
+            "the source has no PReLU with as many slopes; build both with one slope, or with one "
+            "for each channel (num_parameters in torch, shared_axes in Keras)"
+        )
     if not rivals.sources:
         return (
             "the source has no layer of this kind with these shapes and parts; give it a rule, "
@@ -317,12 +369,14 @@ def _question(rivals: _Rivals) -> str:
         )
     targets = quote_names([layer.name for layer in rivals.targets], 4)
     sources = quote_names([layer.name for layer in rivals.sources], 4)
-    answer = assuming("pairs", "TARGET:SOURCE,...")
+    answer = f"{assuming('pairs', 'TARGET:SOURCE,...')}"
     if rivals.are_arrays:
         return (
             f"its layout is unknown; if it is a plain copy of {sources}, say {answer}; "
             "else give it a rule"
         )
+    if _as_made(translator, rivals):
+        answer += f", or {assuming('pairs', IN_ORDER)} if both models make them in one order"
     return (
         f"the files don't show which of {targets} is which of the source's {sources}; say {answer}"
     )

@@ -1,12 +1,13 @@
 """The steps from one layer to its like in another framework."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from ckptfmt._frameworks.layers import CONVOLUTIONS, RECURRENT_CELLS, Layer, MultiplierAxis
 from ckptfmt._match.layers.networks import Network
-from ckptfmt._model.errors import CheckpointError
+from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._rules.layouts import Layout
-from ckptfmt._rules.steps import Cast, Concatenate, Split, Step, run
+from ckptfmt._rules.steps import Cast, Concatenate, Reshape, Split, Step, run
 
 AFTER_FLATTEN, BEFORE_UNFLATTEN = "dense_after_flatten", "dense_before_unflatten"
 
@@ -86,6 +87,8 @@ class Translator:
         sources, targets = source.parts[part], target.parts[part]
         layout = self._layout(part, target, reading)
         steps: tuple[Step, ...] = () if layout is None else (layout,)
+        if reading.kind == "prelu":
+            steps = self._for_slopes(target, source)
         if reading.kind != "attention":
             return [Transfer(sources, targets, steps)]
         if len(sources) == len(targets):
@@ -95,6 +98,15 @@ class Translator:
         if len(sources) == 1:
             return [Transfer(sources, targets, (Split(3), *steps))]
         return [Transfer(sources, targets, (*steps, Concatenate()))]
+
+    def _for_slopes(self, target: Layer, source: Layer) -> tuple[Step, ...]:
+        """Return the steps between two PReLUs, if both have one slope, or one for each channel."""
+        for network, layer in ((self.target, target), (self.source, source)):
+            shape = network.shape(layer) or (1,)
+            if shape[-1 if network.wiring.is_channels_last else 0] != prod(shape):
+                raise UsageError("its slopes differ from one position to the next")
+        shape = self.target.shape(target)
+        return () if shape == self.source.shape(source) else (Reshape(shape),)
 
     def _layout(self, part: str, target: Layer, reading: Reading) -> Layout | None:
         """Return the step for one part of a layer; None if that is copied as it is."""

@@ -1,5 +1,7 @@
 """Layers that are alike: which clue pairs them, and where `match` asks instead."""
 
+from functools import reduce
+
 import flax.linen as fl
 import numpy as np
 import pytest
@@ -57,8 +59,6 @@ def residual_twin(kind):
     def branch(x, size):
         return kl.BatchNormalization(epsilon=1e-5)(kl.Conv2D(8, size, padding="same")(x))
 
-    # Without a config, pairing goes by the layers' numbers, which Keras counts by the process.
-    keras.backend.clear_session()
     x = keras.Input(MAPS.shape[1:])
     twin = Keras(keras.Model(x, residual(x, branch, keras.ops.tanh)))
     if kind == "h5":
@@ -124,6 +124,67 @@ def test_layers_that_must_be_parallel_are_not_paired_in_order(files):
         {"up.weight": (8, 4), "gate.weight": (8, 4), "down.weight": (4, 8)},
     )
     assert ckptfmt.match(*paths).unmatched.keys() == {"Dense_0.kernel", "Dense_1.kernel"}
+
+
+LINEN_PAIR = {"Dense_0.kernel": (4, 4), "Dense_1.kernel": (4, 4)}
+
+
+@pytest.mark.parametrize(
+    "names", ["mix gate", "fc2 fc1", "fc fc1", "heads.0 heads.1", "out hidden"]
+)
+def test_the_order_of_declaration_counts_only_if_the_user_says_so(names, files):
+    weights = [f"{name}.weight" for name in names.split()]
+    source = dict.fromkeys([*weights, "bias"], (4, 4))
+    paths = files(LINEN_PAIR, source)
+    assert 'assume={"pairs": "in-order"}' in ckptfmt.match(*paths).unmatched["Dense_0.kernel"]
+    assert list(sources(ckptfmt.match(*paths, assume={"pairs": "in-order"})).values()) == weights
+
+
+@pytest.mark.parametrize("names", ["fc1 fc2", "fc fc2", "head.0 head.2", "stem mix", "hidden out"])
+def test_names_that_make_a_sequence_give_the_order(names, files):
+    weights = [f"{name}.weight" for name in names.split()]
+    paths = files(LINEN_PAIR, dict.fromkeys([*weights, "bias"], (4, 4)))
+    assert list(sources(ckptfmt.match(*paths)).values()) == weights
+
+
+def test_two_frameworks_that_only_count_show_no_sequence(files):
+    keras_names = {"dense_0/kernel": (4, 4), "dense_1/kernel": (4, 4)}
+    assert ckptfmt.match(*files(LINEN_PAIR, keras_names)).unmatched.keys() == LINEN_PAIR.keys()
+
+
+def test_the_weights_of_a_sequential_are_in_its_order(tmp_path):
+    second, first = kl.Dense(4, "tanh"), kl.Dense(4, "tanh")
+    model = Keras(keras.Sequential([keras.Input((4,)), first, second]))
+    model.model.save_weights(tmp_path / "run.weights.h5")
+    twin = Flax(
+        Wrapped(lambda x: reduce(lambda x, _: fl.tanh(fl.Dense(4)(x)), "ab", x)), MAPS[0, 0]
+    )
+    twin.load(moved(saved(twin, tmp_path / "fresh"), tmp_path / "run.weights.h5", tmp_path)[0])
+    np.testing.assert_allclose(twin.outputs(MAPS[0, 0]), model.outputs(MAPS[0, 0]), atol=1e-5)
+
+
+def test_norms_that_keras_numbered_out_of_step_follow_their_layers(tmp_path):
+    for _ in range(3):
+        kl.BatchNormalization()
+    x = keras.Input(MAPS.shape[1:])
+
+    def branch(x, size):
+        return kl.BatchNormalization(epsilon=1e-5)(kl.Conv2D(8, size, padding="same")(x))
+
+    twin = keras.Model(x, residual(kl.Conv2D(4, 5, padding="same")(x), branch, keras.ops.tanh))
+    twin.save_weights(fresh := tmp_path / "fresh.weights.h5")
+    block = Residual("conv1 conv2 conv_skip bn1 bn2 bn_skip")
+    model = Torch(randomized(nn.Sequential(nn.Conv2d(4, 4, 5, padding="same"), block)), on_maps)
+    twin.load_weights(moved(fresh, saved(model, tmp_path / "run"), tmp_path)[0])
+    np.testing.assert_allclose(twin(MAPS), model.outputs(MAPS), 1e-4, 1e-4)
+
+
+def test_a_flatten_is_not_sized_by_a_convolution_that_is_only_declared_last(files):
+    paths = files(
+        {"a.kernel": (3, 3, 3, 4), "b.kernel": (3, 3, 4, 16), "fc.kernel": (64, 2)},
+        {"b.weight": (16, 4, 3, 3), "a.weight": (4, 3, 3, 3), "fc.weight": (2, 64)},
+    )
+    assert '"flatten"' in ckptfmt.match(*paths).unmatched["fc.kernel"]
 
 
 def test_equal_names_pair_though_one_side_has_more(files):

@@ -4,11 +4,13 @@ from itertools import pairwise
 
 import flax.linen as fl
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 
 import ckptfmt
+import ckptfmt.onnx
 from tests.match.layers.three_frameworks import Flax, Keras, Torch, keras, moved, saved
 
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -118,6 +120,13 @@ CASES = {
         kl.Embedding(4, 4),
         lambda x: fl.Embed(4, 4)(x),
     ),
+    "prelu": lambda: (
+        (3, 3, 4),
+        nn.Sequential(nn.Conv2d(4, 5, 1), nn.PReLU()),
+        on_maps,
+        chain(kl.Conv2D(5, 1), kl.PReLU(shared_axes=[1, 2, 3])),
+        lambda x: fl.PReLU()(fl.Conv(5, (1, 1))(x)),
+    ),
     "lstm": lambda: recurrent("LSTM"),
     "gru": lambda: recurrent("GRU"),
     "bidirectional": lambda: (
@@ -169,6 +178,49 @@ def test_outputs_agree_between_any_two(case, tmp_path):
         path, _ = moved(files[new], path, tmp_path, needs)
         models[new].load(path)
         np.testing.assert_allclose(models[new].outputs(x), expected, atol=1e-5, err_msg=new)
+
+
+def test_a_prelu_with_a_slope_for_each_channel(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2, 3, 3, 4)).astype("f4")
+    module = nn.Sequential(nn.Conv2d(4, 9, 1), nn.PReLU(9))
+    nn.init.normal_(module[1].weight)
+
+    def twin(shared_axes):
+        return chain(keras.Input(x.shape[1:]), kl.Conv2D(9, 1), kl.PReLU(shared_axes=shared_axes))
+
+    model = twin([1, 2])
+    ckptfmt.reset_weights(model, module, rules=ckptfmt.match(model, module).rules)
+    np.testing.assert_allclose(model(x), Torch(module, on_maps).outputs(x), atol=1e-5)
+    # These are nine slopes too, but one for each position.
+    assert "shared_axes" in str(ckptfmt.match(twin([3]), module).unmatched)
+
+
+def test_a_live_keras_model_is_a_source_and_a_check(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2, 4)).astype("f4")
+    model = chain(keras.Input((4,)), kl.Dense(4, "tanh"), kl.Dropout(0.5), kl.Dense(4))
+    module = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    ckptfmt.reset_weights(module, model, rules=ckptfmt.match(module, model).rules)
+    np.testing.assert_allclose(Torch(module).outputs(x), model(x), atol=1e-5)
+
+    first, second = (layer.name for layer in model.layers[::2])
+    nodes = [
+        onnx.helper.make_node("Gemm", ["x", f"{first}/kernel", f"{first}/bias"], ["a"]),
+        onnx.helper.make_node("Tanh", ["a"], ["b"]),
+        onnx.helper.make_node("Gemm", ["b", f"{second}/kernel", f"{second}/bias"], ["y"]),
+    ]
+    ends = [[onnx.helper.make_tensor_value_info(name, 1, [2, 4])] for name in "xy"]
+    graph = onnx.helper.make_model(
+        onnx.helper.make_graph(nodes, "net", *ends, ckptfmt.onnx.initializers(model)),
+        ir_version=9,
+        opset_imports=[onnx.helper.make_opsetid("", 18)],
+    )
+    ckptfmt.onnx.save_check(tmp_path / "old.npz", graph, model, x)
+    model.set_weights([weight + 0.5 for weight in model.get_weights()])
+    assert "the check passed for 'y'" in ckptfmt.reset_weights(graph, model, check=(model, x)).notes
+    with pytest.raises(ckptfmt.RefusedError, match="off by"):
+        ckptfmt.reset_weights(graph, model, check=tmp_path / "old.npz")
+    with pytest.raises(ckptfmt.UsageError, match="not built"):
+        ckptfmt.match(module, chain(kl.Dense(4)))
 
 
 def test_parallel_keras_layers_have_no_order(tmp_path):
