@@ -28,7 +28,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 import ckptfmt
 from ckptfmt._live import configs, group_settings, omega
 from ckptfmt._live.arguments import HyperparameterPolicy, check_hyperparameters
-from ckptfmt._live.changed_settings import BUILT_WITH, differ
+from ckptfmt._live.changed_settings import BUILT_WITH, change, differ, warn_from_callback
 from ckptfmt._model.errors import CheckpointError, UsageError, warn
 from ckptfmt._model.tree import ATOMS
 from ckptfmt._storage.files import is_remote, path_of
@@ -242,6 +242,8 @@ class ExactResume(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Take out the names that were added, or warn if this callback did not save the run."""
+        if trainer.state.fn == "fit":
+            self._settle_patience(trainer, checkpoint.get("callbacks", {}))
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         self._saved_built_with = (state or {}).get(BUILT_WITH, [])
         self._plateaus = (state or {}).get(_PLATEAUS, {})
@@ -312,6 +314,18 @@ class ExactResume(pl.Callback):
             group_settings.settle(optimizer, driving, wanted, self._hyperparameters)
         if saved and self._hyperparameters != "keep":
             self._built_with = saved  # The run goes on with those.
+
+    def _settle_patience(self, trainer: pl.Trainer, saved: Mapping[str, Any]) -> None:
+        """Keep, or warn of, the patience that each EarlyStopping is about to load."""
+        for stopper in trainer.early_stopping_callbacks:
+            state = saved.get(stopper.state_key, {})
+            if state.get("patience", stopper.patience) == stopper.patience:
+                continue
+            if self._hyperparameters == "keep":
+                state["patience"] = stopper.patience
+            elif self._hyperparameters is None:
+                changed = change("patience", stopper.patience, state["patience"])
+                warn_from_callback(type(stopper).__name__, [changed])
 
     def _begin_epoch(self, trainer: pl.Trainer, fetcher: Any) -> None:
         """Note the generators' states or, in a resumed run, bring the data to where it was."""

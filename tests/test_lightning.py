@@ -9,7 +9,7 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -335,3 +335,18 @@ def test_a_schedulers_changed_argument_is_kept_or_warned_of(tmp_path, kind, name
     with pytest.warns(ckptfmt.CheckpointWarning, match=f"{name} was {values[0]} and is 9 here"):
         assert run(values[1], path=path) == old
     assert run(values[1], path=path, hyperparameters="keep") == new
+
+
+@pytest.mark.filterwarnings("error:.*saved settings")
+def test_a_changed_patience_is_kept_or_warned_of(tmp_path):
+    def run(patience, path=None, **options):
+        stopper, data = EarlyStopping("loss", patience=patience), TensorDataset(torch.randn(4, 3))
+        callbacks = [stopper, ModelCheckpoint(tmp_path, "a"), ExactResume(**options)]
+        trainer = pl.Trainer(max_epochs=1, accelerator="cpu", logger=False, callbacks=callbacks)
+        trainer.fit(Model(), DataLoader(data, 4), DataLoader(data, 4), ckpt_path=path)
+        return stopper.patience
+
+    assert run(2) == run(2, path := tmp_path / "a.ckpt")
+    with pytest.warns(ckptfmt.CheckpointWarning, match="patience was 2 and is 5 here"):
+        assert run(5, path) == 2
+    assert run(5, path, hyperparameters="keep") == 5

@@ -43,6 +43,12 @@ def note_first_rates(*values: Any) -> None:
             first_rate(optimizer, [value])
 
 
+def inherit_first_rate(optimizer: Any, source: Checkpoint, source_name: str) -> None:
+    """Have an optimizer's saves tell the first rate of the run that it continues."""
+    if (first := layout_of(source, NAME).get(BUILT_WITH, {}).get(source_name)) is not None:
+        _FIRST_RATES[optimizer] = first
+
+
 def changed(update: OptimizerUpdate, source: Checkpoint, source_name: str) -> list[Finding]:
     """Warn of the settings that the user has changed, and that an update puts back."""
     optimizer = update.optimizer

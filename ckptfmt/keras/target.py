@@ -39,6 +39,8 @@ class KerasTarget(LiveTarget):
         self._twins: list[tuple[Any, Any]] = []
         self._updates: list[OptimizerUpdate] = []
         self._state = NewState()
+        # The optimizers that take the saved settings, each with the source and its name there.
+        self._heirs: list[tuple[Any, Checkpoint, str]] = []
         self._values: list[tuple[Any, Array]] = []
 
     @classmethod
@@ -109,6 +111,7 @@ class KerasTarget(LiveTarget):
             # A hand-over from another framework has a report of its own.
             if name and Variant.of(plan.source.optimizers[name]).framework == KERAS.name:
                 findings += _settings.changed(update, plan.view.source, name)
+                self._heirs.append((update.optimizer.inner, plan.view.source, name))
         return findings
 
     def stage(self, plan: Plan, undo: Undo) -> list[Caution]:
@@ -130,6 +133,8 @@ class KerasTarget(LiveTarget):
         _assign_all(self._values)
         for optimizer, twin in self._twins:
             _assign_all(_read(_optimizer_build.initial_values(optimizer, twin)))
+        for heir in self._heirs:
+            _settings.inherit_first_rate(*heir)
         has_new_settings = any(update.settings for update in self._updates)
         for model in self._run.models.values():
             model.refresh(has_new_settings=has_new_settings)

@@ -22,6 +22,8 @@ class BuiltSchedulers:
         self, optimizer: Any, schedulers: Sequence[Any], policy: HyperparameterPolicy | None
     ) -> None:
         """Give the loaded schedulers their arguments back, or warn, as the policy says."""
+        if len(schedulers) != len(self._states):
+            return  # A callback has replaced them, as that for weight averaging does.
         pairs = list(zip(schedulers, self._states, strict=True))
         changes = [
             change

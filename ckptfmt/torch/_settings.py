@@ -1,9 +1,11 @@
 """Finding the settings that a user has changed since the save, so that none goes back unseen."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptfmt._live import configs
 from ckptfmt._live.changed_settings import between, change, differ, leaves
@@ -28,10 +30,19 @@ _DERIVED = {
     "anneal_strategy": ("_anneal_func_type",),
     "step_size_up": ("total_size", "step_ratio"),
 }
+# An optimizer that has gone back to a saved run's settings → those that that run was built with.
+_INHERITED: MutableMapping[Any, dict[str, Any]] = WeakIdKeyDictionary()
+
+
+def inherit(optimizer: Any, settings: Mapping[str, Any]) -> None:
+    """Have an optimizer's saves tell the first settings of the run that it continues."""
+    _INHERITED[optimizer] = dict(settings)
 
 
 def built_with(optimizer: Any) -> dict[str, Any]:
     """Return what an optimizer's constructor was given, of the settings that loops move."""
+    if optimizer in _INHERITED:
+        return _INHERITED[optimizer]
     defaults = getattr(optimizer, "defaults", {})
     settings = {key: leaves(defaults[key]) for key in _MOVED if key in defaults}
     return {key: values for key, values in settings.items() if set(map(type, values)) <= ATOMS}

@@ -40,6 +40,7 @@ class NewState:
         generators: the state of the global generators, if they are to be set.
         advances: schedulers that keep their settings, each with the steps that it is behind.
         rates: optimizers that keep their settings, each with the rates that plateaus have led to.
+        built_with: optimizers that take the saved settings, each with the saved run's first ones.
         rest: what goes back to the caller.
     """
 
@@ -49,6 +50,7 @@ class NewState:
     generators: Mapping[str, Any] | None = None
     advances: Sequence[tuple[Any, int]] = ()
     rates: Sequence[tuple[Any, Sequence[float]]] = ()
+    built_with: Sequence[tuple[Any, Mapping[str, Any]]] = ()
     rest: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -80,6 +82,7 @@ class _StatePairing:
         self._unclaimed: dict[Any, Any] = {}
         self._advances: list[tuple[Any, int]] = []
         self._rates: list[tuple[Any, Sequence[float]]] = []
+        self._built_with: list[tuple[Any, Mapping[str, Any]]] = []
         self._findings: list[Finding] = []
 
     def result(self, trains: bool) -> tuple[NewState, list[Finding]]:
@@ -111,7 +114,14 @@ class _StatePairing:
         generators = self._read(GLOBAL_RNG) if shares.sets_generators else None
         rest = _tensors.from_tree(self._unclaimed, ("state",), self._device, keep_records=True)
         state = NewState(
-            objects, module_entries, gradients, generators, self._advances, self._rates, rest
+            objects,
+            module_entries,
+            gradients,
+            generators,
+            self._advances,
+            self._rates,
+            self._built_with,
+            rest,
         )
         return state, self._findings
 
@@ -160,6 +170,8 @@ class _StatePairing:
                 continue
             live = self._run.optimizers[name].live
             at_first = dict(built_with.get(source_name, {}))
+            if at_first:  # Or the next resume would take the changed settings for the first.
+                self._built_with.append((live, dict(at_first)))
             new = self._plan.result.optimizers[name]
             rates = [_settings.number(group.hyperparameters.get("lr")) for group in new.groups]
             for scheduler in filter(_schedulers.follows_metric, schedulers):

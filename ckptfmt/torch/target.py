@@ -25,6 +25,7 @@ from ckptfmt.torch import (
     _plateaus,
     _rng,
     _schedulers,
+    _settings,
     _sharding,
     _tensors,
     _wrappers,
@@ -159,6 +160,8 @@ class TorchTarget(LiveTarget):
             return
         for optimizer in named_optimizers(self._optimizers).values():
             _sharding.share_settings(optimizer)
+        for optimizer, settings in self._state.built_with:
+            _settings.inherit(optimizer, settings)
         if self.options.policy.optimizer != "ignore":
             for module, _ in self._run.modules.values():
                 _sharding.drop_hidden_gradients(module.live)

@@ -148,8 +148,10 @@ def test_a_changed_rate_is_told_from_one_that_a_callback_schedules(epochs):
     model.fit(X, Y, epochs=epochs, verbose=0, callbacks=[halving])
     saved = ckptfmt.keras.capture(model)
     ckptfmt.keras.restore(saved, mlp(optimizers.Adam(0.05)))
-    with pytest.warns(CheckpointWarning, match="learning_rate was .* and is 0.1 here"):
-        ckptfmt.keras.restore(saved, mlp(optimizers.Adam(0.1)))
+    for _ in range(2):
+        with pytest.warns(CheckpointWarning, match="learning_rate was .* and is 0.1 here"):
+            ckptfmt.keras.restore(saved, model := mlp(optimizers.Adam(0.1)))
+        saved = ckptfmt.keras.capture(model)
 
 
 @pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")

@@ -174,6 +174,15 @@ def test_a_rate_that_the_loop_moved_is_no_changed_setting():
         restore(saved(model, optimizer), *run(1, lambda p: torch.optim.Adam(p, weight_decay=0.5)))
 
 
+def test_a_changed_rate_is_warned_of_at_every_resume():
+    stream = saved(*run(0, steps=1))
+    for _ in range(2):
+        resumed = run(1, lambda parameters: torch.optim.Adam(parameters, 0.5))
+        with pytest.warns(CheckpointWarning, match="lr was .* and is 0.5 here"):
+            restore(stream, *resumed)
+        stream = saved(*resumed)
+
+
 @dataclasses.dataclass
 class Config:
     rate: float
