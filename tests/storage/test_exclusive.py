@@ -1,14 +1,19 @@
 """What is to be new at a URL replaces nothing, whoever else writes there."""
 
+import contextvars
 import uuid
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 import ckptfmt
+from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._storage.stores import store_for
 from ckptfmt._storage.stores.exclusive import TakenError, creating
 from ckptfmt._storage.stores.remote import RemoteStore
+from ckptfmt.torch import StorageWriter
 from tests.s3 import ONE_SERVER, confined_to
 from tests.storage.servers import answering
 from tests.storage.test_remote import DATA, folder, get, put  # noqa: F401
@@ -111,3 +116,20 @@ def test_two_saves_of_one_step_both_stay(scheme, is_one_run, shard, upload, requ
             assert np.array_equal(saved.weights["own"], np.full(100, value))
     with ckptfmt.Manager(url).load() as resumed:
         assert np.array_equal(resumed.weights["own"], np.full(100, 2))
+
+
+def test_a_distributed_save_that_loses_spares_the_winners_shards():
+    url = f"memory://{uuid.uuid4().hex}/a.ckptfmt"
+
+    class Overtaken(StorageWriter):
+        def finish(self, *arguments, **options):
+            contextvars.Context().run(ckptfmt.save, filled(1, step=2), url, max_shard_size=100)
+            super().finish(*arguments, **options)
+
+    with (
+        creating(f"{url}/{MANIFEST}"),
+        pytest.raises(dcp.CheckpointException, match="exists already"),
+        pytest.warns(UserWarning, match="torch.distributed is"),
+    ):
+        dcp.save({"model": {"w": torch.ones(3)}}, storage_writer=Overtaken(url), no_dist=True)
+    assert ckptfmt.diff(url, filled(1, step=2)).equal
