@@ -46,7 +46,7 @@ class LiveTarget(Target):
         rest: once it is staged, the saved state that no object took.
     """
 
-    is_in_memory = True
+    prefetches = True
 
     def __init__(self, options: RestoreOptions, ranks: Ranks = ALONE) -> None:
         self.options, self.ranks = options, ranks

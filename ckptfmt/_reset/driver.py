@@ -84,7 +84,7 @@ def reset_target(
 
 def _fetching_ahead(target: Target, plan: Plan) -> AbstractContextManager[None]:
     """Have values come from a URL in bulk, if the target has room for them all."""
-    if not (target.is_in_memory and plan.view.source._reads_over_network):
+    if not (target.prefetches and plan.view.source._reads_over_network):
         return nullcontext()
     return prefetching(tensor._blob for tensor in plan.local_values())
 

@@ -78,10 +78,11 @@ class Target(ABC):
     begin again with another source.
 
     Attributes:
-        is_in_memory: whether it takes all its new values into memory, unlike a file.
+        prefetches: whether values from a URL are fetched ahead. They wait in memory until they
+            are read, so it must read all of `Plan.local_values`, and have room for them.
     """
 
-    is_in_memory = False
+    prefetches = False
 
     @abstractmethod
     def view(self, source: Checkpoint, undo: Undo) -> View:

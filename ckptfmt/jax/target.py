@@ -4,6 +4,8 @@ from collections import deque
 from functools import cached_property
 from typing import Any
 
+import jax
+
 from ckptfmt._files import io
 from ckptfmt._live import generators
 from ckptfmt._live.arguments import RestoreOptions
@@ -37,6 +39,8 @@ class JaxTarget(LiveTarget):
         super().__init__(options)
         self._run, self._assume = run, assume
         self._leaves = NewLeaves()
+        # Each of several processes reads only its own shards, which the view doesn't show.
+        self.prefetches = jax.process_count() == 1
         self.model: Any = None
         self.optimizer: Any = None
 
