@@ -1,10 +1,10 @@
 """Pairing layers in order, unless they may lie on branches that the two models make differently."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise, permutations
 
 from ckptfmt._frameworks.layers import Layer
-from ckptfmt._match.layers.networks import ARRAY, Network, is_norm, modules
+from ckptfmt._match.layers.networks import ARRAY, Module, Network, is_norm, modules
 from ckptfmt._match.layers.order import Evidence, evidence, sequence
 from ckptfmt._match.layers.transfers import Translator
 
@@ -31,9 +31,9 @@ def in_order(
     if Evidence.WIRED in (in_target, in_source):
         return found
     if is_norm(targets[0]):
-        inverse = {other: layer for layer, other in partners.items()}
-        is_sure = _keep_order(target, source, targets, partners)
-        return found if is_sure and _keep_order(source, target, sources, inverse) else {}
+        is_sure = _keep_order(target, source, found, partners)
+        is_sure = is_sure and _keep_order(source, target, _inverse(found), _inverse(partners))
+        return found if is_sure else {}
     parallel = _side_by_side(target, targets) | _side_by_side(source, sources)
     return dict(pair for pair in found.items() if parallel.isdisjoint(pair))
 
@@ -52,11 +52,10 @@ def _crosses(
 
 
 def _keep_order(
-    network: Network, other: Network, norms: Sequence[Layer], partners: Mapping[Layer, Layer]
+    network: Network, other: Network, norms: Mapping[Layer, Layer], partners: Mapping[Layer, Layer]
 ) -> bool:
     """Tell whether the layers that some norms may go with have one order on both sides."""
-    width = network.widths(norms[0])[0]
-    module = next(each for each in modules(norms[0]) if all(each in modules(n) for n in norms))
+    width, module = network.widths(next(iter(norms)))[0], _common_module(norms)
     nearby = [
         layer
         for layer in _main(network)
@@ -65,15 +64,23 @@ def _keep_order(
     if not partners.keys() >= set(nearby):
         return False
     for first, second in permutations(nearby, 2):
-        if not evidence(network, first, second) or evidence(
-            other, partners[first], partners[second]
-        ):
+        theirs = partners[first], partners[second]
+        if not evidence(network, first, second) or evidence(other, *theirs):
             continue
-        # Layers of different kinds are counted apart, and so have no order as a rule.
-        are_alike = first.kinds == second.kinds and partners[first].kinds == partners[second].kinds
-        if are_alike or evidence(other, partners[second], partners[first]):
+        if evidence(other, *theirs[::-1]):
+            return False
+        # Layers that start two branches are as a rule of one kind, and have the same widths.
+        may_swap = network.widths(first) == network.widths(second)
+        may_swap &= first.kinds == second.kinds and theirs[0].kinds == theirs[1].kinds
+        holder = _common_module(theirs)
+        if may_swap and any(holder in modules(norm) for norm in norms.values()):
             return False
     return True
+
+
+def _common_module(layers: Collection[Layer]) -> Module:
+    inside_out = modules(next(iter(layers)))
+    return next(each for each in inside_out if all(each in modules(layer) for layer in layers))
 
 
 def _side_by_side(network: Network, rivals: Sequence[Layer]) -> set[Layer]:
@@ -100,3 +107,7 @@ def _may_lie_between(network: Network, first: Layer, layer: Layer, second: Layer
 
 def _main(network: Network) -> list[Layer]:
     return [layer for layer in network.layers if not is_norm(layer) and ARRAY not in layer.kinds]
+
+
+def _inverse(pairs: Mapping[Layer, Layer]) -> dict[Layer, Layer]:
+    return {other: layer for layer, other in pairs.items()}

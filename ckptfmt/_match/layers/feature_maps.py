@@ -182,7 +182,7 @@ class _Chain:
         if not self._is_in_order or self._may_trade_places(link, width, earlier):
             return None
         for before in earlier:
-            if before.kind in CONVOLUTIONS and not self._is_last(before, width, earlier):
+            if before.kind in CONVOLUTIONS and not self._is_last(before, link, width):
                 return None
             if self._width(before) == width:
                 return _NO_MAP
@@ -212,13 +212,13 @@ class _Chain:
                 return True
         return False
 
-    def _is_last(self, last: Link, width: int, earlier: list[Link]) -> bool:
-        """Tell whether no convolution that is declared before this one could give the features."""
+    def _is_last(self, last: Link, dense: Link, width: int) -> bool:
+        """Tell whether no convolution but the one declared last could give a layer's inputs."""
         for other in self._convolutions:
             channels = self._width(other)
-            if other not in earlier or channels == self._width(last) or width % channels:
+            if channels == self._width(last) or width % channels:
                 continue
-            if self._before(other, last):
+            if self._before(other, last) or self._before(dense, other):
                 continue
             if self._before(last, other) or not self._feeds_another_width(other):
                 return False

@@ -8,10 +8,19 @@ A PReLU goes for a norm here.
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import combinations
 
 from ckptfmt._frameworks.layers import Layer
-from ckptfmt._match.layers.networks import ARRAY, Module, Network, is_norm, modules, segments, words
+from ckptfmt._match.layers.networks import (
+    ARRAY,
+    Module,
+    Network,
+    is_norm,
+    modules,
+    numbered,
+    segments,
+    words,
+)
 from ckptfmt._match.layers.order import Evidence, evidence, listed_before
 
 # What a name says of its layer's kind. The rest is what `conv1` and `bn1` have in common.
@@ -72,9 +81,9 @@ def by_counting(
         return {}
     if not all(network.has_automatic_name(each) for each in (*ordered, *layers)):
         return {}
-    steps = list(pairwise(ordered)), list(pairwise(layers))
-    for of_norms, of_layers in zip(*steps, strict=True):
-        if listed_before(network, *of_norms[::-1]) != listed_before(network, *of_layers[::-1]):
+    # Where the file also lists them in the order of their use, that must give the same pairs.
+    for of_norms, of_layers in zip(combinations(ordered, 2), combinations(layers, 2), strict=True):
+        if listed_before(network, *of_norms) != listed_before(network, *of_layers):
             return {}
         if not network.is_counted(*_differing(*of_norms)):
             return {}
@@ -142,7 +151,22 @@ def _by_name(network: Network, layers: Sequence[Layer]) -> dict[Layer, Layer]:
             candidates = [layer for layer in group if _may_follow(network, norm, layer)]
             if len(candidates) == 1:
                 found[norm] = candidates[0]
-    return found
+    # If `bn1` doesn't go with `conv1`, the norms are counted apart, and `bn3` fits only by chance.
+    strays = [norm for norm in layers if is_norm(norm) and norm not in found]
+    return {
+        norm: leader
+        for norm, leader in found.items()
+        if not any(_has_lower_number(stray, norm) for stray in strays)
+    }
+
+
+def _has_lower_number(first: Layer, second: Layer) -> bool:
+    """Tell whether two layers of a module differ only in their numbers, the first's being lower."""
+    (first_stem, first_number), (stem, number) = (
+        numbered(segments(layer)[-1]) for layer in (first, second)
+    )
+    is_sibling = modules(first)[0] == modules(second)[0] and first_stem == stem != ""
+    return is_sibling and 0 <= first_number < number
 
 
 def _in_view_of(norm: Layer, layers: Sequence[Layer]) -> list[Layer]:

@@ -210,9 +210,18 @@ class _Pairer:
         # Several embeddings are often summed, so which of them a norm follows says little.
         embeddings = {layer for pair in partners.items() if _is_embedding(*pair) for layer in pair}
         leaders = {norm: layer for norm, layer in self._leaders.items() if layer not in embeddings}
-        found = norms.by_leaders(rivals.targets, rivals.sources, leaders, partners)
-        widths = [self._target.widths(leaders[norm]) for norm in found]
-        return found if any(inputs != outputs for inputs, outputs in widths) else {}
+        # The layers that each side's norms follow, all as the source's.
+        ours, theirs = (
+            {partners.get(leaders[norm], leaders[norm]) for norm in side if norm in leaders}
+            for side in (rivals.targets, rivals.sources)
+        )
+        # A norm can only stand after a layer that changes the width to the norm's.
+        widening = {layer for layer in ours & theirs if len(set(self._source.widths(layer))) == 2}
+        if not widening or not (ours <= theirs or theirs <= ours):
+            return {}
+        if ours != theirs:
+            leaders = {norm: it for norm, it in leaders.items() if partners.get(it, it) in widening}
+        return norms.by_leaders(rivals.targets, rivals.sources, leaders, partners)
 
     def _by_order(self, rivals: _Rivals) -> dict[Layer, Layer]:
         if len(rivals.targets) != len(rivals.sources) or rivals.are_arrays:

@@ -147,6 +147,36 @@ def test_names_that_make_a_sequence_give_the_order(names, files):
     assert list(sources(ckptfmt.match(*paths)).values()) == weights
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [
+            ("ln_1", "LayerNorm_0", (8,)),
+            ("attn.c_attn", "Dense_0", (8, 24)),
+            ("attn.c_proj", "Dense_1", (8, 8)),
+            ("ln_2", "LayerNorm_1", (8,)),
+            ("mlp.c_fc", "Dense_2", (8, 32)),
+            ("mlp.c_proj", "Dense_3", (32, 8)),
+        ],
+        [
+            ("conv1", "Conv_0", (3, 3, 4, 8)),
+            ("bn1", "BatchNorm_0", (8,)),
+            ("conv2", "Conv_1", (3, 3, 8, 8)),
+            ("bn2", "BatchNorm_1", (8,)),
+            ("downsample.0", "conv_proj", (1, 1, 4, 8)),
+            ("downsample.1", "norm_proj", (8,)),
+        ],
+    ],
+    ids=["GPT-2", "ResNet"],
+)
+def test_usual_blocks_need_no_answers(layers, files):
+    target, source, expected = {}, {}, {}
+    for old, new, shape in layers:
+        name = f"{new}.{'kernel' if shape[1:] else 'scale'}"
+        target[name], source[f"{old}.weight"], expected[name] = shape, shape[::-1], f"{old}.weight"
+    assert sources(ckptfmt.match(*files(target, source))) == expected
+
+
 def test_two_frameworks_that_only_count_show_no_sequence(files):
     keras_names = {"dense_0/kernel": (4, 4), "dense_1/kernel": (4, 4)}
     assert ckptfmt.match(*files(LINEN_PAIR, keras_names)).unmatched.keys() == LINEN_PAIR.keys()
