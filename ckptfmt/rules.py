@@ -4,6 +4,7 @@ from ckptfmt._rules.files import dumps, read
 from ckptfmt._rules.layouts import Layout
 from ckptfmt._rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
 from ckptfmt._rules.steps import (
+    Activate,
     Add,
     BatchNormAsAffine,
     Broadcast,
@@ -13,6 +14,8 @@ from ckptfmt._rules.steps import (
     Flip,
     FoldBatchNorm,
     FoldWeightNorm,
+    Interpolate,
+    Multiply,
     Pad,
     Reorder,
     Reshape,
@@ -24,6 +27,7 @@ from ckptfmt._rules.steps import (
 )
 
 __all__ = [
+    "Activate",
     "Add",
     "AddPrefix",
     "BatchNormAsAffine",
@@ -35,8 +39,10 @@ __all__ = [
     "Flip",
     "FoldBatchNorm",
     "FoldWeightNorm",
+    "Interpolate",
     "Layout",
     "Move",
+    "Multiply",
     "Pad",
     "Reorder",
     "Reshape",

@@ -33,8 +33,9 @@ PUBLIC = {
     "ckptfmt.onnx": "initializers save_check",
     "ckptfmt.rules": """
         AddPrefix Drop Move Rules Select StripPrefix dumps read
+        Activate
         Add BatchNormAsAffine Broadcast Cast Concatenate Exp Flip FoldBatchNorm FoldWeightNorm
-        Layout Pad Reorder
+        Interpolate Layout Multiply Pad Reorder
         Reshape Scale Slice Split Take Transpose
     """,
     "ckptfmt.transformers": "Checkpointer latest",

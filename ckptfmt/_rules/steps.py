@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import prod
+from math import isqrt, prod
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from ckptfmt._model.arithmetic import cast, derived, rounded, widened
 from ckptfmt._model.checkpoint import fits
 from ckptfmt._model.dtypes import Array, DType, dtype_named
 from ckptfmt._model.errors import UsageError
+from ckptfmt._model.interpolation import Mode, resized
 from ckptfmt._model.tensor import Tensor, checked_shape, describe, filled
 
 # Every step by its name in a file, and the other way. A step enters these by being defined.
@@ -342,6 +343,61 @@ class Exp(_Arithmetic):
 
     def _each(self, tensor: Tensor) -> Tensor:
         return self._compute(tensor, np.exp, tensor)
+
+
+@dataclass(frozen=True)
+class Activate(_Arithmetic):
+    """An activation function of each element, as a gate has."""
+
+    function: Literal["tanh", "sigmoid", "softplus"]
+
+    def _each(self, tensor: Tensor) -> Tensor:
+        functions: dict[str, Callable[[Array], Any]] = {
+            "tanh": np.tanh,
+            "sigmoid": lambda array: 1 / (1 + np.exp(-array)),
+            "softplus": lambda array: np.logaddexp(0, array),
+        }
+        return self._compute(tensor, functions[self.function], tensor)
+
+
+@dataclass(frozen=True)
+class Multiply(_Arithmetic):
+    """The product of a tensor and a second one, which has a factor for each index of `axis`."""
+
+    axis: int = 0
+
+    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        first, axis = tensors[0], _axis(self.axis, tensors[0])
+        if len(tensors) != 2 or tensors[1].size != first.shape[axis]:
+            raise UsageError(f"it takes a tensor, and then a vector as long as its axis {axis}")
+        spread = [-1 if each == axis else 1 for each in range(first.ndim)]
+        return [self._compute(first, lambda array, by: array * by.reshape(spread), *tensors)]
+
+
+@dataclass(frozen=True)
+class Interpolate(_Arithmetic):
+    """A table with a row for each cell of a square grid, after `skip` rows, for another grid."""
+
+    size: tuple[int, int]
+    mode: Mode = "bicubic"
+    skip: int = 0
+
+    def _each(self, tensor: Tensor) -> Tensor:
+        axis = _axis(-2, tensor)
+        cells, channels = tensor.shape[axis] - self.skip, tensor.shape[-1]
+        side = isqrt(max(cells, 0))
+        if self.skip < 0 or side**2 != cells or prod(tensor.shape[:axis]) != 1:
+            raise UsageError(f"{describe(tensor)} is no square grid after {self.skip} rows")
+        if min(side, channels, *self.size) < 1:
+            raise UsageError("both grids must have cells")
+        shape = _resized(tensor, axis, self.skip + prod(self.size))
+
+        def interpolate(array: Array) -> Array:
+            skipped, grid = np.split(array.reshape(-1, channels), [self.skip])
+            grid = resized(grid.reshape(side, side, channels), self.size, self.mode)
+            return np.concatenate([skipped, grid.reshape(-1, channels)]).reshape(shape)
+
+        return self._compute(filled(tensor.dtype, shape, 0), interpolate, tensor)
 
 
 @dataclass(frozen=True)
