@@ -34,8 +34,9 @@ def check_made_for(rules: Rules, graph: Graph | None) -> None:
 def origins(source: Checkpoint, rules: Rules) -> dict[str, str | None]:
     """Map each name that the rules make to the source's weight; None if they join or split."""
     made_from: dict[str, str | None] = {}
-    for rule in rules.rules:
-        outcome = engine.apply(source, replace(rules, rules=[rule]))
+    for index, rule in enumerate(rules.rules):
+        alone = replace(rules, rules=[rule], _positions=[rules._position(index)])
+        outcome = engine.apply(source, alone)
         source, earlier = outcome.checkpoint, dict(made_from)
         for change in outcome.changes:
             origin = None
