@@ -37,12 +37,11 @@ class Builder:
 
     Attributes:
         parts: what the model is made of.
-        foldable: those of its parts that a tool may fold by a formula that no rule has.
     """
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.parts, self.foldable = [], []
+        self.parts = []
 
     def model(self):
         stages = self.random.choices(list(PER_CHANNEL), (4, 4, 1), k=self.random.randint(1, 3))
@@ -57,17 +56,16 @@ class Builder:
         return nn.Sequential(*layers, nn.Linear(WIDTH, 3))
 
     def pick(self, makers):
-        """Make one of several things. A name that ends in "!" is that of a foldable one."""
         name = self.random.choice(list(makers))
-        self.parts.append(name.rstrip("!"))
-        if name.endswith("!"):
-            self.foldable.append(name.rstrip("!"))
+        self.parts.append(name)
         return makers[name]()
 
     def flip(self, chance=0.5):
         return self.random.random() < chance
 
     def block(self, stage):
+        if stage == "image" and self.flip(0.08):
+            return self.two_norms()
         layers = {"layer": self.layer(stage)}
         if self.flip(0.7):
             layers["norm"] = self.norm(stage)
@@ -77,6 +75,19 @@ class Builder:
             layers = dict(reversed(layers.items()))
         block = nn.Sequential(*layers.values()) if self.flip() else Formula(_in_turn, **layers)
         return self.wrapped(block, stage) if self.flip() else block
+
+    def two_norms(self):
+        def by(formula):
+            parts = {f"conv{n}": nn.Conv2d(WIDTH, WIDTH, 1, bias=False) for n in (1, 2)}
+            parts |= {f"bn{n}": nn.BatchNorm2d(WIDTH) for n in (1, 2)}
+            return lambda: Formula(formula, **parts)
+
+        return self.pick(
+            {
+                "numbered norms": by(lambda m, x: m.bn2(m.conv2(m.bn1(m.conv1(x)).relu()))),
+                "crossed norms": by(lambda m, x: m.bn2(m.conv1(x)) + m.bn1(m.conv2(x)).tanh()),
+            }
+        )
 
     def layer(self, stage):
         if stage == "tokens" and self.flip(0.6):
@@ -103,11 +114,11 @@ class Builder:
 
         return self.pick(
             {
-                "weight norm!": lambda: parametrizations.weight_norm(layer),
-                "spectral norm!": lambda: parametrizations.spectral_norm(layer),
-                "pruned!": lambda: by(lambda m, w: w * m.mask, mask=torch.ones_like(layer.weight)),
-                "equalized!": lambda: by(lambda m, w: w * 0.5),
-                "delta!": lambda: by(lambda m, w: w + m.d, d=torch.zeros_like(layer.weight)),
+                "weight norm": lambda: parametrizations.weight_norm(layer),
+                "spectral norm": lambda: parametrizations.spectral_norm(layer),
+                "pruned": lambda: by(lambda m, w: w * m.mask, mask=torch.ones_like(layer.weight)),
+                "equalized": lambda: by(lambda m, w: w * 0.5),
+                "delta": lambda: by(lambda m, w: w + m.d, d=torch.zeros_like(layer.weight)),
             }
         )
 
@@ -154,7 +165,7 @@ class Builder:
                     fc=linear(),
                     fixed=waves,
                 ),
-                "codebook!": lambda: Formula(
+                "codebook": lambda: Formula(
                     lambda m, x: (m.codes(x) - m.codes.weight.square().sum(1)).softmax(-1),
                     codes=linear(False),
                 ),
@@ -168,7 +179,7 @@ class Builder:
         eps, affine = self.random.choice([1e-5, 1e-5, 1e-3]), self.flip(0.8)
         ones, zeros = torch.ones(PER_CHANNEL[stage]), torch.zeros(PER_CHANNEL[stage])
         makers = {
-            "affine!": lambda: Formula(lambda m, x: x * m.weight + m.bias, weight=ones, bias=zeros)
+            "affine": lambda: Formula(lambda m, x: x * m.weight + m.bias, weight=ones, bias=zeros)
         }
         if stage == "image":
             makers |= {
@@ -195,8 +206,8 @@ class Builder:
         channels = 1 if stage == "tokens" else self.random.choice([1, WIDTH])
         learnt = {
             "prelu": lambda: nn.PReLU(channels),
-            "swish!": lambda: Formula(lambda m, x: x * (m.beta * x).sigmoid(), beta=ones),
-            "snake!": lambda: Formula(lambda m, x: x + (m.a * x).sin() ** 2 / m.a, a=ones),
+            "swish": lambda: Formula(lambda m, x: x * (m.beta * x).sigmoid(), beta=ones),
+            "snake": lambda: Formula(lambda m, x: x + (m.a * x).sin() ** 2 / m.a, a=ones),
         }
         return self.pick(learnt) if self.flip(0.35) else self.random.choice(plain)()
 
@@ -207,6 +218,19 @@ class Builder:
         def gated(formula):
             return lambda: Formula(formula, f=block, g=start)
 
+        def reduced(formula):
+            return lambda: Formula(formula, f=block, g=torch.ones(PER_CHANNEL[stage]))
+
+        def divided(divisor):
+            """Divide, in one module, by a number that comes from a weight of another.
+
+            The number is no axis's length and can't be fused, since no file would then show it.
+            """
+            layer = nn.Conv2d(WIDTH, WIDTH, 1) if stage == "image" else nn.Linear(WIDTH, WIDTH)
+            nn.init.zeros_(layer.bias)
+            last = Formula(lambda m, x: m.f(x).sin() / divisor(layer), f=block)
+            return nn.Sequential(layer, last)
+
         def tied():
             other = copy.deepcopy(block)
             for first, second in zip(block.modules(), other.modules(), strict=True):
@@ -216,12 +240,16 @@ class Builder:
 
         return self.pick(
             {
-                "scale!": gated(lambda m, x: x + m.g * m.f(x)),
-                "shift!": gated(lambda m, x: m.f(x) + m.g),
-                "tanh gate!": gated(lambda m, x: x + m.g.tanh() * m.f(x)),
-                "exp gate!": gated(lambda m, x: x + m.g.exp() * m.f(x)),
-                "clamped gate!": gated(lambda m, x: x + m.g.clamp(0, 1) * m.f(x)),
-                "mix!": gated(lambda m, x: m.g * m.f(x) + (1 - m.g) * x),
+                "scale": gated(lambda m, x: x + m.g * m.f(x)),
+                "shift": gated(lambda m, x: m.f(x) + m.g),
+                "tanh gate": gated(lambda m, x: x + m.g.tanh() * m.f(x)),
+                "exp gate": gated(lambda m, x: x + m.g.exp() * m.f(x)),
+                "clamped gate": gated(lambda m, x: x + m.g.clamp(0, 1) * m.f(x)),
+                "mix": gated(lambda m, x: m.g * m.f(x) + (1 - m.g) * x),
+                "share of the sum": reduced(lambda m, x: m.f(x).sin() * m.g / m.g.sum()),
+                "share of the maximum": reduced(lambda m, x: m.f(x).sin() * m.g / m.g.max()),
+                "count": lambda: divided(lambda layer: (layer.weight > 0).sum() + 41),
+                "another's mean": lambda: divided(lambda layer: layer.bias.mean() + 3),
                 "residual": lambda: Formula(lambda m, x: x + m.f(x), f=block),
                 "twice": lambda: Formula(lambda m, x: m.f(m.f(x).sin()), f=block),
                 "tied": tied,

@@ -8,12 +8,12 @@ pytest.importorskip("onnxslim")
 pytest.importorskip("onnxsim")
 
 
-# A seed, and the fewest of its ten graphs that must be refreshed. An odd seed's model is untrained.
-@pytest.mark.parametrize(("seed", "fewest"), [(8, 10), (14, 10), (33, 0), (45, 0), (123, 2)])
-def test_no_refresh_is_wrong(tmp_path, seed, fewest):
-    made = list(trials(tmp_path, [seed]))
+# A model's number, and the fewest of its 20 graphs that must be refreshed.
+@pytest.mark.parametrize(("number", "fewest"), [(0, 2), (3, 20), (13, 16)])
+def test_no_refresh_is_wrong(tmp_path, number, fewest):
+    made = list(trials(tmp_path, [number]))
     results = [trial.result for trial in made]
-    assert len(results) == 10
+    assert len(results) == 20
     assert "wrong" not in results
     assert results.count("refreshed") >= fewest
-    assert all(trial.is_excusable for trial in made if trial.result == "refused")
+    assert all(trial.excuse for trial in made if trial.result == "refused")

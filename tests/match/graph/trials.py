@@ -1,13 +1,14 @@
 """Trials of a refresh: export a random model, optimize, match, train, reset, and run the result.
 
 `python -m tests.match.graph.trials FOLDER COUNT` runs that many and prints an account. The exports
-stay in the folder, so that a second run only matches and resets.
+stay in the folder, so that a second run only matches and resets. Seeds 2n and 2n + 1 are one
+model, trained and untrained.
 """
 
 import json
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import count, islice, product
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ import onnxruntime
 import torch
 
 import ckptfmt
-from tests.match.graph import random_models
+from tests.match.graph import excuses, random_models
 
 EXPORTERS = ("legacy", "dynamo")
 OPTIMIZERS = ("plain", "ort-basic", "ort-extended", "onnxslim", "onnxsim")
@@ -26,12 +27,16 @@ _LEVELS = onnxruntime.GraphOptimizationLevel
 
 
 class Trial(NamedTuple):
-    """How one graph fared: "refreshed", "refused" or "wrong"."""
+    """How one graph fared: "refreshed", "refused" or "wrong".
+
+    Attributes:
+        excuse: for a refusal, what a tool did that allows it; None if nothing does.
+    """
 
     graph: Path
     result: str
     reason: str
-    is_excusable: bool
+    excuse: str | None
 
 
 def run(graph, x):
@@ -64,8 +69,8 @@ def optimize(graph, optimizer, destination):
 
 def prepare(folder, seed):
     """Write a model's graphs, its checkpoints before and after training, and its new outputs."""
-    torch.manual_seed(seed)
-    builder, is_trained = random_models.Builder(seed), seed % 2 == 0
+    torch.manual_seed(seed // 2)
+    builder, is_trained = random_models.Builder(seed // 2), seed % 2 == 0
     model = builder.model().eval()
     x = torch.randn(random_models.BATCH, random_models.WIDTH, *[random_models.SIDE] * 2)
     if is_trained:
@@ -87,8 +92,7 @@ def prepare(folder, seed):
     random_models.train(model)
     torch.save(model.state_dict(), folder / "new.pt")
     np.savez(folder / "check.npz", x=x.numpy(), y=model(x).detach().numpy())
-    facts = {"parts": builder.parts, "foldable": builder.foldable, "trained": is_trained}
-    (folder / "facts.json").write_text(json.dumps(facts | {"graphs": graphs}))
+    (folder / "facts.json").write_text(json.dumps({"parts": builder.parts, "graphs": graphs}))
 
 
 def refresh(graph, source, x, expected, **options):
@@ -103,7 +107,7 @@ def refresh(graph, source, x, expected, **options):
 
 def trained_but_for(pinned, folder, x):
     """Write a checkpoint in which all but some weights have changed, and return its outputs."""
-    model = random_models.Builder(int(folder.name)).model().eval()
+    model = random_models.Builder(int(folder.name) // 2).model().eval()
     old, new = (torch.load(folder / name) for name in ("old.pt", "new.pt"))
     model.load_state_dict(new)
     model.load_state_dict({name: old[name] for name in pinned}, strict=False)
@@ -111,7 +115,15 @@ def trained_but_for(pinned, folder, x):
     return model(torch.from_numpy(x)).detach().numpy()
 
 
-def attempt(graph, facts):
+def excuse_for(graph):
+    number = int(graph.parent.name) // 2
+    trained, untrained = (graph.parent.with_name(str(2 * number + odd)) for odd in (0, 1))
+    model = random_models.Builder(number).model().eval()
+    model.load_state_dict(torch.load(trained / "old.pt"))
+    return excuses.excuse(graph, trained, untrained, model)
+
+
+def attempt(graph):
     folder = graph.parent
     rules, check = folder / "rules.toml", np.load(folder / "check.npz")
     x, y = check["x"], check["y"]
@@ -124,30 +136,35 @@ def attempt(graph, facts):
             result, reason = "wrong", "with the pinned weights left alone"
     if refresh(graph, folder / "new.pt", x, y, extra="ignore", missing="keep")[0] == "wrong":
         result, reason = "wrong", "without rules"
-    # A tool can delete or merge a weight only if it is neutral or has an equal.
-    is_excusable = not facts["trained"] or bool(facts["foldable"])
-    return Trial(graph, result, reason, is_excusable)
+    return Trial(graph, result, reason, excuse_for(graph) if result == "refused" else None)
 
 
-def trials(root, seeds):
-    """Yield the trials of these seeds' models. One export serves all the optimizers."""
-    for seed in seeds:
-        folder = root / str(seed)
-        if not (folder / "facts.json").exists():
-            with warnings.catch_warnings(action="ignore"):
-                prepare(folder, seed)
-        facts = json.loads((folder / "facts.json").read_text())
-        for name in facts["graphs"]:
-            yield attempt(folder / name, facts)
+def trials(root, numbers):
+    """Yield the trials of these models. One export serves all the optimizers."""
+    for number in numbers:
+        folders = [root / str(2 * number + odd) for odd in (0, 1)]
+        for folder in folders:
+            if not (folder / "facts.json").exists():
+                with warnings.catch_warnings(action="ignore"):
+                    prepare(folder, int(folder.name))
+        made = [json.loads((folder / "facts.json").read_text())["graphs"] for folder in folders]
+        # A refusal is judged by both graphs, so a tool that spoilt one is left out.
+        for folder, name in product(folders, sorted(set(made[0]) & set(made[1]))):
+            yield attempt(folder / name)
 
 
 def main(root, total):
-    results = Counter()
+    tallies = defaultdict(Counter)
     for trial in islice(trials(Path(root), count()), int(total)):
-        results[trial.result] += 1
-        if trial.result == "wrong" or (trial.result == "refused" and not trial.is_excusable):
-            print(trial.result, trial.graph, trial.reason)
-    print(dict(results))
+        state = "untrained" if int(trial.graph.parent.name) % 2 else "trained"
+        form = "as exported" if "plain" in trial.graph.name else "optimized"
+        outcome = f"refused, since a tool {trial.excuse}" if trial.excuse else trial.result
+        tallies[f"{state}, {form}"][outcome] += 1
+        tallies["all"][outcome] += 1
+        if outcome in ("wrong", "refused"):
+            print(outcome, trial.graph, trial.reason, flush=True)
+    for group, tally in sorted(tallies.items()):
+        print(f"{group}: {tally['refreshed'] / tally.total():.0%} refreshed of {dict(tally)}")
 
 
 if __name__ == "__main__":
