@@ -10,6 +10,7 @@ _NORM_PARTS = (
     ("gamma", "beta", "moving_mean", "moving_variance"),
 )
 _NORM_LAYER = re.compile(r"(?i).*(norm|(^|[._])ln)[^.]*\.")
+_LAYER_SCALE = re.compile(r"(.*\.)?(layer_?scale\w*(\.\w+)?|gamma(_?\d)?|lambda_?\d)")
 _KERNEL = re.compile(r"(?P<layer>|.*[./])(weight|(depthwise_|pointwise_)?kernel|weight_(v|orig))")
 _PARAMETRIZED = re.compile(r"(?P<layer>|.*\.)parametrizations\.\w+\..*")
 _OBSOLETE_BUFFER = re.compile(
@@ -65,6 +66,16 @@ def bias_beside(kernel: str) -> str | None:
 def is_norm_layer(layer: str) -> bool:
     """Tell whether a layer's path, with its final dot, is named as that of a norm."""
     return _NORM_LAYER.fullmatch(layer) is not None
+
+
+def is_layer_scale(name: str) -> bool:
+    """Tell whether a weight is named as the plain factor on a residual branch is."""
+    return _LAYER_SCALE.fullmatch(name) is not None
+
+
+def is_position_table(name: str) -> bool:
+    """Tell whether a weight is named as an embedding of positions is."""
+    return re.search(r"pos\w*_emb", name) is not None
 
 
 def is_parametrizing(name: str) -> bool:

@@ -43,6 +43,8 @@ class Use:
         node: the node's number in the graph.
         follows: the number of the MatMul whose result this input is added to.
         spare: the name of the spare place that can take over this input, if there is one.
+        is_gain: whether the input is a norm's factor, or the weight in `x * weight + bias`.
+        operands: the torch functions whose results the exporter says went into the node.
     """
 
     op: str
@@ -58,6 +60,8 @@ class Use:
     node: int = 0
     follows: int | None = None
     spare: str | None = None
+    is_gain: bool = False
+    operands: tuple[str, ...] = ()
 
     @property
     def is_learnt(self) -> bool:
@@ -98,6 +102,7 @@ class Place:
             with an equal one or left it out. It gets one when its value comes to differ.
         operations: the torch functions that the exporter says it computed it with.
         is_named: whether someone chose a constant's name, so that it may be a weight after all.
+        is_plain_factor: whether it is named as a layer scale or a norm's gain is.
     """
 
     tensor: Tensor
@@ -107,6 +112,7 @@ class Place:
     is_merged: bool = False
     operations: tuple[str, ...] = ()
     is_named: bool = False
+    is_plain_factor: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,8 @@ class Graph:
         scalars: the floating-point numbers that are written into its nodes, and are no places.
         folded_scalars: those of them that an optimizer computed, by name. No reset can renew them.
         deleted_operands: a module's path → the numbers, 0 or 1, with which the exporter's metadata
-            shows arithmetic to have been deleted there.
+            shows arithmetic to have been deleted there. What only its names show is under "".
+        lengths: those of the axes of its tensors and values, as far as it gives them.
     """
 
     digest: str
@@ -140,6 +147,7 @@ class Graph:
     exporter: Literal["dynamo", "legacy"] | None = None
     folded_scalars: Mapping[str, Place] = field(default_factory=dict)
     deleted_operands: Mapping[str, Set[int]] = field(default_factory=dict)
+    lengths: frozenset[int] = frozenset()
 
     def may_have_deleted(self, tensor: Tensor) -> bool:
         """Tell whether arithmetic with a tensor of this size and value may have been deleted."""
@@ -155,11 +163,14 @@ class Graph:
         """Tell whether a weight reduces to a deleted operand, as `g` does in `x / g.max()`."""
         numbers: set[int] = set()
         for use in place.uses if place.kind != "constant" else ():
-            if use.scope is not None and use.is_gate:
-                numbers.update(self.deleted_operands.get(use.scope, ()))
-            elif use.scope is not None and use.is_learnt and place.tensor.ndim > 1:
+            if use.is_gate and not use.is_gain and not place.is_plain_factor:
+                # The metadata doesn't say which module a deleted node was in.
+                numbers.update(*self.deleted_operands.values())
+                if self.is_optimized and not self.parameters and self.deleted != "none":
+                    numbers.add(1)
+            elif use.is_learnt and place.tensor.ndim > 1:
                 # A layer of zeros may be reduced by the module that holds it.
-                parent = use.scope.rpartition(".")[0]
+                parent = (use.scope or "").rpartition(".")[0]
                 if 0 in self.deleted_operands.get(parent, ()) and is_neutral(place.tensor):
                     numbers.add(0)
         return any(reduces_to(place.tensor, number) for number in numbers)

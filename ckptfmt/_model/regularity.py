@@ -35,14 +35,21 @@ def is_fill(tensor: Tensor) -> bool:
 
     A single number counts only if it is a round one.
     """
-    if not is_real(tensor) or not is_uniform(tensor):
+    if not is_real(tensor) or not _is_one_number(tensor):
         return False
     return tensor.size > 1 or tensor.dtype.bits < 32 or _is_round(first_element(tensor))
 
 
 def is_neutral(tensor: Tensor) -> bool:
     """Tell whether a tensor is all zeros or all ones, so that arithmetic with it may be deleted."""
-    return is_real(tensor) and first_element(tensor) in (0, 1) and is_uniform(tensor)
+    return is_real(tensor) and first_element(tensor) in (0, 1) and _is_one_number(tensor)
+
+
+def _is_one_number(tensor: Tensor) -> bool:
+    """Tell whether all elements are equal. A product of zeros may have either sign."""
+    if first_element(tensor) == 0:
+        return not any(run.any() for run in runs(tensor))
+    return is_uniform(tensor)
 
 
 def has_round_values(tensor: Tensor) -> bool:

@@ -28,7 +28,7 @@ _SIGNATURE_LINE = re.compile(r"(?m)^(\w+): (\w+) target='(.*?)'(.*)$")
 _OPERATOR = re.compile(r"[A-Z][A-Za-z]*(_\d+)?|")
 _FUSION = re.compile(r"/\w+Fusion")
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
-_ARITHMETIC = re.compile(r"(add|r?sub|mul|div)(_\d+)?")
+_ARITHMETIC = re.compile(r"(add|r?sub|mul|div)(_\d{1,9})?")
 # The result of a node that was folded keeps its name, which has that of the function.
 _ONNX_RESULT = re.compile(r".*/(?P<function>[A-Z][A-Za-z0-9]*)(_\d+)?_output_\d+")
 _TORCH_RESULT = re.compile(
@@ -166,12 +166,14 @@ class Provenance:
             if fx_names := fx_names_in(_metadata(node).get(_CALL, "")):
                 present.add(fx_names[0])  # The call's result.
                 mentioned[scope(node) or ""].update(fx_names, node.output)
-        operands = defaultdict(set)
+        if self.is_stripped:
+            mentioned[""] = _lost_results(self._graph)
+        numbers = defaultdict(set)
         for module, names in mentioned.items():
             for name in names - present:
                 if match := _ARITHMETIC.fullmatch(str(name)):
-                    operands[module].add(1 if match[1] in ("mul", "div") else 0)
-        return dict(operands)
+                    numbers[module].add(1 if match[1] in ("mul", "div") else 0)
+        return dict(numbers)
 
     def was_rewritten(self, name: str) -> bool:
         """Tell whether a tensor took over a parameter's name, without the mark of being one."""
@@ -182,6 +184,12 @@ class Provenance:
         """Return the torch call that a node came from, or an empty one if it doesn't say."""
         text = _metadata(node).get(_CALL, "")
         return parse_call(text, self._stored_names, self._transient_names)
+
+
+def operands(node: NodeProto) -> tuple[str, ...]:
+    """Return the torch functions whose results went into a node, if the exporter says."""
+    _, *names = fx_names_in(_metadata(node).get(_CALL, "")) or [""]
+    return tuple(re.sub(r"_\d+$", "", name) for name in names)
 
 
 def scope(node: NodeProto) -> str | None:
@@ -201,6 +209,24 @@ def scope(node: NodeProto) -> str | None:
             parts.pop()
         parts.append(part)
     return ".".join(parts)
+
+
+def _lost_results(graph: GraphProto) -> set[str]:
+    """Return the sums and products that the dynamo exporter numbered, and that no node computes.
+
+    Its node `node_add_1` gives `add_1`, and comes after an `add`. A node takes over the name of a
+    graph's output from a deleted one.
+    """
+    numbered, computed = set(), set()
+    for node in graph.node:
+        own = str(node.name).removeprefix("node_")
+        computed.update([own] if own.islower() and own != node.name else node.output)
+        for match in filter(None, map(_ARITHMETIC.fullmatch, map(str, [own, *node.output]))):
+            numbered.add(match[0])
+            if match[2]:
+                previous = int(match[2][1:]) - 1
+                numbered.add(f"{match[1]}_{previous}" if previous else match[1])
+    return numbered - computed
 
 
 def _has_lifted_constants(graph: GraphProto) -> bool:

@@ -9,13 +9,15 @@ import numpy as np
 import xxhash
 from onnx import AttributeProto, NodeProto
 
+from ckptfmt._frameworks.exported import bias_beside, is_layer_scale, is_norm_layer, layer_of
 from ckptfmt._frameworks.torch.layers import is_bookkeeping
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.graph import Graph, Place, Use
+from ckptfmt._model.regularity import is_fill
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.source import parsing
 from ckptfmt.converters.onnx._document import Document
-from ckptfmt.converters.onnx._exporters import scope
+from ckptfmt.converters.onnx._exporters import operands, scope
 from ckptfmt.converters.onnx._merged_weights import Wiring, original_name
 from ckptfmt.converters.onnx._tensors import DTYPES
 
@@ -38,6 +40,7 @@ _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
 _FUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm", "FusedMatMul": "MatMul"}
 # Beyond their first input, these take shapes and axes, which no value of a weight affects.
 _SHAPING_OP = re.compile("Reshape|Expand|Slice|Tile|Pad|Resize|Split|Squeeze|Unsqueeze|Reduce.*")
+_NORMALIZING_OPS = ("Reciprocal", "Div", "Mul", "Cast")
 _SETTING_TYPES = (
     AttributeProto.INT,
     AttributeProto.INTS,
@@ -75,6 +78,7 @@ class _Describer:
                 is_merged=name in merged,
                 operations=provenance.operations(name),
                 is_named=not provenance.stored and _is_named_scalar(name, tensor),
+                is_plain_factor=is_layer_scale(name) or is_norm_layer(layer_of(name)),
             )
             for name, tensor in tensors.items()
         }
@@ -94,8 +98,9 @@ class _Describer:
             deleted=provenance.deleted(),
             spares=spares,
             exporter=provenance.exporter,
-            folded_scalars=self._folded_scalars(scalars),
+            folded_scalars=self._folded_scalars(scalars) | self._fused_factors(),
             deleted_operands=provenance.deleted_operands,
+            lengths=self._lengths(tensors),
         )
 
     def _folded_scalars(self, scalars: list[tuple[str, np.generic]]) -> dict[str, Place]:
@@ -116,9 +121,47 @@ class _Describer:
             for name in uses
         }
 
+    def _fused_factors(self) -> dict[str, Place]:
+        """Describe the factors that onnxruntime put into products, unless they are round."""
+        factors = {
+            f"{node.output[0]}~alpha": Tensor(np.array(attribute.f, np.float32))
+            for node, _ in self._wiring.nodes
+            if node.op_type == "FusedMatMul" and node.output
+            for attribute in node.attribute
+            if attribute.name == "alpha"
+        }
+        return {
+            name: Place(factor, "derived", operations=("mul",))
+            for name, factor in factors.items()
+            if not is_fill(factor)
+        }
+
+    def _lengths(self, tensors: dict[str, Tensor]) -> frozenset[int]:
+        graph = self._document.model.graph
+        values = (*graph.input, *graph.output, *graph.value_info)
+        lengths = {axis.dim_value for value in values for axis in value.type.tensor_type.shape.dim}
+        return frozenset(lengths.union(*(tensor.shape for tensor in tensors.values())) - {0})
+
+    def _gain_nodes(self) -> set[int]:
+        """Return the numbers of the nodes that apply the gain of a norm which is spelt out."""
+        normalized: set[str] = set()  # The divisors too, and what leads from them to the result.
+        grouped: set[str] = set()
+        gain_nodes = set()
+        for number, (node, places) in enumerate(self._wiring.nodes):
+            op, inputs = node.op_type, set(node.input)
+            is_scaling = any(self._wiring.tensor(name).size > 1 for name in places if name)
+            is_normalizing = op == "Sqrt" or (op in _NORMALIZING_OPS and inputs & normalized)
+            if op == "Mul" and is_scaling and inputs & normalized:
+                gain_nodes.add(number)
+            elif op == "InstanceNormalization":
+                grouped.update(node.output)
+            elif is_normalizing or (op == "Reshape" and inputs & grouped):
+                normalized.update(node.output)
+        return gain_nodes
+
     def _uses(self) -> dict[str, list[Use]]:
         """Return the nodes that use each place."""
-        biases = self._places_added_to_values()
+        biases, gain_nodes = self._places_added_to_values(), self._gain_nodes()
         products = {
             node.output[0]: number
             for number, (node, _) in enumerate(self._wiring.nodes)
@@ -132,12 +175,14 @@ class _Describer:
             has_folded_batch_norm = call.function == "batch_norm" and op != "BatchNormalization"
             if absent_bias := self._wiring.spare(node, len(places)):
                 places = [*places, absent_bias]
-            operands = node.input if op == "Add" else ()
+            summands = node.input if op == "Add" else ()
+            bias = biases.get(node.output[0]) if node.output else None
             for index, name in enumerate(places):
                 if name is None:
                     continue
                 # The weight of torch's addmm is (in, out) already, unlike that of its Linear.
                 transposed = index == 1 and call.function != "addmm" and _multiplies_as_is(op, node)
+                is_affine = op == "Mul" and bias is not None and bias == bias_beside(name)
                 use = Use(
                     op=op,
                     index=index,
@@ -148,10 +193,12 @@ class _Describer:
                     transposed=transposed,
                     eps=call.last_number if has_folded_batch_norm else None,
                     ordinal=earlier_nodes[op, module],
-                    bias=biases.get(node.output[0]) if node.output else None,
+                    bias=bias,
                     node=number,
-                    follows=next((products[each] for each in operands if each in products), None),
+                    follows=next((products[each] for each in summands if each in products), None),
                     spare=self._wiring.spare(node, index),
+                    is_gain=number in gain_nodes or is_affine,
+                    operands=operands(node),
                 )
                 uses[name].append(use)
                 if use.spare not in (None, name):

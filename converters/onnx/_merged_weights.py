@@ -77,7 +77,7 @@ class Wiring:
     def _record_spares(self) -> None:
         """Record a spare place for each further use of a place, and for each absent bias."""
         for name, consumers in self.consumers.items():
-            tensor = self._tensor(name)
+            tensor = self.tensor(name)
             for node, index in consumers[1:] if tensor.dtype.inexact else ():
                 if node.output:
                     spare = f"{original_name(name)}{_SPARE_USE}{node.output[0]}~{index}"
@@ -91,7 +91,8 @@ class Wiring:
             self.spares[name] = MergedWeight(tensor, self._document.model.graph, stand_in, [input])
             self._spare_names[id(input[0]), input[1]] = name
 
-    def _tensor(self, place: str) -> Tensor:
+    def tensor(self, place: str) -> Tensor:
+        """Return the value of a site or of a merged weight."""
         return self.merged[place].tensor if place in self.merged else self._document.tensors[place]
 
     def _connect(self, body: Body, outer_places: Mapping[str, str]) -> None:
@@ -191,7 +192,7 @@ class Wiring:
         """Return the zeros that would be the bias of a layer which has none."""
         if node.op_type not in _BIASED_OPERATORS or len(places) != 2 or places[1] is None:
             return None
-        weight = self._tensor(places[1])
+        weight = self.tensor(places[1])
         # An attribute sets only the field of its type.
         attributes = {attribute.name: attribute.i or attribute.f for attribute in node.attribute}
         if weight.ndim < 2 or attributes.get("beta", 1) != 1:

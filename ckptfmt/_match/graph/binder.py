@@ -12,6 +12,7 @@ from itertools import chain
 from ckptfmt._frameworks.exported import bias_beside, has_magnitudes, is_adapter
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, is_bookkeeping
 from ckptfmt._match.graph import proof
+from ckptfmt._match.graph.named_folds import scaled_bias
 from ckptfmt._match.graph.origins import Origins
 from ckptfmt._match.graph.recipes import (
     FOLDED_BIAS,
@@ -358,9 +359,11 @@ class _Binder:
             return None
         tensor, biases = self._graph.places[name].tensor, []
         for recipe in weight.recipes:
-            if recipe.fold is None:
+            bias = scaled_bias(recipe, self._weights)
+            if recipe.fold is not None:
+                bias = replace(recipe, steps=(recipe.fold,), result=FOLDED_BIAS)
+            if bias is None:
                 return None
-            bias = replace(recipe, steps=(recipe.fold,), result=FOLDED_BIAS)
             biases.append(bias.cast_for(self._weights, tensor))
         first, *others = biases
         return None if first is None else Choice(first, weight.proven, tuple(filter(None, others)))
@@ -386,7 +389,7 @@ class _Binder:
         """Take the first suggestion that rebuilds a place, or else search for its values."""
         for recipe in suggested:
             if recipe.rebuilds(self._weights, place.tensor):
-                return Choice(self._search.proven(place, recipe), proven=True)
+                return self._search.confirmed(place, recipe)
         # A fill could have come from anywhere.
         if is_fill(place.tensor) or not place.tensor.size:
             return Open()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ckptfmt._frameworks.torch.layers import is_bookkeeping
 from ckptfmt._match.graph.recipes import Clue, Weights, identities_read
-from ckptfmt._match.graph.reductions import is_reduction, reduced_into
+from ckptfmt._match.graph.reductions import may_be_of_any_weight, reduced_into
 from ckptfmt._match.graph.structure import has_role
 from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._model.arithmetic import is_uniform
@@ -56,7 +56,7 @@ class Origins:
             return self._of_named(name, place) if is_original else None
         if not tensor.dtype.inexact:
             return self._of_indices(place)
-        if is_reduction(place):
+        if may_be_of_any_weight(place, self._graph):
             return None
         if is_fill(tensor):
             is_guess = not is_original and place.kind != "constant"
@@ -72,16 +72,14 @@ class Origins:
 
     def of_scalar(self, scalar: Place) -> list[str] | None:
         """Return the weights that a folded scalar depends on, or None if that may be any."""
-        if is_reduction(scalar) or not is_fill(scalar.tensor):
+        if may_be_of_any_weight(scalar, self._graph) or not is_fill(scalar.tensor):
             return None
         return self._reduced_into(scalar)
 
     def _reduced_into(self, place: Place) -> list[str]:
-        is_folded = self._graph.is_optimized and place.kind == "derived"
-        is_nameless_scalar = place.tensor.size == 1 and self._graph.exporter is not None
-        if is_folded and (place.operations or is_nameless_scalar):
-            return reduced_into(place, self._homes, self._weights)
-        return []
+        if place.kind != "derived":
+            return []
+        return reduced_into(place, self._graph, self._homes, self._weights)
 
     def _of_named(self, name: str, place: Place) -> list[str] | None:
         """Judge a tensor that seems to have a weight's name, though the source lacks it."""

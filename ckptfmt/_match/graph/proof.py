@@ -9,7 +9,7 @@ from ckptfmt._match.graph.recipes import Recipe, Weights, identities_read
 from ckptfmt._model.arithmetic import widened
 from ckptfmt._model.dtypes import Array
 from ckptfmt._model.graph import Place
-from ckptfmt._rules.steps import Exp, FoldWeightNorm, Scale
+from ckptfmt._rules.steps import Activate, Exp, FoldWeightNorm, Interpolate, Multiply, Scale, Take
 
 # The epsilons that BatchNorms are given, the most usual first.
 COMMON_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5, 1e-2, 1e-7, 1e-8)
@@ -30,6 +30,9 @@ _SCALING_OPERATION = re.compile(
 # A step → the other torch functions that it repeats.
 _OPERATIONS_OF_STEP: dict[type, tuple[str, ...]] = {
     Exp: ("exp",),
+    Interpolate: ("upsample_bicubic2d", "upsample_bilinear2d"),
+    # A mask over looked-up scores that hid none, as T5's is for a full batch, hides none later.
+    Take: ("where", "masked_fill"),
     FoldWeightNorm: ("linalg_vector_norm", "norm", "_weight_norm", "div"),
 }
 
@@ -49,6 +52,7 @@ def omitted_operations(recipe: Recipe, place: Place) -> list[str]:
     if recipe.fold:
         return []
     repeated = {name for step in recipe.steps for name in _OPERATIONS_OF_STEP.get(type(step), ())}
+    repeated |= {step.function for step in recipe.steps if isinstance(step, Activate)}
     return [name for name in irregular_operations(place) if name not in repeated]
 
 
@@ -60,6 +64,15 @@ def omitted_sources(recipe: Recipe, place: Place, weights: Weights) -> list[str]
         for name in place.folded_from
         if name in weights and weights[name]._identity not in read
     ]
+
+
+def is_about_a_copy(recipe: Recipe, place: Place, weights: Weights) -> bool:
+    """Tell whether a formula's effect is lost in rounding, as tanh's is on small half floats."""
+    if not recipe.steps or not isinstance(recipe.steps[0], Activate | Multiply | Interpolate):
+        return False
+    copy = replace(recipe, sources=recipe.sources[:1], steps=(Scale(1.0), *recipe.steps[1:]))
+    fitted = copy.cast_for(weights, place.tensor)
+    return fitted is not None and fitted.rebuilds(weights, place.tensor)
 
 
 def with_best_eps(recipe: Recipe, place: Place, weights: Weights) -> Recipe:

@@ -15,6 +15,7 @@ from ckptfmt._rules.steps import (
     BatchNormAsAffine,
     Cast,
     FoldBatchNorm,
+    Interpolate,
     Reshape,
     Step,
     Transpose,
@@ -27,6 +28,8 @@ Weights = Mapping[str, Tensor]
 FOLDED_WEIGHT, FOLDED_BIAS = 0, 1
 # In roundings of the coarser dtype. Exporters order their arithmetic as they please.
 _TOLERANCE = 8
+# Tools round the positions that they interpolate at, which moves a result by much more.
+_ROUNDING_OF_INTERPOLATION = 2.0**-15
 
 
 class Clue(Enum):
@@ -128,6 +131,8 @@ class Recipe:
                 raise
             return np.inf
         rounding = max(rounding_of(expected.dtype), rounding_of(weights[self.sources[0]].dtype))
+        if any(isinstance(step, Interpolate) for step in self.steps):
+            rounding = max(rounding, _ROUNDING_OF_INTERPOLATION)
         magnitudes = np.abs(expected_values)
         scale = magnitudes + magnitudes.mean() + np.finfo(np.float32).tiny
         with np.errstate(all="ignore"):

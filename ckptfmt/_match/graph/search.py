@@ -1,12 +1,13 @@
 """Judging a place by the recipes that its values lead to."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ckptfmt._match.graph import proof
-from ckptfmt._match.graph.recipes import FOLDED_WEIGHT, Recipe, Weights, identities_read
-from ckptfmt._match.graph.structure import Structure
+from ckptfmt._match.graph.recipes import FOLDED_WEIGHT, Clue, Recipe, Weights, identities_read
+from ckptfmt._match.graph.structure import Structure, fold_sources
 from ckptfmt._match.graph.values import Values
 from ckptfmt._match.graph.verdicts import Choice, Held, Open, Unmatched, Verdict
 from ckptfmt._model.arithmetic import is_uniform
@@ -35,7 +36,7 @@ def _rebuilding(place: Place, candidates: Iterable[Recipe], weights: Weights) ->
         recipe = candidate.cast_for(weights, place.tensor) if least else None
         if recipe is not None:
             error = recipe.error(weights, place.tensor)
-            if error <= 1 and error < least:
+            if error <= 1 and error < least and not proof.is_about_a_copy(recipe, place, weights):
                 best[key] = error, recipe
     return [recipe for _, recipe in best.values()]
 
@@ -66,7 +67,17 @@ class Search:
                 )
         return Open()
 
-    def proven(self, place: Place, recipe: Recipe) -> Recipe:
+    def confirmed(self, place: Place, recipe: Recipe) -> Choice:
+        """Choose a suggestion that rebuilds a place, with any BatchNorm that does so too."""
+        recipe, rivals = self._with_best_eps(place, recipe), []
+        if recipe.evidence.clue is Clue.NEIGHBOURING_NORM:
+            kernel = recipe.sources[0]
+            for norm in self._structure.norms_after(kernel)[1:]:
+                rivals.append(replace(recipe, sources=fold_sources(self._weights, kernel, norm)))
+        others = _rebuilding(place, rivals, self._weights)
+        return Choice(recipe, proven=True, others=tuple(others))
+
+    def _with_best_eps(self, place: Place, recipe: Recipe) -> Recipe:
         """Return a recipe that rebuilds a place, with the best eps if the graph has none."""
         is_eps_recorded = any(use.eps is not None for use in place.uses)
         if recipe.fold and recipe.result == FOLDED_WEIGHT and not is_eps_recorded:
@@ -84,7 +95,7 @@ class Search:
             allowed = list(filter(is_favoured, allowed)) or allowed
         if len(allowed) > _MOST_EXPLANATIONS:
             return Held([name for recipe in allowed for name in recipe.sources])
-        first, *others = (self.proven(place, recipe) for recipe in allowed)
+        first, *others = (self._with_best_eps(place, recipe) for recipe in allowed)
         return Choice(first, proven=True, others=tuple(others))
 
     def _preferences(
@@ -98,8 +109,8 @@ class Search:
         yield lambda recipe: hints.issuperset(recipe.sources)
         yield lambda recipe: self._structure.is_in_scope(recipe.sources[0], place)
         if len({recipe.sources[0] for recipe in recipes}) == 1:
-            norm = self._structure.norm_after(recipes[0].sources[0])
-            yield lambda recipe: norm is not None and norm.variance in recipe.sources
+            norms = self._structure.norms_after(recipes[0].sources[0])
+            yield lambda recipe: any(norm.variance in recipe.sources for norm in norms)
         if not self._graph.is_optimized:
             # An exporter gives a new name to what it computed, and not to a mere copy.
             yield lambda recipe: bool(recipe.steps) or not self._is_elsewhere(recipe, recipes)

@@ -16,8 +16,9 @@ from ckptfmt._match.graph.recipes import (
     reshaping,
 )
 from ckptfmt._model.graph import Graph, Place, Use
-from ckptfmt._model.regularity import first_element, is_fill
+from ckptfmt._model.regularity import first_element, is_fill, is_neutral
 from ckptfmt._rules.steps import (
+    Activate,
     Add,
     Broadcast,
     Concatenate,
@@ -62,16 +63,20 @@ class Structure:
         """Index a graph, in which the places of `origins` are single uses of the tensors named."""
         self._graph, self._weights, self._origins = graph, weights, origins
         self._eps = _USUAL_EPS if eps is None else eps
-        # A parent module, and a child's name or the numbers in it → the BatchNorms that have them.
+        # A parent module, alone or with a child's name or the numbers in it → those BatchNorms.
         self._norms: dict[tuple[str, ...], list[Norm]] = defaultdict(list)
         for norm in absent_norms(graph, weights):
             parent, name = _parent_and_name(norm.layer)
+            self._norms[(parent,)].append(norm)
             self._norms[parent, "named", name].append(norm)
             self._norms[parent, "numbered", *_numbers_in(name)].append(norm)
         # A scope → the operators in it that take a place.
         self._operators: dict[str | None, Counter[str]] = defaultdict(Counter)
+        self._scopes_with_gain: set[str | None] = set()
         for place in graph.places.values():
             for use in place.uses:
+                if use.is_gain:
+                    self._scopes_with_gain.add(use.scope)
                 if place.tensor.size > 1:
                     self._operators[use.scope][use.op] += 1
         self._modules_by_ending: dict[str, set[str]] = defaultdict(set)
@@ -111,6 +116,10 @@ class Structure:
                 yield from self._linear(use)
             elif not has_metadata and (len(place.uses) == 1 or not self._graph.is_optimized):
                 yield from self._by_role(place, use)
+            if use.op == "PRelu" and use.index == 1 and use.scope is None:
+                yield from self._only_slope(place)
+            if use.is_gain and (len(place.uses) == 1 or not self._graph.is_optimized):
+                yield from self._offset_gain(place, use)
         if len(place.folded_from) == 1 and is_fill(place.tensor):
             yield from self._traced_fill(place, place.folded_from[0])
 
@@ -130,7 +139,7 @@ class Structure:
         operators, role = self._operators[use.scope], None
         is_group_norm = bool(operators["InstanceNormalization"])
         if use.op in _AFFINE_ROLES:
-            is_norm = is_group_norm or is_norm_layer(module)
+            is_norm = is_group_norm or use.scope in self._scopes_with_gain or is_norm_layer(module)
             if is_norm and operators[use.op] == 1 and is_fill(place.tensor):
                 role = _AFFINE_ROLES[use.op]
         elif not (is_group_norm and (operators["Mul"] or operators["Add"])):
@@ -145,12 +154,43 @@ class Structure:
         if fitted is not None and fitted.rebuilds(self._weights, place.tensor):
             yield recipe
 
+    def _only_slope(self, place: Place) -> Iterator[Recipe]:
+        """Suggest, for a PReLU's untrained slope, the one weight that has its value."""
+        slope = place.tensor
+        if not is_fill(slope) or is_neutral(slope):
+            return
+        equals = {
+            weight._identity: name
+            for name, weight in self._weights.items()
+            if is_fill(weight) and first_element(weight) == first_element(slope)
+        }
+        if len(equals) == 1:
+            [name] = equals.values()
+            steps = reshaping(self._weights[name].shape, slope.shape)
+            yield Recipe((name,), steps, Evidence(Clue.VALUES))
+
+    def _offset_gain(self, place: Place, use: Use) -> Iterator[Recipe]:
+        """Suggest `1 + weight` for a gain of ones whose norm has a weight of zeros, as Gemma's."""
+        is_sum = {"add", "cast"}.issuperset(place.operations)
+        name = f"{self._module(use.scope)}weight"
+        if name not in self._weights or not ("add" in use.operands if use.operands else is_sum):
+            return
+        weight, gain = self._weights[name], place.tensor
+        if (
+            is_fill(weight)
+            and is_fill(gain)
+            and (first_element(weight), first_element(gain)) == (0, 1)
+        ):
+            steps = (Add(1.0), *reshaping(weight.shape, gain.shape))
+            yield Recipe((name,), steps, Evidence(Clue.NODE_NAME))
+
     def _traced_fill(self, place: Place, source: str) -> Iterator[Recipe]:
         """Suggest the formula that the exporter names, since equal elements can show none."""
         weight, shape = self._weights.get(source), place.tensor.shape
         if weight is None or not is_fill(weight) or weight.size != max(weight.shape, default=1):
             return
         formulas: dict[tuple[str, ...], tuple[Step, ...]] = {(): (), ("exp",): (Exp(),)}
+        formulas |= {(name,): (Activate(name),) for name in ("tanh", "sigmoid", "softplus")}
         if first_element(weight) == 0 and first_element(place.tensor) == 1:
             formulas["add",] = (Add(1.0),)
         steps = formulas.get(tuple(name for name in place.operations if name not in _RESHAPING))
@@ -241,12 +281,24 @@ class Structure:
             if module is None or f"{module}weight" not in self._weights:
                 return
             weight = f"{module}weight"
-        norm = self.norm_after(weight)
+        norm = self._norm_after(weight)
         if norm is not None:
             evidence = Evidence(Clue.NEIGHBOURING_NORM, assumed_eps=self._eps)
             yield folded_norm(self._weights, weight, norm, self._eps, use, evidence)
 
-    def norm_after(self, weight: str) -> Norm | None:
+    def norms_after(self, weight: str) -> list[Norm]:
+        """Return the BatchNorms that may follow a layer, the one that its name suggests first.
+
+        Only a Sequential is sure to call its children in the order of their names.
+        """
+        norm = self._norm_after(weight)
+        if norm is None:
+            return []
+        parent, name = _parent_and_name(layer_of(weight))
+        siblings = [] if name.isdecimal() else self._norms[(parent,)]
+        return [norm, *(sibling for sibling in siblings if sibling != norm)]
+
+    def _norm_after(self, weight: str) -> Norm | None:
         """Return the sibling that is next in a Sequential, has the same number, or is alone."""
         parent, name = _parent_and_name(layer_of(weight))
         if name.isdecimal():

@@ -18,7 +18,7 @@ from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._match.report import NO_PLACE
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.graph import Graph
-from ckptfmt._model.regularity import is_fill
+from ckptfmt._model.regularity import first_element, is_fill
 from ckptfmt._model.tensor import same_bits
 
 
@@ -83,10 +83,12 @@ def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[
     }
     accounted = {name for name in weights if weights[name]._identity in read} | held | mentioned
     may_have_lost_norms = graph.is_optimized or graph.exporter is None or bool(binding.unmatched)
+    widths_of_zeros = _widths_of_zeros(binding)
     fates = {}
     for name, tensor in weights.items():
         if tensor._identity in read or is_batch_counter(name):
             continue
+        may_be_folded = layer_of(name) in folded_layers or tensor.size in widths_of_zeros
         if name in held:
             fates[name] = Fate.PINNED
         elif (is_obsolete_buffer(name) and name not in graph.parameters) or (
@@ -105,7 +107,7 @@ def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[
             fates[name] = Fate.PINNED
         elif _has_vanished(name, graph, weights):
             fates[name] = Fate.VANISHED
-        elif is_uniform(tensor) or binding.unmatched or layer_of(name) in folded_layers:
+        elif is_uniform(tensor) or binding.unmatched or may_be_folded:
             fates[name] = Fate.PINNED
         else:
             # An exporter deletes what has no effect, merges what is equal, and folds a scalar
@@ -116,6 +118,19 @@ def fates_of_unused(weights: Weights, values: Values, binding: Binding) -> dict[
         if name.endswith(".bias") and fates.get(f"{module_of(name)}weight") is Fate.IGNORED:
             fates[name] = Fate.IGNORED
     return fates
+
+
+def _widths_of_zeros(binding: Binding) -> set[int]:
+    """Return the sizes of the factors that may have been folded into zeros, without a record."""
+    graph = binding.graph
+    places = (graph.places[name] for name in binding.choices if not graph.parameters)
+    return {
+        length
+        for place in places
+        if graph.is_optimized or place.kind == "derived"
+        if place.tensor.ndim > 1 and is_fill(place.tensor) and first_element(place.tensor) == 0
+        for length in (*place.tensor.shape, place.tensor.size)
+    }
 
 
 def _is_idle_norm(name: str, weights: Weights, accounted: set[str]) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ckptfmt._frameworks.exported import Norm, batch_norms
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, weight_norm_magnitude
-from ckptfmt._match.graph import structure
+from ckptfmt._match.graph import named_folds, structure
 from ckptfmt._match.graph.lookup import PointIndex, ends
 from ckptfmt._match.graph.proof import COMMON_EPSILONS
 from ckptfmt._match.graph.recipes import (
@@ -34,6 +34,7 @@ from ckptfmt._model.graph import Place
 from ckptfmt._model.regularity import MASKED, is_real
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._rules.steps import (
+    Activate,
     Add,
     BatchNormAsAffine,
     Broadcast,
@@ -41,6 +42,7 @@ from ckptfmt._rules.steps import (
     Exp,
     FoldBatchNorm,
     FoldWeightNorm,
+    Multiply,
     Pad,
     Reorder,
     Reshape,
@@ -64,6 +66,9 @@ _FORMULAS: list[tuple[tuple[Step, ...], Callable[[Array], Array]]] = [
     ((Scale(-1.0),), np.negative),
     ((Scale(-1.0), Add(1.0)), lambda result: 1 - result),
     ((Exp(), Scale(-1.0)), lambda result: np.log(-result)),
+    ((Activate("tanh"),), np.arctanh),
+    ((Activate("sigmoid"),), lambda result: np.log(result / (1 - result))),
+    ((Activate("softplus"),), lambda result: np.log(np.expm1(result))),
 ]
 
 
@@ -113,6 +118,8 @@ class Values:
             yield self._masked(place)
             yield self._computed(place)
             yield self._affine(place)
+            yield self._layer_scaled(place)
+            yield named_folds.interpolations(place, self._distinct)
 
     def in_proportion(self, place: Place) -> Iterator[Recipe]:
         """Yield the recipes whose result may be the place's, but for a factor."""
@@ -262,6 +269,20 @@ class Values:
         for _, recipe in index.near(wanted, self._margin(place) * (1 + np.abs(wanted))):
             for steps in _alignments(self._weights[recipe.sources[0]].shape, place.tensor.shape):
                 yield replace(recipe, steps=(*recipe.steps, *steps))
+
+    @cached_property
+    def _layer_scales(self) -> list[str]:
+        return named_folds.layer_scales(self._distinct)
+
+    def _layer_scaled(self, place: Place) -> Iterator[Recipe]:
+        """Propose folding a layer scale into a weight, where that gives the place's two ends."""
+        scales = self._layer_scales
+        with np.errstate(all="ignore"):
+            wanted = ends(place.tensor) / np.reshape([self._ends(name) for name in scales], (-1, 2))
+        margins = self._margin(place) * np.abs(wanted)
+        for number, name in self._by_ends(place.tensor.size).near(wanted, margins):
+            for steps in _alignments(self._weights[name].shape, place.tensor.shape):
+                yield Recipe((name, scales[number]), (Multiply(), *steps), _BY_VALUES)
 
     def _in_runs(self, place: Place) -> Iterator[Recipe]:
         """Propose gathering the place from parts of weights, perhaps transposed or repeated."""

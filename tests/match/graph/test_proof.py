@@ -88,6 +88,19 @@ def test_branches_that_were_merged_must_stay_equal(case):
         exported.error(extra="ignore")
 
 
+def test_untrained_norms_are_not_told_apart_by_their_numbers(case):
+    parts = {f"conv{n}": nn.Conv2d(4, 4, 1) for n in (1, 2)}
+    parts |= {f"bn{n}": nn.BatchNorm2d(4) for n in (1, 2)}
+    model = Formula(lambda m, x: m.bn2(m.conv1(x)) + m.bn1(m.conv2(x)).tanh(), **parts)
+    exported = case(model, (1, 4, 3, 3))
+    nudge(model.conv1.weight)
+    nudge(model.bn1.running_var, model.bn2.running_var)
+    assert exported.error() < 1e-5
+    nudge(model.bn1.bias)
+    with pytest.raises(RefusedError, match="could be any of"):
+        exported.error()
+
+
 def test_a_slice_is_told_from_the_weight_that_equals_it(case):
     def formula(m, x):
         return x * m.token + torch.cat([m.table[:, :1], m.table[:, 1:].sin()], 1)

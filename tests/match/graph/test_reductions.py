@@ -19,6 +19,10 @@ FORMULAS = {
     "inner max": lambda m, x: (m.fc(x).sin() * m.g / m.g.max()).cos(),
     "zeros": lambda m, x: x * m.g + m.fc(x) + m.fc.weight.abs().sum(),
     "bias": lambda m, x: m.fc(x).sin() * m.g + m.fc.bias.mean(),
+    "count": lambda m, x: m.fc(x).sin() * m.g / ((m.fc.weight > 0).sum() + 1),
+    "norm": lambda m, x: m.fc(x).sin() * m.g / (m.fc.bias.norm() + 3),
+    "fused": lambda m, x: (x * m.g) @ m.fc.weight / m.g.sum() + m.fc.bias,
+    "length": lambda m, x: m.fc(x).sin() * m.g / x.size(-1) * x.size(-1) ** -0.5,
 }
 
 
@@ -45,6 +49,14 @@ def exported(folder, formula, gain, exporter, optimizer):
         ("max", [1.0] * 4, "dynamo", "plain", "g"),
         ("inner max", [0.5, 1, 0.25, 0.5], "dynamo", "plain", "g"),
         ("zeros", [0.5, 3, 2, 0.5], "dynamo", "plain", "fc.weight"),
+        ("zeros", [0.5, 3, 2, 0.5], "dynamo", "ort basic", "fc.weight"),
+        ("inner max", [1.0] * 4, "dynamo", "ort basic", "g"),
+        ("inner max", [1.0] * 4, "legacy", "ort basic", "g"),
+        ("count", [0.5, 3, 2, 0.5], "legacy", "ort basic", "fc.weight"),
+        ("count", [0.5, 3, 2, 0.5], "legacy", "onnxsim", "fc.weight"),
+        ("count", [0.5, 3, 2, 0.5], "dynamo", "onnxslim", "fc.weight"),
+        ("norm", [0.5, 3, 2, 0.5], "legacy", "ort basic", "fc.bias"),
+        ("fused", [0.93547, 1.2371, 0.96044, 0.7713], "legacy", "ort extended", "g"),
     ],
 )
 def test_a_reduced_weight_must_not_change(tmp_path, formula, gain, exporter, optimizer, reduced):
@@ -63,3 +75,10 @@ def test_a_reduced_weight_must_not_change(tmp_path, formula, gain, exporter, opt
     for rules in (report.rules, None):
         with pytest.raises(ckptfmt.RefusedError):
             ckptfmt.reset(graph, source, None, rules=rules, extra="ignore", missing="keep")
+
+
+def test_a_number_that_follows_from_a_length_is_constant(tmp_path):
+    model, inputs, graph, report = exported(tmp_path, "length", [3.0] * 4, "legacy", "ort basic")
+    models.perturb(model.fc)
+    ckptfmt.reset(graph, model, tmp_path / "new.onnx", rules=report.rules, fsync=False)
+    assert models.error(tmp_path / "new.onnx", model, inputs) < 1e-5
