@@ -217,7 +217,8 @@ def _lost_results(graph: GraphProto) -> set[str]:
     Its node `node_add_1` gives `add_1`, and comes after an `add`. A node takes over the name of a
     graph's output from a deleted one.
     """
-    numbered, computed = set(), set()
+    numbered: set[str] = set()
+    computed: set[str] = set()
     for node in graph.node:
         own = str(node.name).removeprefix("node_")
         computed.update([own] if own.islower() and own != node.name else node.output)
