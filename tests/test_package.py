@@ -22,7 +22,7 @@ PUBLIC = {
     "ckptfmt": """
         Checkpoint DType Global Group Manager Optimizer Origin Record Tensor
         AverageReport ConvertReport DiffReport MatchReport ResetReport RunReport ValidationReport
-        CheckpointError CheckpointWarning InvalidFileError RefusedError StorageError
+        CheckpointError CheckpointWarning InvalidFileError MixtureError RefusedError StorageError
         UnsupportedError UsageError
         average convert diff fingerprint load match report reset reset_weights save schema validate
     """,

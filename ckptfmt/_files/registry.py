@@ -40,6 +40,17 @@ _BUILT_IN = (
 )
 # Not ".tar", with which many torch files are named.
 _COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".xz", ".zst")
+# These promise a program for some runtime, which a file of weights is not.
+_EXPORT_SUFFIXES = (
+    ".gguf",
+    ".ggml",
+    ".tflite",
+    ".pte",
+    ".ort",
+    ".engine",
+    ".mlmodel",
+    ".mlpackage",
+)
 
 
 def formats() -> Iterator[Format]:
@@ -190,6 +201,12 @@ def for_output(destination: Location, name: str | None, default: Format = NATIVE
                 path=name_of(destination),
             )
         format = by_suffix(name_of(destination)) or default
+        if format is default and name_of(destination).lower().endswith(_EXPORT_SUFFIXES):
+            raise UsageError(
+                "ckptfmt doesn't export a model for that runtime; write a format that its own "
+                "converter reads, such as safetensors",
+                path=name_of(destination),
+            )
     else:
         format = default
     if format.write is None:

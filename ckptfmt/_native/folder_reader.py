@@ -22,6 +22,7 @@ from ckptfmt._native.folder_writer import MANIFEST
 from ckptfmt._native.packing import stand_in
 from ckptfmt._storage.checksums import DIGEST_LENGTH, Verified, chunk_count
 from ckptfmt._storage.files import OpenFile, is_url
+from ckptfmt._storage.signals import signals_deferred
 from ckptfmt._storage.source import Source, errors_at
 
 # How many shards are kept open, by the process's limit. There may be more than that allows.
@@ -189,7 +190,8 @@ class _Folder:
 
     def _close(self) -> None:
         self._is_closed = True
-        self._file.cache_clear()
+        with signals_deferred():  # The files close in finalizers, which would swallow a Ctrl-C.
+            self._file.cache_clear()
 
 
 class _InShard(Blob):

@@ -6,10 +6,12 @@ opens the file for writing has to wait: until the lease ends, or by default for 
 """
 
 import fcntl
+import math
 import mmap
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -17,9 +19,12 @@ from ckptfmt._model.blob import Blob
 from ckptfmt._storage import kernel
 from ckptfmt._storage.descriptors import is_scarce
 from ckptfmt._storage.files import FileBlob, stamp_of
+from ckptfmt._storage.signals import signals_deferred
 
 # Each takes two descriptors, and keeps its file open.
 _MOST_LEASES = 16
+# A writer that comes after a lease was confirmed still has to wait for a second at least.
+_FRESH_SECONDS = 0.25
 
 
 class Lease:
@@ -27,21 +32,33 @@ class Lease:
 
     def __init__(self, descriptor: int, pages: mmap.mmap) -> None:
         self._descriptor, self._pages = descriptor, pages
+        self._confirmed = -math.inf
 
     def use(self, offset: int, size: int, work: Callable[[memoryview], bool]) -> bool:
         """Call a function with some of the file's bytes, and return whether it succeeded.
 
         It has not if a writer is waiting, or if the disk can't deliver the bytes. An ordinary
-        read then gives the values, or the error.
+        read then gives the values, or the error. The function must ask `holds` just before each
+        access.
         """
-        with memoryview(self._pages)[offset : offset + size] as data:
-            try:
-                return self._holds() and kernel.map_in(data) and work(data) and self._holds()
-            finally:
-                kernel.map_out(data)  # Mapped pages count as our memory.
+        data = memoryview(self._pages)[offset : offset + size]
+        try:
+            return self.holds() and kernel.map_in(data) and work(data) and self.holds()
+        finally:
+            kernel.map_out(data)  # Mapped pages count as our memory.
 
-    def _holds(self) -> bool:
-        return fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK
+    def holds(self) -> bool:
+        """Tell whether the file is sure to stay as it is for the next moments.
+
+        The kernel's answer may be old by the time that we have it: a thread of this process can
+        wait for the lease with the interpreter's lock in hand, as one in `torch.save` does.
+        """
+        now = time.monotonic()
+        if now - self._confirmed < _FRESH_SECONDS:
+            return True
+        if fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
+            self._confirmed = now
+        return time.monotonic() - self._confirmed < _FRESH_SECONDS
 
 
 class Leases:
@@ -82,14 +99,23 @@ class Leases:
             fcntl.fcntl(descriptor, fcntl.F_SETOWN, 0)
             if stamp_of(os.fstat(descriptor)) != file.stamp:
                 raise OSError("the file has changed")
-            pages = stack.enter_context(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
+            pages = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+            stack.callback(_unmap, pages)
             kernel.use_huge_pages(memoryview(pages))  # The disk is then read in larger pieces.
             self._stack.push(stack.pop_all())
         return Lease(descriptor, pages)
 
     def close(self) -> None:
-        self._leases.clear()
-        self._stack.close()
+        if not self._leases:
+            return
+        with signals_deferred():  # A lease that is left would stall the next writer.
+            self._leases.clear()
+            self._stack.close()
+
+
+def _unmap(pages: mmap.mmap) -> None:
+    with suppress(BufferError):  # A traceback has a view of it, and will take it along.
+        pages.close()
 
 
 def _release(descriptor: int) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptfmt._model.blob import CHUNK, Blob, Extent, copy
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._storage.checksums import digest
-from ckptfmt._storage.leases import Leases
+from ckptfmt._storage.leases import Lease, Leases
 from ckptfmt._storage.threads import for_each, worker_count
 
 # A thread reads this much in a row, or the system would not see that it is to read ahead.
@@ -99,22 +99,24 @@ class Reader:
     def _read_group(self, group: _Group) -> None:
         size = group.end - group.start
         lease = self._leases.on(group.file) if size >= _WORTH_A_MAP else None
-        if lease is not None and lease.use(group.start, size, partial(self._take, group)):
+        if lease is not None and lease.use(group.start, size, partial(self._take, lease, group)):
             self._checked.update(extent for _, extent in group.members)
             return
         for span, _ in group.members:
             _read_unmapped(span)
 
-    def _take(self, group: _Group, mapped: memoryview) -> bool:
-        """Check a group's bytes where they lie, and copy them. Return False at any damage."""
+    def _take(self, lease: Lease, group: _Group, mapped: memoryview) -> bool:
+        """Check a group's bytes where they lie, and copy them. Return whether all went well."""
         for span, extent in group.members:
             start = extent.offset - group.start
-            with mapped[start : start + span.size] as data:
-                needs_check = extent.digest is not None and extent not in self._checked
-                if needs_check and digest(data) != extent.digest:
+            data = mapped[start : start + span.size]
+            needs_check = extent.digest is not None and extent not in self._checked
+            if needs_check and not (lease.holds() and digest(data) == extent.digest):
+                return False
+            if span.buffer is not None:
+                if not lease.holds():
                     return False
-                if span.buffer is not None:
-                    copy(data, span.buffer)
+                copy(data, span.buffer)
         return True
 
 

@@ -152,8 +152,8 @@ class TorchTarget(LiveTarget):
                 _tensors.write(self._writes, self._reader)
         except CheckpointError as error:  # It was read and verified a moment ago.
             raise MixtureError(
-                f"{error.message}. That happened while the live tensors were being overwritten, so "
-                "they are now a mixture; restore again before you use them",
+                f"{error.message.rstrip('.')}. That happened while the live tensors were being "
+                "overwritten, so they are now a mixture; restore again before you use them",
                 path=error.path,
             ) from error
         if not self.options.moves_state:

@@ -88,3 +88,12 @@ def test_a_folder_stands_for_its_only_checkpoint(tmp_path):
     ckptfmt.save(ckptfmt.Checkpoint(step=2), tmp_path / "b.pt")
     with pytest.raises(ckptfmt.UnsupportedError, match="name one of 'a.safetensors', 'b.pt'"):
         ckptfmt.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model.TFLITE", "model.engine"])
+def test_a_name_that_promises_an_export_gets_no_native_file(tmp_path, name):
+    checkpoint = ckptfmt.Checkpoint(weights={"w": [1.0]})
+    with pytest.raises(ckptfmt.UsageError, match="doesn't export"):
+        ckptfmt.save(checkpoint, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    ckptfmt.save(checkpoint, tmp_path / name, format="ckptfmt")

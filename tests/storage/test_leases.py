@@ -64,7 +64,7 @@ def flip_a_byte(path):
 def wait_for_a_writer(reader):
     (lease,) = reader._leases._leases.values()
     deadline = time.monotonic() + 60
-    while lease._holds():
+    while lease.holds():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -94,9 +94,36 @@ def test_a_change_after_the_lease_has_run_out_is_found(path, change):
         reader.check(checkpoint.weights.values())
         (lease,) = reader._leases._leases.values()
         fcntl.fcntl(lease._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # As the kernel would.
+        wait_for_a_writer(reader)
         change(path)
         with pytest.raises(ckptfmt.CheckpointError, match="replaced|damaged|shrank"):
             filled(reader.fill, checkpoint)
+
+
+@pytest.mark.parametrize("pause_in", ["fcntl", "map_in"])
+def test_a_lease_that_runs_out_while_a_thread_is_paused_is_not_relied_on(
+    path, monkeypatch, pause_in
+):
+    """The file is emptied just after a call has found all well. A read of the map would crash."""
+    module = {"fcntl": fcntl, "map_in": kernel}[pause_in]
+    call, ask = getattr(module, pause_in), fcntl.fcntl
+    with ckptfmt.load(path) as checkpoint, closing(Reader()) as reader:
+        reader.check(checkpoint.weights.values())
+        (lease,) = reader._leases._leases.values()
+
+        def pausing(*arguments):
+            result = call(*arguments)
+            monkeypatch.undo()
+            ask(lease._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            time.sleep(leases._FRESH_SECONDS)
+            os.truncate(path, 0)
+            return result
+
+        time.sleep(leases._FRESH_SECONDS)
+        monkeypatch.setattr(module, pause_in, pausing)
+        middling = checkpoint.weights["middling"]
+        with pytest.raises(ckptfmt.InvalidFileError, match="shrank"):
+            reader.fill([(middling._blob, memoryview(bytearray(middling.nbytes)))])
 
 
 def test_a_file_without_checksums_that_changed_since_it_was_opened_is_refused(tmp_path):
