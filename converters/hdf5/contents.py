@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any
 
 import h5py
@@ -12,7 +11,8 @@ import numpy as np
 
 from ckptfmt._model import limits
 from ckptfmt._model.blob import CHUNK, Blob, Generated, InMemory, bytes_of
-from ckptfmt._model.dtypes import BY_NAME, Array, DType, from_numpy
+from ckptfmt._model.chunked import CHUNK_COST, Index, count_chunks, read_in_batches, whole
+from ckptfmt._model.dtypes import BY_NAME, DType, from_numpy
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
 from ckptfmt._model.optimizer import is_name
 from ckptfmt._model.strides import blocks
@@ -22,10 +22,6 @@ from ckptfmt.converters.hdf5._guards import HeapCheckingFile, collector_paused
 from ckptfmt.converters.hdf5.structure import DTYPE_TAG
 
 _MOST_SOFT_LINKS = 4
-# HDF5 takes some 6 kB of memory for each chunk that one read touches.
-_CHUNKS_PER_READ = 1024
-# A chunk costs time even if it was never written, so it counts as this many bytes of data.
-_CHUNK_COST = 512
 
 
 @dataclass(frozen=True)
@@ -143,8 +139,8 @@ class _Walker:
     def _expect_expansion(self, dataset: Any, what: str) -> None:
         cost = dataset.nbytes
         if dataset.chunks is not None:
-            count = prod(map(len, _chunk_starts(_whole(dataset), dataset.chunks)))
-            cost += count * _CHUNK_COST
+            count = count_chunks(dataset.shape, dataset.chunks)
+            cost += count * CHUNK_COST
             what += f" in {count:,} chunks"
         self._source.expect_expansion(cost, what)
 
@@ -178,40 +174,14 @@ class _Walker:
         return Generated(size, generate)
 
 
-def _whole(dataset: Any) -> tuple[slice, ...]:
-    return tuple(slice(0, length) for length in dataset.shape)
-
-
-def _chunk_starts(index: tuple[slice, ...], chunk_shape: tuple[int, ...]) -> list[range]:
-    """Return where, along each axis, the chunks begin that an index touches."""
-    return [
-        range(axis.start - axis.start % length, axis.stop, length)
-        for axis, length in zip(index, chunk_shape, strict=True)
-    ]
-
-
 def _read_all(dataset: Any) -> Any:
-    return dataset[()] if dataset.chunks is None else _read(dataset, _whole(dataset))
+    return dataset[()] if dataset.chunks is None else _read(dataset, whole(dataset.shape))
 
 
-def _read(dataset: Any, index: tuple[slice, ...]) -> Any:
-    """Read part of a dataset, a limited number of chunks at a time."""
+def _read(dataset: Any, index: Index) -> Any:
     if dataset.chunks is None:
         return dataset[index]
-    starts = _chunk_starts(index, dataset.chunks)
-    counts = tuple(map(len, starts))
-    if prod(counts) <= _CHUNKS_PER_READ:
-        return dataset[index]
-    values: Array = np.empty([axis.stop - axis.start for axis in index], dataset.dtype)
-    for batch in blocks(counts, 1, _CHUNKS_PER_READ):
-        source, target = [], []
-        for axis, axis_starts, numbers in zip(index, starts, batch, strict=True):
-            span = axis_starts[numbers]
-            start, stop = max(span.start, axis.start), min(span.stop, axis.stop)
-            source.append(slice(start, stop))
-            target.append(slice(start - axis.start, stop - axis.start))
-        values[tuple(target)] = dataset[tuple(source)]
-    return values
+    return read_in_batches(dataset.__getitem__, index, dataset.chunks, dataset.dtype)
 
 
 def _tagged_type(dataset: Any) -> DType | None:

@@ -16,8 +16,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptfmt._model.blob import CHUNK, Generated, bytes_of
+from ckptfmt._model.chunked import CHUNK_COST, Index, count_chunks, read_in_batches, whole
 from ckptfmt._model.dtypes import BY_NAME, DType, pack_bits
 from ckptfmt._model.errors import InvalidFileError, UnsupportedError
+from ckptfmt._model.report import counted
 from ckptfmt._model.strides import Shape
 from ckptfmt._model.tensor import Tensor, checked_shape
 from ckptfmt._storage.source import Source, accessing, errors_at, parsing
@@ -90,7 +92,9 @@ class Arrays:
         if dtype is None:
             raise UnsupportedError(f"array {name!r} has the unknown dtype {array.dtype.name!r}")
         size = dtype.nbytes(shape)
-        self._folder.expect_expansion(max(size, dtype.nbytes(chunk_shape)), f"array {name!r}")
+        count = count_chunks(shape, chunk_shape) if size else 0
+        cost = max(size, dtype.nbytes(chunk_shape), count * CHUNK_COST)
+        self._folder.expect_expansion(cost, f"array {name!r} in {counted(count, 'chunk')}")
         data = Generated(size, lambda: self._read(name, array, dtype, shape, chunk_shape))
         return Tensor._lazy(dtype, shape, data)
 
@@ -117,12 +121,16 @@ class Arrays:
         else:
             index_file = f"{name}/{self._metadata_files[name]}"
             all_files = self._files_by_subfolder[name.partition("/")[0]]
+
+        def read(index: Index) -> Any:
+            return array[index].read(order="C").result()
+
         slabs = _slabs(shape, chunk_shape, dtype.bits)
         for number, slab in enumerate(slabs, 1):
             # There may be thousands of chunks, so they are looked at only once.
             watched = all_files if number == len(slabs) else [index_file]
             with self._unchanged(watched), errors_at(self._folder.name), parsing(f"array {name!r}"):
-                values = array[slab].read(order="C").result()
+                values = read_in_batches(read, slab, chunk_shape, array.dtype.numpy_dtype)
             yield bytes_of(pack_bits(values, dtype.bits) if dtype.bits < 8 else values)
 
     @contextmanager
@@ -165,7 +173,7 @@ def _files_below(folder: Source, root: str) -> dict[str, _Stamp]:
     return stamps
 
 
-def _slabs(shape: Shape, chunk_shape: Shape, bits: int) -> list[Any]:
+def _slabs(shape: Shape, chunk_shape: Shape, bits: int) -> list[Index]:
     """Return indices for runs of rows that end where chunks do, as those are decompressed whole."""
     if not shape:
         return [()]
@@ -174,4 +182,5 @@ def _slabs(shape: Shape, chunk_shape: Shape, bits: int) -> list[Any]:
         rows *= 8
     slab_bits = max(1, rows * prod(shape[1:]) * bits)
     rows *= max(1, CHUNK * 8 // slab_bits)
-    return [slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
+    starts = range(0, shape[0], rows)
+    return [(slice(start, min(start + rows, shape[0])), *whole(shape[1:])) for start in starts]

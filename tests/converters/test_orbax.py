@@ -186,3 +186,21 @@ def test_the_corpus_converts_without_jax(corpus, tmp_path):
             sums = [hashlib.sha256(w.tobytes()).hexdigest() for w in checkpoint.weights.values()]
             assert sorted(digest[:16] for digest in sums) == sorted(row["weights"])
             assert (checkpoint.step, dict(checkpoint.optimizers)) == (row["step"], {})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int4"])
+def test_more_chunks_than_one_read_takes(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr("ckptfmt._model.chunked._CHUNKS_PER_READ", 3)
+    tree = {"params": {"w": (np.arange(8 * 16).reshape(8, 16) % 7).astype(jnp.dtype(dtype))}}
+    chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=16), tree)
+    folder = saved(tree, tmp_path / "5", save_args=chunks)
+    assert len(list((folder / "params.w").iterdir())) > 4
+    assert_same_tree(serialization.msgpack_restore(as_flax(folder, tmp_path)), tree)
+
+
+def test_millions_of_absent_chunks_are_refused(tmp_path):
+    folder = saved({"w": W}, tmp_path / "5")
+    metadata = json.loads((path := folder / "w/.zarray").read_text())
+    path.write_text(json.dumps(metadata | {"shape": [5000, 5000], "chunks": [1, 1]}))
+    with pytest.raises(UnsupportedError, match="25,000,000 chunks"):
+        ckptfmt.load(folder)
