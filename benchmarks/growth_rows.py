@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 import ckptfmt
-from benchmarks.results import OURS, Result
+from benchmarks.results import OURS, TEN_TIMES, Result
 from benchmarks.setting import Setting
 from benchmarks.timing import Sample, race, timed
 from ckptfmt.rules import Drop, Move, Rules
@@ -131,7 +131,7 @@ _JOBS = (
 def growth(setting: Setting) -> Iterator[Result]:
     for job in _JOBS:
         few = max(1, round(job.count * setting.scale / 10))
-        baseline = f"10 times our {few:,}"
+        baseline = f"{TEN_TIMES} {few:,}"
         attempts = {
             OURS: partial(_attempt, job, 10 * few, setting.folder, 1),
             baseline: partial(_attempt, job, few, setting.folder, 10),
