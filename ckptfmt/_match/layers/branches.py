@@ -56,6 +56,9 @@ def _keep_order(
 ) -> bool:
     """Tell whether the layers that some norms may go with have one order on both sides."""
     width, module = network.widths(next(iter(norms)))[0], _common_module(norms)
+    # The norms may be in a list of their own.
+    while module and not any(module in modules(layer) for layer in _main(network)):
+        module = module[:-1]
     nearby = [
         layer
         for layer in _main(network)
@@ -65,17 +68,23 @@ def _keep_order(
         return False
     for first, second in permutations(nearby, 2):
         theirs = partners[first], partners[second]
-        if not evidence(network, first, second) or evidence(other, *theirs):
-            continue
-        if evidence(other, *theirs[::-1]):
+        is_ordered = evidence(network, first, second)
+        if is_ordered and evidence(other, *theirs[::-1]):
             return False
+        if evidence(other, *theirs) or evidence(other, *theirs[::-1]):
+            continue
         # Layers that start two branches are as a rule of one kind, and have the same widths.
         may_swap = network.widths(first) == network.widths(second)
         may_swap &= first.kinds == second.kinds and theirs[0].kinds == theirs[1].kinds
-        holder = _common_module(theirs)
-        if may_swap and any(holder in modules(norm) for norm in norms.values()):
+        if may_swap and _are_beside(theirs, norms.values()) and _are_beside((first, second), norms):
             return False
     return True
+
+
+def _are_beside(layers: Collection[Layer], norms: Collection[Layer]) -> bool:
+    """Tell whether the smallest module that holds some layers holds any of the norms too."""
+    holder = _common_module(layers)
+    return any(holder in modules(norm) for norm in norms)
 
 
 def _common_module(layers: Collection[Layer]) -> Module:

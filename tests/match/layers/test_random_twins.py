@@ -7,7 +7,7 @@ from tests.match.layers.random_twins import trial
 pytestmark = pytest.mark.xdist_group("layouts")
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, 5, 17, 18])
+@pytest.mark.parametrize("seed", [1, 2, 17, 18, 245, 479, 545, 1253])
 def test_twins_with_branches_agree_once_the_questions_are_answered(seed, tmp_path):
     agree, _ = trial(seed, tmp_path)
     assert agree
