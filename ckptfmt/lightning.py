@@ -15,9 +15,13 @@ from typing import Any
 
 try:
     import lightning.pytorch as pl
-except ModuleNotFoundError as error:
+
+    # The releases that lack this don't resume mid-epoch exactly.
+    from lightning.pytorch.loops.fit_loop import RestartStage  # noqa: F401
+except ImportError as error:
     raise ModuleNotFoundError(
-        "ckptfmt.lightning needs Lightning: pip install lightning", name="lightning"
+        "ckptfmt.lightning needs Lightning 2.5 or later: pip install 'lightning>=2.5'",
+        name="lightning",
     ) from error
 import torch
 from lightning.fabric.plugins import CheckpointIO as _LightningCheckpointIO
@@ -354,7 +358,10 @@ class ExactResume(pl.Callback):
         if any(getattr(loader, "persistent_workers", False) for loader in loaders):
             warn("persistent workers keep random state that cannot be saved: not an exact resume")
         _set_generators(trainer, self._epoch_start)
-        if trainer.current_epoch > 0:  # Lightning leaves this out when it resumes.
+        # Lightning leaves this out when it resumes mid-epoch, and in later releases at any resume.
+        loop = trainer.fit_loop
+        is_left_out = loop.epoch_loop.restarting or getattr(loop, "is_resuming", False)
+        if trainer.current_epoch > 0 and is_left_out:
             iter(fetcher)
         if used:
             with suppress(StopIteration):

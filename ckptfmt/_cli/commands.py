@@ -13,7 +13,6 @@ from ckptfmt._cli.progress import progress_bar
 from ckptfmt._files import io, registry
 from ckptfmt._model.options import spelt_as_flags
 from ckptfmt._model.report import Report
-from ckptfmt._storage.sizes import in_bytes
 
 
 @click.group(
@@ -45,7 +44,7 @@ def cli(context: click.Context) -> None:
 @click.option("--dtype", help="Round the floating-point weights to this type, such as bf16.")
 @options.dry_run
 @options.flag("--allow-loss", "Write what the format can hold, instead of refusing.")
-@click.option("--max-shard-size", type=in_bytes, metavar="SIZE", help="Write a folder of shards.")
+@options.max_shard_size
 @options.reading
 @options.writing
 @options.reporting
@@ -287,7 +286,7 @@ def _numbers(text: str) -> list[float]:
     "--allow-inf", multiple=True, metavar="PATTERN", help="Weights that are masks with infinities."
 )
 @options.flag("--allow-loss", "Write what the format can hold, instead of refusing.")
-@click.option("--max-shard-size", type=in_bytes, metavar="SIZE", help="Write a folder of shards.")
+@options.max_shard_size
 @options.reading
 @options.flag("--no-fsync", "Don't wait until the output is on the disk.")
 @options.force

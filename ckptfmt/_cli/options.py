@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import click
@@ -13,6 +13,7 @@ from ckptfmt._cli import terminal
 from ckptfmt._files.text_outputs import check_not_a_checkpoint
 from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._storage.files import is_url, name_of, path_of
+from ckptfmt._storage.sizes import in_bytes
 from ckptfmt._storage.source import accessing
 from ckptfmt._storage.stores import store_for
 from ckptfmt._storage.stores.exclusive import creating, taken
@@ -25,9 +26,10 @@ FAILED, WRONG_USAGE = 1, 2
 class Commands(click.Group):
     """A group of commands whose errors of usage, which quote the arguments, are safe to show."""
 
-    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
-        with _usage_errors_made_safe():
-            return super().make_context(*args, **kwargs)
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Without arguments, the error is the help, whose lines must stay.
+        with _usage_errors_made_safe() if args else nullcontext():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         with _usage_errors_made_safe():
@@ -38,8 +40,6 @@ class Commands(click.Group):
 def _usage_errors_made_safe() -> Iterator[None]:
     try:
         yield
-    except click.exceptions.NoArgsIsHelpError:
-        raise
     except click.UsageError as error:
         raise click.UsageError(terminal.safe(error.format_message()), error.ctx) from None
 
@@ -52,6 +52,18 @@ def choice(name: str, choices: list[str], help: str) -> Callable[[F], F]:
     """Return an option whose default is the first of its choices."""
     kind = click.Choice(choices, case_sensitive=False)
     return click.option(name, type=kind, default=choices[0], show_default=True, help=help)
+
+
+def _size(text: str) -> int | None:
+    try:
+        return in_bytes(text)
+    except ValueError as error:  # Older releases of click would drop its message.
+        raise click.BadParameter(str(error)) from None
+
+
+max_shard_size = click.option(
+    "--max-shard-size", type=_size, metavar="SIZE", help="Write a folder of shards."
+)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:

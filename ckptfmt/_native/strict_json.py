@@ -24,7 +24,7 @@ def decode(text: bytes, model: type[T], what: str, rule: str | None = None) -> T
         raise
     except RecursionError:
         raise too_deep(what) from None
-    except ValueError as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise InvalidFileError(f"{what} is not valid: {error}", rule=rule) from None
     return value
 

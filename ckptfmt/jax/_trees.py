@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ckptfmt._model.errors import UsageError
+from ckptfmt._model.errors import UnsupportedError, UsageError
 from ckptfmt._model.tree import Path, path_text
 
 
@@ -32,7 +32,11 @@ class Trees:
 
     def is_graph(self, node: Any) -> bool:
         """Tell whether a node is an nnx object, whose parts may be shared."""
-        return self._is_nnx(node, "Pytree")
+        if hasattr(self._nnx, "Pytree"):
+            return self._is_nnx(node, "Pytree")
+        if self._is_nnx(node, "Object") or self._is_nnx(node, "VariableState"):
+            raise UnsupportedError("nnx objects need flax 0.12 or later: pip install 'flax>=0.12'")
+        return False
 
     def add(self, node: Any, path: Path) -> Any:
         """Add a pytree's leaves under a path, and return it as nested dicts."""

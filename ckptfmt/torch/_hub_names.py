@@ -139,17 +139,14 @@ def _of_pretrained(module: LiveModule, model: Any, saved: Mapping[str, Tensor]) 
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    rename = partial(
-        loading.rename_source_key,
-        base_model_prefix=model.base_model_prefix,
-        meta_state_dict=module.tensors,
-    )
 
     translation = Translation()
     conversions: dict[str, _Conversion] = {}
     unplaced = {}
     for key in sorted(saved, key=loading.dot_natural_key):
-        name, pattern = rename(key, renamings, converters)
+        name, pattern = loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, module.tensors
+        )
         if name not in module.tensors and key in module.tensors:
             continue
         if name not in module.tensors:

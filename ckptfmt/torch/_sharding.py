@@ -13,8 +13,7 @@ from ckptfmt._model.pieces import Box
 
 def is_sharded(value: Any) -> bool:
     """Tell whether a value is a DTensor."""
-    # The module is slow to import, and is there already if any of its tensors is. In torch 2.4 it
-    # has no such class.
+    # The module is slow to import, and is there already if any of its tensors is.
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return dtensor is not None and isinstance(value, dtensor)
 

@@ -4,10 +4,10 @@
 """
 
 try:
-    import transformers as _transformers  # noqa: F401
+    import transformers.core_model_loading as _loading  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "ckptfmt.transformers needs transformers: pip install 'transformers[torch]'",
+        "ckptfmt.transformers needs transformers 5.1 or later: pip install -U 'transformers[torch]'",
         name="transformers",
     ) from error
 

@@ -102,7 +102,7 @@ class Arrays:
         def opened(*, fills: bool) -> Any:
             driver = ZARR_METADATA[self._metadata_files[name]]
             spec = {"driver": driver, "fill_missing_data_reads": fills}
-            store = self._store / f"{name}/"
+            store = (self._store / f"{name}/").spec(retain_context=True)
             return self._tensorstore.open(spec, kvstore=store, open=True, read=True).result()
 
         # A chunk that is absent would read as zeros. That is right only where the writer

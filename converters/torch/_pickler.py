@@ -9,11 +9,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 from ckptfmt._frameworks.torch import vocabulary
 from ckptfmt._model.errors import UnsupportedError
 from ckptfmt._model.plain import to_record
 from ckptfmt._model.records import Global, Record
 from ckptfmt._model.tensor import Tensor
+
+# NumPy 2 renamed this package. torch.load allows only the name that the installed NumPy has.
+_NUMPY_CORE = "numpy.core." if np.__version__.startswith("1.") else "numpy._core."
 
 _TENSOR = Global("torch", "Tensor")
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
@@ -116,13 +121,14 @@ class _Pickler:
         if name in self._memo:
             self._recall(name)
             return
+        module = name.module.replace("numpy._core.", _NUMPY_CORE)
         # GLOBAL ends each part at a line break, and can't name a nested class.
         if "." in name.name or not str(name).isprintable():
-            self.write(name.module)
+            self.write(module)
             self.write(name.name)
             self.out += pickle.STACK_GLOBAL
         else:
-            self.out += pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode()
+            self.out += pickle.GLOBAL + f"{module}\n{name.name}\n".encode()
         self._memoize(name)
 
     def _write_plain_data(self, value: Any) -> None:

@@ -1,10 +1,14 @@
 """Templates, policies and refusals."""
 
+import sys
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import ckptfmt
 from ckptfmt.jax import capture, restore, save
@@ -194,3 +198,12 @@ def test_a_donated_array_is_a_template_but_cannot_be_saved(tmp_path):
 def test_wrong_usage(arguments, message):
     with pytest.raises(ckptfmt.UsageError, match=message):
         capture({"params": parameters(), "step": 3}, **arguments)
+
+
+def test_an_object_of_an_older_nnx_is_refused_with_the_release_to_install(monkeypatch):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    older = SimpleNamespace(Object=nnx.Module, VariableState=nnx.Variable, Variable=nnx.Variable)
+    monkeypatch.setitem(sys.modules, "flax.nnx", older)
+    with pytest.raises(ckptfmt.UnsupportedError, match="flax 0.12"):
+        ckptfmt.jax.capture(model)
+    assert list(ckptfmt.jax.capture({"w": jnp.ones(2)}).weights) == ["w"]

@@ -87,7 +87,7 @@ class PieceWriter(storage.StorageWriter):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """Add this rank's destination to its plan, for the coordinator to compare."""
-        if not plan.usable:
+        if not getattr(plan, "usable", True):  # Plans are cached since torch 2.7.
             raise UsageError("plan caching is not supported")
         path = self._path if is_url(self._path) else os.path.normpath(self._path)
         return replace(plan, storage_data=path)
