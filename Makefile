@@ -4,10 +4,12 @@ INSTALLED := .venv/installed
 INSTALLED_FOR_DEMO := .venv/installed-for-demo
 # The tests run each of these releases of snnlab, so each gets a folder of its own.
 SNNLAB := 0.1.1 0.28.2
+LOWEST := .envs/lowest
+NEWEST_PYTHON := .envs/newest-python
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint spec bench
+.PHONY: demo test test-lowest test-newest-python lint spec bench
 
 demo: $(INSTALLED_FOR_DEMO)
 	$(BIN)/python examples/demo.py
@@ -15,6 +17,12 @@ demo: $(INSTALLED_FOR_DEMO)
 # `make test ONLY=tests/rules` runs just those tests, without the linters.
 test: $(if $(ONLY),$(INSTALLED),lint)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ONLY)
+
+# These two need micromamba, and take ONLY too. tests/left_out.toml lists what they can't run.
+test-lowest: $(LOWEST)/installed
+test-newest-python: $(NEWEST_PYTHON)/installed
+test-lowest test-newest-python:
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -q -n 2 --dist loadgroup -p tests.left_out $(ONLY)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -38,8 +46,39 @@ $(INSTALLED_FOR_DEMO): pyproject.toml requirements-dev.txt
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
-	for version in $(SNNLAB); do \
-	  $(BIN)/python -m pip install --quiet --no-deps --upgrade \
-	    --target .venv/snnlab/$$version snnlab==$$version || exit; \
-	done
+	$(install-snnlab)
 	touch $@
+
+# The release of torchao that the tests use needs a newer torch.
+$(LOWEST)/installed: pyproject.toml requirements-dev.txt requirements-lowest.txt .ci/lowest.py
+	$(call create,3.11,$(shell $(PYTHON) .ci/lowest.py | sed -n 's/^torch==//p'))
+	$(PYTHON) .ci/lowest.py > $(@D)/requirements.txt
+	$(call install,$(@D)/requirements.txt,torchao)
+	$(install-snnlab)
+	touch $@
+
+$(NEWEST_PYTHON)/installed: pyproject.toml requirements-dev.txt
+	$(call create,3.14,*)
+	$(call install,requirements-dev.txt)
+	$(install-snnlab)
+	touch $@
+
+# Makes an environment with this Python and this torch. conda-forge has its CPU builds.
+define create
+rm -rf $(@D)
+micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+  --channel conda-forge python=$(1) 'pytorch=$(2)=cpu*' pip uv seaweedfs=4.18
+endef
+
+# Installs these requirements, less these packages. torch is there, and only benchmarks use ztensor.
+define install
+printf '%s\n' torch ztensor $(2) > $(@D)/excludes.txt
+$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --excludes $(@D)/excludes.txt -r $(1) -e .
+endef
+
+define install-snnlab
+for version in $(SNNLAB); do \
+  $(@D)/bin/python -m pip install --quiet --no-deps --upgrade \
+    --target $(@D)/snnlab/$$version snnlab==$$version || exit; \
+done
+endef

@@ -1,13 +1,14 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 from hypothesis import settings
 
 from ckptfmt._cli.commands import cli
-from tests.required import missing
+from tests.required import is_met, missing
 from tests.s3 import s3, s3_server  # noqa: F401
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -30,12 +31,21 @@ def corpus():
     return CORPUS, {row["path"]: row for row in json.loads((CORPUS / "index.json").read_text())}
 
 
+def _invoke(arguments):
+    """Return a command's result as click 8.2 does, with each stream alone and both as `output`."""
+    if is_met("click>=8.2"):
+        return CliRunner().invoke(cli, arguments, catch_exceptions=False)
+    result = CliRunner(mix_stderr=False).invoke(cli, arguments, catch_exceptions=False)
+    streams = {"stdout": result.stdout, "stderr": result.stderr}
+    return SimpleNamespace(exit_code=result.exit_code, output="".join(streams.values()), **streams)
+
+
 @pytest.fixture
 def run():
     """Runs the command line in this process. A traceback fails the test."""
 
     def invoke(*arguments, status=0):
-        result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+        result = _invoke(list(map(str, arguments)))
         assert result.exit_code == status, result.output
         return result
 

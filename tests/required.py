@@ -1,8 +1,11 @@
 """What some tests need and a newcomer may lack."""
 
 import os
+from functools import cache
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 
 def missing(reason):
@@ -10,3 +13,13 @@ def missing(reason):
     if os.environ.get("CI"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+@cache
+def is_met(requirement):
+    """Tell whether a requirement such as "torch>=2.8" is installed."""
+    wanted = Requirement(requirement)
+    try:
+        return wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
+    except metadata.PackageNotFoundError:
+        return False

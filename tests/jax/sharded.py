@@ -94,7 +94,7 @@ def another_mesh(folder):
 
 
 def abstract_mesh():
-    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
     params = {"w": jnp.arange(8.0)}
     saved, concrete = capture(params), shapes(params, mesh, P(), P("x"))
     with jax.set_mesh(mesh):

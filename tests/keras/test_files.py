@@ -16,7 +16,7 @@ pytestmark = runs.MARKS
 
 OPTIMIZERS = {
     **{
-        name: getattr(optimizers, name)
+        name: lambda name=name: getattr(optimizers, name)()
         for name in (
             *("SGD", "AdamW", "Adamax", "Nadam", "Lamb", "Adadelta", "Adagrad", "Lion", "Ftrl"),
             *("Adafactor", "Muon", "ScheduleFreeAdamW"),

@@ -72,7 +72,7 @@ def test_ignore_leaves_the_optimizer_and_the_generators():
     "make",
     [
         runs.Homemade,
-        optimizers.ScheduleFreeAdamW,
+        pytest.param(lambda: optimizers.ScheduleFreeAdamW(), id="ScheduleFreeAdamW"),
         lambda: optimizers.LossScaleOptimizer(optimizers.Ftrl(gradient_accumulation_steps=2)),
     ],
 )

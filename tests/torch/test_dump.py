@@ -18,6 +18,7 @@ from torch import nn
 import ckptfmt
 from ckptfmt import CheckpointWarning, InvalidFileError, RefusedError, UsageError
 from ckptfmt.torch import dump, load, to_torch
+from tests.required import is_met
 from tests.torch.runs import equal, run
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfmt.CheckpointWarning")
@@ -26,8 +27,10 @@ DTYPES = [
     getattr(torch, name)
     for name in """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32
     float64 complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz
-    float8_e8m0fnu float4_e2m1fn_x2""".split()  # noqa: SIM905
+    """.split()  # noqa: SIM905
 ]
+if is_met("torch>=2.8"):
+    DTYPES += [torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
 BUILT = []
 
 

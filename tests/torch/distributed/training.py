@@ -15,6 +15,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ckptfmt.torch
 from ckptfmt._model.flat import entries
+from tests.required import is_met
+
+if not is_met("torch>=2.8"):  # FSDP runs on the CPU once its stand-in for a stream has these.
+    torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda stream, event: None
 
 
 class Net(nn.Module):
