@@ -7,7 +7,7 @@ try:
     import transformers.core_model_loading as _loading  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "ckptfmt.transformers needs transformers 5.1 or later: pip install -U 'transformers[torch]'",
+        "ckptfmt.transformers needs transformers>=5.1: pip install -U 'transformers[torch]'",
         name="transformers",
     ) from error
 
