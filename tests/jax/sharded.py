@@ -14,6 +14,7 @@ import ckptfmt
 from ckptfmt._model.blob import CHUNK, InMemory
 from ckptfmt.jax import capture, restore, save
 from ckptfmt.rules import Move, Transpose
+from tests.required import is_met
 
 TX = optax.adam(0.1)
 
@@ -171,7 +172,8 @@ def one_of_two_hosts(folder, port, rank):
 
 def one_host(folder):
     another_mesh(folder)
-    abstract_mesh()
+    if is_met("jax>=0.10"):  # Older releases may lack jax.set_mesh.
+        abstract_mesh()
 
 
 if __name__ == "__main__":
