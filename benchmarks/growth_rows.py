@@ -19,6 +19,8 @@ from ckptfmt.rules import Drop, Move, Rules
 
 _EXPERTS_PER_LAYER = 256
 _DESCRIPTORS = 256
+# These runs are long, and vary little.
+_MOST_ROUNDS = 3
 
 Work = Callable[[], object]
 
@@ -136,7 +138,7 @@ def growth(setting: Setting) -> Iterator[Result]:
             OURS: partial(_attempt, job, 10 * few, setting.folder, 1),
             baseline: partial(_attempt, job, few, setting.folder, 10),
         }
-        samples = race(attempts, setting.rounds)
+        samples = race(attempts, min(setting.rounds, _MOST_ROUNDS))
         yield Result(job.title.format(10 * few), samples, baseline, job.target)
 
 
