@@ -1,19 +1,17 @@
 """Rules that rename and rearrange a checkpoint's tensors, for `convert`, `reset` and `restore`."""
 
 from ckptfmt._rules.files import dumps, read
+from ckptfmt._rules.folds import BatchNormAsAffine, FoldBatchNorm, FoldWeightNorm
 from ckptfmt._rules.layouts import Layout
 from ckptfmt._rules.rules import AddPrefix, Drop, Move, Rules, Select, StripPrefix
 from ckptfmt._rules.steps import (
     Activate,
     Add,
-    BatchNormAsAffine,
     Broadcast,
     Cast,
     Concatenate,
     Exp,
     Flip,
-    FoldBatchNorm,
-    FoldWeightNorm,
     Interpolate,
     Multiply,
     Pad,

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ckptfmt._model.errors import CheckpointError, InvalidFileError
-from ckptfmt._rules import toml
+from ckptfmt._rules import folds, toml  # noqa: F401  Importing the folds enters them in STEPS.
 from ckptfmt._rules.layouts import Layout
 from ckptfmt._rules.rules import AddPrefix, Drop, Move, Rule, Rules, Select, StripPrefix
 from ckptfmt._rules.steps import STEP_NAMES, STEPS, Slice, Step

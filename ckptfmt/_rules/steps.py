@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ckptfmt._model.arithmetic import cast, derived, rounded, widened
-from ckptfmt._model.checkpoint import fits
 from ckptfmt._model.dtypes import Array, DType, dtype_named
 from ckptfmt._model.errors import UsageError
 from ckptfmt._model.interpolation import Mode, resized
@@ -74,7 +73,7 @@ def only_casts(steps: Sequence[Step]) -> bool:
     return all(isinstance(step, Cast) for step in steps)
 
 
-def _axis(axis: int, tensor: Tensor) -> int:
+def checked_axis(axis: int, tensor: Tensor) -> int:
     """Return an axis counted from the front, refusing one that the tensor lacks."""
     if not -tensor.ndim <= axis < tensor.ndim:
         raise UsageError(f"{describe(tensor)} has no axis {axis}")
@@ -162,7 +161,7 @@ class Slice(Step):
     axis: int = 0
 
     def _each(self, tensor: Tensor) -> Tensor:
-        axis = _axis(self.axis, tensor)
+        axis = checked_axis(self.axis, tensor)
         if any(
             end is not None and abs(end) > tensor.shape[axis] for end in (self.start, self.stop)
         ):
@@ -179,7 +178,7 @@ class Take(Step):
     axis: int = 0
 
     def _each(self, tensor: Tensor) -> Tensor:
-        axis = _axis(self.axis, tensor)
+        axis = checked_axis(self.axis, tensor)
         length = tensor.shape[axis]
         if not self.ranges or not all(0 <= start <= stop <= length for start, stop in self.ranges):
             raise UsageError(f"the ranges must lie within axis {axis} of {describe(tensor)}")
@@ -200,7 +199,7 @@ class Reorder(Step):
     axis: int = 0
 
     def _each(self, tensor: Tensor) -> Tensor:
-        count, length = len(self.order), tensor.shape[_axis(self.axis, tensor)]
+        count, length = len(self.order), tensor.shape[checked_axis(self.axis, tensor)]
         if not count or sorted(self.order) != list(range(count)) or length % count:
             raise UsageError(
                 f"{list(self.order)} is no order of equal blocks of {describe(tensor)}"
@@ -221,7 +220,7 @@ class Split(Step):
         return [part for tensor in tensors for part in self._parts(tensor)]
 
     def _parts(self, tensor: Tensor) -> list[Tensor]:
-        length, parts = tensor.shape[_axis(self.axis, tensor)], self.parts
+        length, parts = tensor.shape[checked_axis(self.axis, tensor)], self.parts
         if not isinstance(parts, int):
             sizes = parts
         elif 0 < parts <= length:
@@ -241,7 +240,7 @@ class Concatenate(Step):
     axis: int = 0
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        first, axis = tensors[0], _axis(self.axis, tensors[0])
+        first, axis = tensors[0], checked_axis(self.axis, tensors[0])
         forms = {(tensor.dtype, tensor.ndim, _resized(tensor, axis, 0)) for tensor in tensors}
         if len(forms) > 1:
             raise UsageError(f"{', '.join(map(describe, tensors))} don't join along axis {axis}")
@@ -261,7 +260,7 @@ class Pad(Step):
     value: float | Literal["mean"] = 0.0
 
     def _each(self, tensor: Tensor) -> Tensor:
-        axis = _axis(self.axis, tensor)
+        axis = checked_axis(self.axis, tensor)
         if self.length < tensor.shape[axis]:
             raise UsageError(f"axis {axis} of {describe(tensor)} is longer than {self.length}")
         added = _resized(tensor, axis, self.length - tensor.shape[axis])
@@ -367,7 +366,7 @@ class Multiply(_Arithmetic):
     axis: int = 0
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        first, axis = tensors[0], _axis(self.axis, tensors[0])
+        first, axis = tensors[0], checked_axis(self.axis, tensors[0])
         if len(tensors) != 2 or tensors[1].size != first.shape[axis]:
             raise UsageError(f"it takes a tensor, and then a vector as long as its axis {axis}")
         spread = [-1 if each == axis else 1 for each in range(first.ndim)]
@@ -383,7 +382,7 @@ class Interpolate(_Arithmetic):
     skip: int = 0
 
     def _each(self, tensor: Tensor) -> Tensor:
-        axis = _axis(-2, tensor)
+        axis = checked_axis(-2, tensor)
         cells, channels = tensor.shape[axis] - self.skip, tensor.shape[-1]
         side = isqrt(max(cells, 0))
         if self.skip < 0 or side**2 != cells or prod(tensor.shape[:axis]) != 1:
@@ -398,84 +397,3 @@ class Interpolate(_Arithmetic):
             return np.concatenate([skipped, grid.reshape(-1, channels)]).reshape(shape)
 
         return self._compute(filled(tensor.dtype, shape, 0), interpolate, tensor)
-
-
-@dataclass(frozen=True)
-class FoldWeightNorm(_Arithmetic):
-    """A weight from its direction and its magnitude, whose axes of length 1 the norm spans."""
-
-    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        if len(tensors) != 2 or not _is_magnitude_of(tensors[1], tensors[0]):
-            raise UsageError("it takes a direction, and then a magnitude that broadcasts to it")
-        shape = tensors[1].shape
-        # A scalar magnitude is that of the whole tensor.
-        axes = tuple(axis for axis, length in enumerate(shape) if length == 1) if shape else None
-
-        def fold(direction: Array, magnitude: Array) -> Any:
-            return direction * (magnitude / np.sqrt(np.square(direction).sum(axes, keepdims=True)))
-
-        return [self._compute(tensors[0], fold, *tensors)]
-
-
-def _is_magnitude_of(magnitude: Tensor, direction: Tensor) -> bool:
-    return magnitude.ndim in (0, direction.ndim) and fits(magnitude.shape, direction.shape)
-
-
-@dataclass(frozen=True)
-class FoldBatchNorm(_Arithmetic):
-    """The weight and the bias of a layer and its BatchNorm, as one layer.
-
-    It takes the layer's weight and optional bias, the norm's optional weight and bias, and then
-    the mean and the variance. `axis` counts output channels: those of one of several `groups`, in
-    a transposed convolution.
-    """
-
-    eps: float
-    axis: int = 0
-    groups: int = 1
-
-    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        weight, *vectors = tensors
-        axis = _axis(self.axis, weight)
-        if self.groups != 1 and (self.groups < 1 or axis != 1 or weight.shape[0] % self.groups):
-            raise UsageError(f"{describe(weight)} has no {self.groups} groups of axis {axis}")
-        channels = (weight.shape[axis] * self.groups,)
-        if not 2 <= len(vectors) <= 5 or any(vector.shape != channels for vector in vectors):
-            raise UsageError(
-                f"it takes a weight, and 2 to 5 vectors as long as its axis {axis}, not "
-                + ", ".join(map(describe, tensors))
-            )
-        if len(vectors) >= 4:
-            *bias, gamma, beta, mean, variance = vectors
-        else:  # The norm is not affine.
-            *bias, mean, variance = vectors
-            gamma, beta = filled(weight.dtype, channels, 1), filled(weight.dtype, channels, 0)
-        spread = [-1 if each == axis else 1 for each in range(weight.ndim)]
-
-        def folded_weight(weight: Array, gamma: Array, variance: Array) -> Any:
-            scales = np.split(gamma / np.sqrt(variance + self.eps), self.groups)
-            groups = zip(np.split(weight, self.groups), scales, strict=True)
-            return np.concatenate([group * scale.reshape(spread) for group, scale in groups])
-
-        def folded_bias(
-            beta: Array, gamma: Array, mean: Array, variance: Array, bias: Any = 0
-        ) -> Any:
-            return (bias - mean) * (gamma / np.sqrt(variance + self.eps)) + beta
-
-        return [
-            self._compute(weight, folded_weight, weight, gamma, variance),
-            self._compute(beta, folded_bias, beta, gamma, mean, variance, *bias),
-        ]
-
-
-@dataclass(frozen=True)
-class BatchNormAsAffine(_Arithmetic):
-    """The scale and the shift that a BatchNorm comes to, from what `FoldBatchNorm` takes of it."""
-
-    eps: float
-
-    def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
-        if len(tensors) not in (2, 4):
-            raise UsageError("it takes an optional weight and bias, a mean and a variance")
-        ones = filled(tensors[0].dtype, tensors[0].shape, 1)
-        return FoldBatchNorm(self.eps)._apply([ones, *tensors], name)

@@ -9,7 +9,8 @@ from ckptfmt._match.graph.recipes import Recipe, Weights, identities_read
 from ckptfmt._model.arithmetic import widened
 from ckptfmt._model.dtypes import Array
 from ckptfmt._model.graph import Place
-from ckptfmt._rules.steps import Activate, Exp, FoldWeightNorm, Interpolate, Multiply, Scale, Take
+from ckptfmt._rules.folds import FoldWeightNorm
+from ckptfmt._rules.steps import Activate, Exp, Interpolate, Multiply, Scale, Take
 
 # The epsilons that BatchNorms are given, the most usual first.
 COMMON_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5, 1e-2, 1e-7, 1e-8)

@@ -11,16 +11,8 @@ from ckptfmt._model.arithmetic import widened
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import CheckpointError
 from ckptfmt._model.tensor import Tensor, same_bits
-from ckptfmt._rules.steps import (
-    BatchNormAsAffine,
-    Cast,
-    FoldBatchNorm,
-    Interpolate,
-    Reshape,
-    Step,
-    Transpose,
-    run,
-)
+from ckptfmt._rules.folds import BatchNormAsAffine, FoldBatchNorm
+from ckptfmt._rules.steps import Cast, Interpolate, Reshape, Step, Transpose, run
 
 Weights = Mapping[str, Tensor]
 

@@ -17,13 +17,13 @@ from ckptfmt._match.graph.recipes import (
 )
 from ckptfmt._model.graph import Graph, Place, Use
 from ckptfmt._model.regularity import first_element, is_fill, is_neutral
+from ckptfmt._rules.folds import FoldBatchNorm
 from ckptfmt._rules.steps import (
     Activate,
     Add,
     Broadcast,
     Concatenate,
     Exp,
-    FoldBatchNorm,
     Reorder,
     Reshape,
     Step,

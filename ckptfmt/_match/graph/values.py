@@ -33,15 +33,13 @@ from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._model.graph import Place
 from ckptfmt._model.regularity import MASKED, is_real
 from ckptfmt._model.tensor import Tensor
+from ckptfmt._rules.folds import BatchNormAsAffine, FoldBatchNorm, FoldWeightNorm
 from ckptfmt._rules.steps import (
     Activate,
     Add,
-    BatchNormAsAffine,
     Broadcast,
     Concatenate,
     Exp,
-    FoldBatchNorm,
-    FoldWeightNorm,
     Multiply,
     Pad,
     Reorder,
