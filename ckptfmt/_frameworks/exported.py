@@ -11,6 +11,7 @@ _NORM_PARTS = (
 )
 _NORM_LAYER = re.compile(r"(?i).*(norm|(^|[._])ln)[^.]*\.")
 _LAYER_SCALE = re.compile(r"(.*\.)?(layer_?scale\w*(\.\w+)?|gamma(_?\d)?|lambda_?\d)")
+_QUERY_OR_KEY = re.compile(r"(.*\.)?(query|key|(w|to_)?[qk])(_proj|_lin)?\.weight")
 _KERNEL = re.compile(r"(?P<layer>|.*[./])(weight|(depthwise_|pointwise_)?kernel|weight_(v|orig))")
 _PARAMETRIZED = re.compile(r"(?P<layer>|.*\.)parametrizations\.\w+\..*")
 _OBSOLETE_BUFFER = re.compile(
@@ -71,6 +72,16 @@ def is_norm_layer(layer: str) -> bool:
 def is_layer_scale(name: str) -> bool:
     """Tell whether a weight is named as the plain factor on a residual branch is."""
     return _LAYER_SCALE.fullmatch(name) is not None
+
+
+def is_class_token(name: str) -> bool:
+    """Tell whether a weight is named as the token is that goes before an image's patches."""
+    return name.endswith(("cls_token", "class_token"))
+
+
+def is_query_or_key(name: str) -> bool:
+    """Tell whether a weight is named as that of attention's queries or keys."""
+    return _QUERY_OR_KEY.fullmatch(name) is not None
 
 
 def is_position_table(name: str) -> bool:

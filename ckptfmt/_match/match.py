@@ -8,6 +8,7 @@ from ckptfmt._files import io
 from ckptfmt._files.in_memory import as_source, parsed_graph
 from ckptfmt._files.opened import Opened
 from ckptfmt._files.text_outputs import check_not_a_checkpoint
+from ckptfmt._match.graph.answers import Answers
 from ckptfmt._match.graph.match import match_graph
 from ckptfmt._match.layers.match import match_layers
 from ckptfmt._match.report import MatchReport
@@ -92,9 +93,9 @@ def _match(target: ReadResult, source: Checkpoint, assumed: Assumptions) -> Matc
         if report is not None:
             assumed.check_all_used()
             return report
-    eps = assumed.number("eps")
+    answers = Answers.among(assumed)
     assumed.check_all_used()
-    return match_graph(_graph_of(target), source, eps)
+    return match_graph(_graph_of(target), source, answers)
 
 
 def _graph_of(target: ReadResult) -> Graph:

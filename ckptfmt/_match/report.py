@@ -10,6 +10,8 @@ from ckptfmt._rules.rules import Rules
 
 # What `unused` says of a weight that may well belong in the target.
 NO_PLACE = "no place was found for it, so a reset will take it for extra"
+# The answer which says that the remaining rivals are made in the same order on both sides.
+IN_ORDER = "in-order"
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,10 @@ class Conflict:
     explains_leftovers: bool = False
 
 
+class Doubt(Conflict):
+    """The result may be wrong, in a way that any run of it would show. A check settles this."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Misfit(Conflict):
     """The target's weight of this name has another shape than the source's."""

@@ -134,6 +134,7 @@ class Graph:
         deleted_operands: a module's path → the numbers, 0 or 1, with which the exporter's metadata
             shows arithmetic to have been deleted there. What only its names show is under "".
         lengths: those of the axes of its tensors and values, as far as it gives them.
+        has_branches: whether the inputs decide which of its parts count, as among experts.
     """
 
     digest: str
@@ -148,6 +149,16 @@ class Graph:
     folded_scalars: Mapping[str, Place] = field(default_factory=dict)
     deleted_operands: Mapping[str, Set[int]] = field(default_factory=dict)
     lengths: frozenset[int] = frozenset()
+    has_branches: bool = False
+
+    def always_runs(self, name: str) -> bool:
+        """Tell whether every run computes with all of a place, unlike with a table's rows."""
+        place = self.places.get(name) or self.spares.get(name)
+        if place is None or not place.uses or self.has_branches:
+            return False
+        return all(
+            use.is_arithmetic or (use.is_learnt and use.op != "Gather") for use in place.uses
+        )
 
     def may_have_deleted(self, tensor: Tensor) -> bool:
         """Tell whether arithmetic with a tensor of this size and value may have been deleted."""

@@ -9,6 +9,7 @@ from ckptfmt._model.findings import (
     Caution,
     Conflict,
     Constant,
+    Doubt,
     Finding,
     Misfit,
     Note,
@@ -93,6 +94,7 @@ def decide(
             "refused; nothing was changed.",
             *_leftover_lines(extra, missing, is_explained),
             *report.conflicts,
+            *_advice_on_doubts(conflicts),
             *_advice_on_new_layers(findings, extra, missing, policy),
             *(f"Note that {warning}." for warning in report.warnings),
         ]
@@ -172,6 +174,14 @@ def _advice_on_missing(missing: list[Unfilled]) -> str:
     if all(unfilled.is_state for unfilled in missing):  # A map moves only weights and slots.
         return f"Pass each under the keyword that it was saved with, or go without with {options}."
     return f"Go without them with {options}, or fill one with {_MAP}."
+
+
+def _advice_on_doubts(conflicts: list[Conflict]) -> list[str]:
+    if not conflicts or not all(isinstance(conflict, Doubt) for conflict in conflicts):
+        return []
+    return [
+        f"Or pass {option('check')}: if the new graph gives the model's outputs, it is written."
+    ]
 
 
 def _advice_on_new_layers(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.errors import UsageError
-from ckptfmt._model.findings import Assignment, Finding, Note, Unplaced
+from ckptfmt._model.findings import Assignment, Doubt, Finding, Note, Unplaced
 from ckptfmt._model.frozen_weights import skipped_weights, without_signatures
 from ckptfmt._model.options import option
 from ckptfmt._optimizers.binding import bind_by_position
@@ -64,12 +64,14 @@ def reset_target(
 
         findings = [*plan.findings, *target.prepare(plan)]
         findings = _among_ranks([*_reader_notes(source, outcome, findings), *findings], agree)
-        report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
         if policy.check is not None:
             from ckptfmt._reset.output_check import checked  # It imports onnx.
 
+            # What no run can settle is refused before one is made.
+            certain = [finding for finding in findings if not isinstance(finding, Doubt)]
+            decide(certain, policy, excuses, outcome.changes, translated.handovers)
             findings = checked(target, plan, policy.check, findings)
-            report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
+        report = decide(findings, policy, excuses, outcome.changes, translated.handovers)
 
         with _fetching_ahead(target, plan):
             if before_staging is not None:
@@ -125,7 +127,8 @@ def _plan(
     result = completed.unborrowed(result, target)
     findings = [*view.findings, *translated.findings, *completed.findings, *paired]
     findings += rule_checks.findings_of(policy, outcome, result)
-    findings += rule_checks.changed_since_export(policy.rules, view.source)
+    findings += rule_checks.disagreements(policy.rules, outcome, graph)
+    findings += rule_checks.changed_since_export(policy.rules, view.source, outcome, graph)
     if graph is not None:
         graph = graph.restricted(target.weights)
         findings = graph_checks.checked_against(graph, findings, outcome, policy.rules, excuses)

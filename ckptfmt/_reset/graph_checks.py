@@ -14,6 +14,7 @@ from ckptfmt._model.findings import (
     Caution,
     Conflict,
     Constant,
+    Doubt,
     Finding,
     Remedy,
     Unfilled,
@@ -28,6 +29,7 @@ from ckptfmt._rules.patterns import literal
 from ckptfmt._rules.rules import Rules, listed
 
 _MOST_LISTED = 12
+_DELETED = "a tool may have deleted arithmetic that had no effect only at its value"
 _MATCH = Spelling("`ckptfmt match TARGET SOURCE -o rules.toml`", "ckptfmt.match(target, source)")
 
 
@@ -126,8 +128,12 @@ class _GraphCheck:
     def findings(self) -> list[Finding]:
         """Return the objections, followed by the way out of them."""
         doubts = self._doubts()
+        # `match` has accounted for all else that such arithmetic could have left in the graph.
+        is_checkable = self._rules.graph is not None and all(
+            doubt == _DELETED and self._graph.always_runs(name) for name, doubt in doubts.items()
+        )
         findings: list[Finding] = [
-            Conflict(f"{name!r} can't be renewed: {doubt}")
+            (Doubt if is_checkable else Conflict)(f"{name!r} can't be renewed: {doubt}")
             for name, doubt in list(doubts.items())[:_MOST_LISTED]
         ]
         findings += self._not_finite()
@@ -143,9 +149,8 @@ class _GraphCheck:
             findings.append(Conflict(reason, (remedy,), explains_leftovers=True))
         elif self._rules.graph is not None and (suspects or doubts):
             remedy = Remedy(f"add one, or {export_advice(self._graph)}")
-            findings.append(
-                Conflict("No rule accounts for this", (remedy,), explains_leftovers=True)
-            )
+            kind = Doubt if is_checkable and not suspects else Conflict
+            findings.append(kind("No rule accounts for this", (remedy,), explains_leftovers=True))
         elif suspects or doubts:
             remedy = Remedy(f"works out the rules for {option('rules')}", (_MATCH,))
             reason = "Pairing by name would give a wrong graph"
@@ -177,7 +182,7 @@ class _GraphCheck:
         if name in graph.doubts:
             return graph.doubts[name]
         if graph.may_hide_arithmetic(place):
-            return "a tool may have deleted arithmetic that had no effect only at its value"
+            return _DELETED
         is_parted = name in self._chosen or any(use.spare in self._places for use in place.uses)
         is_accounted = graph.parameters and all(use.stands_for(name) for use in place.uses)
         if graph.may_serve_another(place) and not is_parted and not is_accounted:

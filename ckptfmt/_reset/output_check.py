@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptfmt._model.dtypes import Array, from_numpy
 from ckptfmt._model.errors import quote_names
-from ckptfmt._model.findings import Conflict, Finding, Note, Remedy, Unproven
+from ckptfmt._model.findings import Conflict, Doubt, Finding, Note, Remedy, Unproven
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._reset.samples import CheckLike, sample_of, tolerance_for
 from ckptfmt._reset.target import Plan, Target
@@ -47,12 +47,29 @@ def checked(
         remedy = Remedy("check with inputs for which the outputs depend on the weights")
         conflicts = [Conflict("The check shows nothing: it expects only zeros or NaNs", (remedy,))]
     if conflicts:
-        return [*findings, *conflicts]
+        return [*_unsettled(findings), *conflicts]
     note = f"the check passed for {quote_names(list(sample.outputs))}"
     known = sample.outputs | sample.inputs
     if unchecked := [name for name in session.outputs if name not in known]:
-        return [*findings, Note(f"{note}; it has no values for {quote_names(unchecked)}")]
-    return [*(finding for finding in findings if not isinstance(finding, Unproven)), Note(note)]
+        return [
+            *_unsettled(findings),
+            Note(f"{note}; it has no values for {quote_names(unchecked)}"),
+        ]
+    # A label or an index can be right by luck.
+    if any(expected.dtype.kind != "f" for expected in sample.outputs.values()):
+        findings = _unsettled(findings)
+    settled = (Unproven, Doubt)
+    return [*(finding for finding in findings if not isinstance(finding, settled)), Note(note)]
+
+
+def _unsettled(findings: Sequence[Finding]) -> list[Finding]:
+    """Turn the doubts into plain conflicts, for which a check is no longer offered."""
+    return [
+        Conflict(each.reason, each.remedies, each.explains_leftovers)
+        if isinstance(each, Doubt)
+        else each
+        for each in findings
+    ]
 
 
 def _shows_something(expected: Array) -> bool:

@@ -1,5 +1,7 @@
 """What a reset has to say of its rules: what they left behind, and whether they still hold."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -8,7 +10,7 @@ from ckptfmt._model.arithmetic import cast
 from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.dtypes import DType
 from ckptfmt._model.errors import RefusedError, quote_names
-from ckptfmt._model.findings import Caution, Conflict, Finding, Remedy, Unplaced, Unproven
+from ckptfmt._model.findings import Caution, Conflict, Doubt, Finding, Remedy, Unplaced, Unproven
 from ckptfmt._model.graph import Graph
 from ckptfmt._model.options import command
 from ckptfmt._model.regularity import is_real
@@ -63,10 +65,12 @@ def findings_of(policy: Policy, outcome: Outcome, result: Checkpoint) -> list[Fi
         )
     if result.optimizers:
         findings += map(Caution, rules._caveats())
-    return [*findings, *_disagreements(rules, outcome)]
+    return findings
 
 
-def changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
+def changed_since_export(
+    rules: Rules, source: Checkpoint, outcome: Outcome, graph: Graph | None
+) -> list[Conflict]:
     """Object to each weight or setting that the rules pin, and that the source has otherwise."""
     settings = model_settings.settings_of(source) if rules.config else {}
     conflicts = []
@@ -87,8 +91,32 @@ def changed_since_export(rules: Rules, source: Checkpoint) -> list[Conflict]:
             f"{quote_names(changed)} {verb} changed since the export, and the graph may hold "
             f"{pronoun} in a form that can't be renewed"
         )
-        conflicts.append(Conflict(reason, (remedy,)))
+        places = _places_fed_by(outcome, graph)
+        is_checkable = all(_always_run(places.get(name, ()), graph) for name in changed)
+        conflicts.append((Doubt if is_checkable else Conflict)(reason, (remedy,)))
     return [*conflicts, *_dropped_biases(rules, source)]
+
+
+def _always_run(places: Sequence[str], graph: Graph | None) -> bool:
+    return graph is not None and bool(places) and all(map(graph.always_runs, places))
+
+
+def _places_fed_by(outcome: Outcome, graph: Graph | None) -> dict[str, list[str]]:
+    """Return the graph's places that each of the source's weights goes into."""
+    sources, places = _first_sources(outcome), defaultdict(list)
+    for place in graph.places.keys() & outcome.checkpoint.weights.keys() if graph else ():
+        for name in sources.get(place, {place}):
+            places[name].append(place)
+    return places
+
+
+def _first_sources(outcome: Outcome) -> dict[str, set[str]]:
+    """Return the source's weights that went into each name that the rules made."""
+    sources: dict[str, set[str]] = {}
+    for change in outcome.changes:
+        first_sources = set().union(*(sources.get(name, {name}) for name in change.sources))
+        sources |= dict.fromkeys(change.targets, first_sources)
+    return sources
 
 
 def _dropped_biases(rules: Rules, source: Checkpoint) -> list[Conflict]:
@@ -122,7 +150,7 @@ def _has_digest(tensor: Tensor, digest: str) -> bool:
     return False
 
 
-def _disagreements(rules: Rules, outcome: Outcome) -> list[Finding]:
+def disagreements(rules: Rules, outcome: Outcome, graph: Graph | None) -> list[Conflict]:
     """Object where the results that could each be the graph's tensor have come to differ."""
     weights = outcome.checkpoint.weights
     broken = []
@@ -133,10 +161,7 @@ def _disagreements(rules: Rules, outcome: Outcome) -> list[Finding]:
             broken.append(names)
     if not broken:
         return []
-    sources: dict[str, set[str]] = {}
-    for change in outcome.changes:
-        first_sources = set().union(*(sources.get(name, {name}) for name in change.sources))
-        sources |= dict.fromkeys(change.targets, first_sources)
+    sources = _first_sources(outcome)
     rivals = set().union(*(sources.get(name, {name}) for name in broken[0]))
     reason = (
         f"The graph's {broken[0][0]!r} could be any of {quote_names(sorted(rivals))}, which were "
@@ -144,4 +169,5 @@ def _disagreements(rules: Rules, outcome: Outcome) -> list[Finding]:
     )
     if len(broken) > 1:
         reason += f", and so it is with {quote_names([names[0] for names in broken[1:]], 3)}"
-    return [Conflict(reason, (Remedy("export again"),))]
+    is_checkable = _always_run([names[0] for names in broken], graph)
+    return [(Doubt if is_checkable else Conflict)(reason, (Remedy("export again"),))]

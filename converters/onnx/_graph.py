@@ -40,6 +40,7 @@ _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
 _FUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm", "FusedMatMul": "MatMul"}
 # Beyond their first input, these take shapes and axes, which no value of a weight affects.
 _SHAPING_OP = re.compile("Reshape|Expand|Slice|Tile|Pad|Resize|Split|Squeeze|Unsqueeze|Reduce.*")
+_BRANCHING_OP = re.compile("If|Loop|Scan|NonZero|Compress|TopK|ArgM(ax|in)|Hardmax|Q?MoE")
 _NORMALIZING_OPS = ("Reciprocal", "Div", "Mul", "Cast")
 _SETTING_TYPES = (
     AttributeProto.INT,
@@ -101,6 +102,18 @@ class _Describer:
             folded_scalars=self._folded_scalars(scalars) | self._fused_factors(),
             deleted_operands=provenance.deleted_operands,
             lengths=self._lengths(tensors),
+            has_branches=self._has_branches(),
+        )
+
+    def _has_branches(self) -> bool:
+        """Tell whether a node routes its inputs, or chooses between two computed values."""
+        nodes = [node for node, _ in self._wiring.nodes]
+        fixed = {name for node in nodes if "Constant" in str(node.op_type) for name in node.output}
+        fixed.update(self._document.tensors)
+        return any(
+            _BRANCHING_OP.fullmatch(str(node.op_type))
+            or (node.op_type == "Where" and fixed.isdisjoint(node.input[1:]))
+            for node in nodes
         )
 
     def _folded_scalars(self, scalars: list[tuple[str, np.generic]]) -> dict[str, Place]:

@@ -12,6 +12,7 @@ from itertools import chain
 from ckptfmt._frameworks.exported import bias_beside, has_magnitudes, is_adapter
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, is_bookkeeping
 from ckptfmt._match.graph import proof
+from ckptfmt._match.graph.answers import Answers
 from ckptfmt._match.graph.named_folds import scaled_bias
 from ckptfmt._match.graph.origins import Origins
 from ckptfmt._match.graph.recipes import (
@@ -62,11 +63,11 @@ class Binding:
     is_original: bool
 
 
-def bind(graph: Graph, weights: Weights, values: Values, eps: float | None) -> Binding:
+def bind(graph: Graph, weights: Weights, values: Values, answers: Answers) -> Binding:
     """Choose a recipe for each place of a graph that owes something to the weights."""
     whole = graph
     graph, origins = separated(graph, lambda place: len(explanations(place, weights, values)) > 1)
-    binder = _Binder(graph, weights, values, origins, eps)
+    binder = _Binder(graph, weights, values, origins, answers)
     verdicts = binder.prove_places()
     verdicts |= binder.overrule_structure(verdicts)
     if not graph.parameters:
@@ -77,8 +78,8 @@ def bind(graph: Graph, weights: Weights, values: Values, eps: float | None) -> B
     verdicts |= binder.restore_biases(verdicts)
 
     choices = choices_among(verdicts)
-    if eps is None and (usual := _eps_of_the_others(choices.values())) is not None:
-        return bind(whole, weights, values, usual)
+    if answers.eps is None and (usual := _eps_of_the_others(choices.values())) is not None:
+        return bind(whole, weights, values, replace(answers, eps=usual))
     unmatched, held = {}, {}
     omitted = [*_placeless_shifts(choices.values()), *_gates_beside_folds(graph, choices)]
     for name, place in graph.places.items():
@@ -153,7 +154,7 @@ class _Binder:
         weights: Weights,
         values: Values,
         origins: Mapping[str, str],
-        eps: float | None,
+        answers: Answers,
     ) -> None:
         self._graph, self._weights, self._origins = graph, weights, origins
         self._absent_biases = {
@@ -180,7 +181,7 @@ class _Binder:
             if use.op in (*FUSING_OPERATORS, "MatMul") and use.index == WEIGHT_INPUT
         }
         self._name_counts = Counter(tensor._identity for tensor in weights.values())
-        structure = Structure(graph, weights, origins, eps)
+        structure = Structure(graph, weights, origins, answers)
         self._search = Search(graph, weights, values, structure)
         self._suggested = {
             name: structure.suggestions(name, place) for name, place in self._places.items()

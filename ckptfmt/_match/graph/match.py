@@ -1,17 +1,20 @@
 """`match` for an exported graph: its rules, and the account of both sides."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptfmt._frameworks.exported import is_output_layer, is_parametrizing, layer_of
+from ckptfmt._match.graph.answers import Answers
 from ckptfmt._match.graph.binder import Binding, bind
-from ckptfmt._match.graph.recipes import Weights
+from ckptfmt._match.graph.recipes import Clue, Weights
 from ckptfmt._match.graph.rule_writer import rules_for
 from ckptfmt._match.graph.unused import Fate, fates_of_unused, with_equals
 from ckptfmt._match.graph.values import Values
-from ckptfmt._match.report import Matched, MatchReport, assuming
+from ckptfmt._match.report import IN_ORDER, Matched, MatchReport, assuming
 from ckptfmt._model.checkpoint import Checkpoint
+from ckptfmt._model.errors import quote_names
 from ckptfmt._model.graph import Graph
+from ckptfmt._model.options import option
 from ckptfmt._model.regularity import is_fill, is_neutral
 from ckptfmt._model.tensor import same_bits
 from ckptfmt._reset.graph_checks import export_advice
@@ -27,12 +30,8 @@ from ckptfmt._storage.checksums import tensor_digest
 _TO_PROVE = "To prove the rules, match the checkpoint that the graph was exported from."
 
 
-def match_graph(graph: Graph, checkpoint: Checkpoint, eps: float | None) -> MatchReport:
-    """Work out the rules by which a source's weights become a graph's.
-
-    Args:
-        eps: that of the BatchNorms, if the user gave it.
-    """
+def match_graph(graph: Graph, checkpoint: Checkpoint, answers: Answers) -> MatchReport:
+    """Work out the rules by which a source's weights become a graph's."""
     source = checkpoint.weights
     if graph.digest:  # The reset of a graph does the same, so this needs no rule.
         source = respelled(Checkpoint(weights=source), graph.places).weights
@@ -40,7 +39,7 @@ def match_graph(graph: Graph, checkpoint: Checkpoint, eps: float | None) -> Matc
     prefixes = prefix_rules(source, graph.parameters or named or _module_names(graph))
     weights = engine.apply(Checkpoint(weights=source), Rules(prefixes)).checkpoint.weights
     values = Values(weights)
-    binding = with_equals(bind(graph, weights, values, eps), weights, values)
+    binding = with_equals(bind(graph, weights, values, answers), weights, values)
     fates = fates_of_unused(weights, values, binding)
     pinned = _pinned(weights, values, binding, fates)
     proven = _is_proven(binding, fates)
@@ -92,7 +91,7 @@ def match_graph(graph: Graph, checkpoint: Checkpoint, eps: float | None) -> Matc
         ],
         unmatched=dict(binding.unmatched),
         unused={name: fate.value for name, fate in fates.items()},
-        advice=_advice(graph, binding, fates, has_pins=bool(pinned), is_eps_given=eps is not None),
+        advice=_advice(graph, binding, fates, pinned, answers),
     )
 
 
@@ -141,7 +140,7 @@ def _pinned(
 
 
 def _advice(
-    graph: Graph, binding: Binding, fates: Mapping[str, Fate], *, has_pins: bool, is_eps_given: bool
+    graph: Graph, binding: Binding, fates: Mapping[str, Fate], pinned: list[str], answers: Answers
 ) -> list[str]:
     """Say what would give better rules."""
     # Neither another checkpoint nor another export would help with a quantized graph.
@@ -150,11 +149,41 @@ def _advice(
     if not is_quantized and (not binding.is_original or Fate.VANISHED in fates.values()):
         advice.append(_TO_PROVE)
     evidence = [choice.recipe.evidence for choice in binding.choices.values()]
-    if not is_eps_given and any(each.assumed_eps is not None for each in evidence):
+    if answers.eps is None and any(each.assumed_eps is not None for each in evidence):
         advice.append(
             "Neither file has the BatchNorms' eps. If it isn't torch's default, pass "
             f"{assuming('eps', 'VALUE')}."
         )
-    if not is_quantized and graph.digest and (binding.unmatched or has_pins):
+    advice += _advice_on_doubts(binding, pinned)
+    if not is_quantized and graph.digest and (binding.unmatched or pinned):
         advice.append(f"To keep every weight renewable, {export_advice(graph)}.")
     return advice
+
+
+def _advice_on_doubts(binding: Binding, pinned: list[str]) -> Iterator[str]:
+    """Say at once what a later reset would refuse only for doubt, and how to settle that."""
+    graph = binding.graph
+    open_norms = dict.fromkeys(
+        layer_of(choice.recipe.sources[0]).removesuffix(".")
+        for choice in binding.choices.values()
+        if choice.recipe.evidence.clue is Clue.NEIGHBOURING_NORM
+        and len({recipe.sources[-1] for recipe in choice.recipes}) > 1
+    )
+    if open_norms:
+        yield (
+            f"The graph doesn't show which untrained BatchNorm follows {quote_names([*open_norms])}"
+            ", so a reset is refused once the norms differ. If each follows the layer of its own "
+            f"number, as in a ResNet, match again with {assuming('pairs', IN_ORDER)}."
+        )
+    gates = dict.fromkeys(
+        source
+        for name, choice in binding.choices.items()
+        if graph.may_hide_arithmetic(graph.places[name]) and graph.always_runs(name)
+        for source in choice.recipe.sources
+        if source in pinned
+    )
+    if gates:
+        yield (
+            f"A tool may have deleted further arithmetic with {quote_names([*gates])}. To give "
+            f"such a weight a new value, reset with {option('check')}, which shows whether it did."
+        )

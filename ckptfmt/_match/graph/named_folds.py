@@ -9,12 +9,19 @@ from itertools import product
 from math import isqrt
 from typing import get_args
 
-from ckptfmt._frameworks.exported import bias_beside, is_layer_scale, is_position_table
+from ckptfmt._frameworks.exported import (
+    bias_beside,
+    is_class_token,
+    is_layer_scale,
+    is_position_table,
+    is_query_or_key,
+)
 from ckptfmt._match.graph.recipes import Clue, Evidence, Recipe, Weights, reshaping
-from ckptfmt._model.graph import Place
+from ckptfmt._model.graph import Graph, Place
 from ckptfmt._model.interpolation import Mode
-from ckptfmt._model.regularity import is_fill, is_real
-from ckptfmt._rules.steps import Interpolate, Multiply
+from ckptfmt._model.regularity import first_element, is_fill, is_real
+from ckptfmt._model.tensor import same_bits
+from ckptfmt._rules.steps import Interpolate, Multiply, Scale
 
 # A class token and a distillation token may come before the grid.
 _MOST_TOKENS = 2
@@ -30,14 +37,47 @@ def layer_scales(weights: Weights) -> list[str]:
 
 
 def scaled_bias(kernel: Recipe, weights: Weights) -> Recipe | None:
-    """Return the bias that goes with a kernel, if a layer scale was folded into that."""
-    if not kernel.steps or not isinstance(kernel.steps[0], Multiply):
-        return None
-    name, scale = kernel.sources
+    """Return the bias that goes with a kernel, if a factor on their result was folded into it."""
+    name, *scales = kernel.sources
     bias = bias_beside(name)
-    if bias is None or bias not in weights:
+    if not kernel.steps or bias is None or bias not in weights:
         return None
-    return Recipe((bias, scale), (Multiply(),), kernel.evidence)
+    if isinstance(kernel.steps[0], Multiply) or kernel.evidence.clue is Clue.ATTENTION_SCALE:
+        return Recipe((bias, *scales), kernel.steps[:1], kernel.evidence)
+    return None
+
+
+def with_attention_scale(recipe: Recipe, place: Place, graph: Graph) -> Recipe | None:
+    """Propose folding the root of attention's scale into the weight of its queries or keys.
+
+    The exporter multiplies both by that root. If just one such product is left, it has the number.
+    """
+    scope = place.uses[0].scope if len(place.uses) == 1 else None
+    if scope is None or not is_query_or_key(recipe.sources[0]):
+        return None
+    roots = [
+        first_element(other.tensor)
+        for other in graph.places.values()
+        if other.tensor.size == 1 and is_real(other.tensor)
+        if other.kind == "constant" or other.operations == ("sqrt",)
+        for use in other.uses
+        if use.op == "Mul" and use.scope == scope.rpartition(".")[0]
+    ]
+    if len(roots) != 1 or not 0 < roots[0] < 1:
+        return None
+    return Recipe(recipe.sources, (Scale(roots[0]), *recipe.steps), Evidence(Clue.ATTENTION_SCALE))
+
+
+def is_leading_token(recipe: Recipe, place: Place, graph: Graph) -> bool:
+    """Tell whether a recipe reads a class token, for the one place where such a token would be.
+
+    That is expanded to the batch, and put before the patches.
+    """
+    uses, token = [(use.op, use.index) for use in place.uses], recipe.sources[0]
+    is_leading = uses == [("Concat", 0)] and place.operations == ("expand",)
+    if not is_leading or not is_class_token(token) or token in graph.places:
+        return False
+    return sum(same_bits(other.tensor, place.tensor) for other in graph.places.values()) == 1
 
 
 def interpolations(place: Place, weights: Weights) -> Iterator[Recipe]:

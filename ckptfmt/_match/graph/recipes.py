@@ -34,6 +34,7 @@ class Clue(Enum):
     FOLLOWING_BIAS = "the bias that follows"
     NEIGHBOURING_NORM = "the BatchNorm beside it"
     NEIGHBOURING_WEIGHT = "the weight beside it"
+    ATTENTION_SCALE = "the values, and the scale of the other side of attention"
     VALUES = "the values"
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckptfmt._match.graph import proof
+from ckptfmt._match.graph import named_folds, proof
 from ckptfmt._match.graph.recipes import FOLDED_WEIGHT, Clue, Recipe, Weights, identities_read
 from ckptfmt._match.graph.structure import Structure, fold_sources
 from ckptfmt._match.graph.values import Values
@@ -56,6 +56,9 @@ class Search:
             return self._choose_among(place, recipes, suggested)
         # This must not pass for a constant, nor for a copy of a weight that was trained on.
         for recipe in self._values.in_proportion(place):
+            attending = named_folds.with_attention_scale(recipe, place, self._graph)
+            if attending and (fitting := _rebuilding(place, [attending], self._weights)):
+                return Choice(fitting[0], proven=True)
             scaled = proof.scaled_to(recipe, place, self._weights)
             if scaled is not None and proof.has_a_fixed_factor(recipe, place):
                 return Choice(scaled, proven=True)
@@ -108,6 +111,7 @@ class Search:
         hints = {*place.folded_from, *(name for recipe in suggested for name in recipe.sources)}
         yield lambda recipe: hints.issuperset(recipe.sources)
         yield lambda recipe: self._structure.is_in_scope(recipe.sources[0], place)
+        yield lambda recipe: named_folds.is_leading_token(recipe, place, self._graph)
         if len({recipe.sources[0] for recipe in recipes}) == 1:
             norms = self._structure.norms_after(recipes[0].sources[0])
             yield lambda recipe: any(norm.variance in recipe.sources for norm in norms)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from ckptfmt._frameworks.exported import Norm, batch_norms, bias_beside, is_norm_layer, layer_of
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, ONNX_GATE_ORDERS, module_of
+from ckptfmt._match.graph.answers import Answers
 from ckptfmt._match.graph.recipes import (
     FOLDED_BIAS,
     FOLDED_WEIGHT,
@@ -58,11 +59,12 @@ class Structure:
     """What a graph's structure says about where its tensors came from."""
 
     def __init__(
-        self, graph: Graph, weights: Weights, origins: Mapping[str, str], eps: float | None
+        self, graph: Graph, weights: Weights, origins: Mapping[str, str], answers: Answers
     ) -> None:
         """Index a graph, in which the places of `origins` are single uses of the tensors named."""
         self._graph, self._weights, self._origins = graph, weights, origins
-        self._eps = _USUAL_EPS if eps is None else eps
+        self._eps = _USUAL_EPS if answers.eps is None else answers.eps
+        self._is_in_order = answers.is_in_order
         # A parent module, alone or with a child's name or the numbers in it → those BatchNorms.
         self._norms: dict[tuple[str, ...], list[Norm]] = defaultdict(list)
         for norm in absent_norms(graph, weights):
@@ -289,13 +291,13 @@ class Structure:
     def norms_after(self, weight: str) -> list[Norm]:
         """Return the BatchNorms that may follow a layer, the one that its name suggests first.
 
-        Only a Sequential is sure to call its children in the order of their names.
+        Without the user's word, only a Sequential is sure to call its children in that order.
         """
         norm = self._norm_after(weight)
         if norm is None:
             return []
         parent, name = _parent_and_name(layer_of(weight))
-        siblings = [] if name.isdecimal() else self._norms[(parent,)]
+        siblings = [] if name.isdecimal() or self._is_in_order else self._norms[(parent,)]
         return [norm, *(sibling for sibling in siblings if sibling != norm)]
 
     def _norm_after(self, weight: str) -> Norm | None:

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 
 from ckptfmt._frameworks.layers import Layer
 from ckptfmt._match.layers.networks import Network, is_norm
+from ckptfmt._match.report import IN_ORDER
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.options import option
 from ckptfmt._rules.patterns import Pattern, literal
 from ckptfmt._storage.assumptions import Assumptions
-
-# The answer which says that the remaining rivals are made in the same order on both sides.
-IN_ORDER = "in-order"
 
 
 def given_pairs(assumed: Assumptions, target: Network, source: Network) -> dict[Layer, Layer]:

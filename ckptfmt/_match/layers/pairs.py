@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from ckptfmt._frameworks.layers import Layer
 from ckptfmt._match.layers import branches, norms
-from ckptfmt._match.layers.answers import IN_ORDER
 from ckptfmt._match.layers.networks import ARRAY, Module, Network, is_norm, modules, segments, words
 from ckptfmt._match.layers.transfers import Translator
-from ckptfmt._match.report import assuming
+from ckptfmt._match.report import IN_ORDER, assuming
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.options import option
 

@@ -133,3 +133,29 @@ def test_small_weights_that_were_rounded_are_not_taken_for_their_tanh(tmp_path):
     np.savez(tmp_path / "source.npz", w=weight.astype("f2"))
     [matched] = ckptfmt.match(tmp_path / "target.npz", tmp_path / "source.npz").matched
     assert matched.steps == ["cast"]
+
+
+@pytest.mark.parametrize("exporter", ["legacy", "dynamo"])
+def test_a_class_token_that_equals_the_first_position(case, exporter):
+    def formula(m, x):
+        return torch.cat([m.cls_token.expand(x.shape[0], -1, -1), x], 1) + m.pos_embed
+
+    table = torch.randn(1, 4, 4)
+    model = Formula(formula, cls_token=table[:, :1].clone(), pos_embed=table)
+    exported = case(model, (2, 3, 4), exporter, "ort-basic")
+    train(model)
+    assert exported.error() < 1e-5
+
+
+@pytest.mark.parametrize("start", [nn.init.normal_, nn.init.zeros_])
+def test_the_scale_of_attention_that_was_folded_into_the_queries(case, start):
+    def attend(m, x):
+        q, k, v = (f(x).view(2, 3, 1, 8).transpose(1, 2) for f in (m.query, m.key, m.value))
+        return functional.scaled_dot_product_attention(q, k, v, scale=0.3)
+
+    attention = Formula(attend, **{name: nn.Linear(8, 8) for name in ("query", "key", "value")})
+    start(attention.query.bias)
+    exported = case(nn.Sequential(attention), (2, 3, 8), optimizer="onnxslim")
+    assert sum("scale" in matched.steps for matched in exported.report.matched) == 2
+    train(exported.model)
+    assert exported.error() < 1e-5

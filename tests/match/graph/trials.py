@@ -31,12 +31,14 @@ class Trial(NamedTuple):
 
     Attributes:
         excuse: for a refusal, what a tool did that allows it; None if nothing does.
+        is_settled: whether the reset that was refused goes through with a check.
     """
 
     graph: Path
     result: str
     reason: str
     excuse: str | None
+    is_settled: bool
 
 
 def run(graph, x):
@@ -105,11 +107,15 @@ def refresh(graph, source, x, expected, **options):
     return "refreshed" if agrees(run(new, x), expected) else "wrong", ""
 
 
+def later_model(folder):
+    model = random_models.Builder(int(folder.name) // 2).model().eval()
+    model.load_state_dict(torch.load(folder / "new.pt"))
+    return model
+
+
 def trained_but_for(pinned, folder, x):
     """Write a checkpoint in which all but some weights have changed, and return its outputs."""
-    model = random_models.Builder(int(folder.name) // 2).model().eval()
-    old, new = (torch.load(folder / name) for name in ("old.pt", "new.pt"))
-    model.load_state_dict(new)
+    model, old = later_model(folder), torch.load(folder / "old.pt")
     model.load_state_dict({name: old[name] for name in pinned}, strict=False)
     torch.save(model.state_dict(), folder / "partly.pt")
     return model(torch.from_numpy(x)).detach().numpy()
@@ -129,14 +135,21 @@ def attempt(graph):
     x, y = check["x"], check["y"]
     report = ckptfmt.match(graph, folder / "old.pt", rules)
     result, reason = refresh(graph, folder / "new.pt", x, y, rules=rules)
+    checked = None
     # A refusal must not hide a wrong rule, and no option may get a wrong graph without rules.
     if result == "refused" and not report.unmatched:
         partly = trained_but_for(report.rules.unchanged, folder, x)
         if refresh(graph, folder / "partly.pt", x, partly, rules=rules)[0] == "wrong":
             result, reason = "wrong", "with the pinned weights left alone"
+        # Nor may a check that passes for other inputs.
+        other = (later_model(folder), torch.from_numpy(x).roll(1))
+        checked = refresh(graph, folder / "new.pt", x, y, rules=rules, check=other)[0]
+        if checked == "wrong":
+            result, reason = "wrong", "with a check"
     if refresh(graph, folder / "new.pt", x, y, extra="ignore", missing="keep")[0] == "wrong":
         result, reason = "wrong", "without rules"
-    return Trial(graph, result, reason, excuse_for(graph) if result == "refused" else None)
+    excuse = excuse_for(graph) if result == "refused" else None
+    return Trial(graph, result, reason, excuse, is_settled=checked == "refreshed")
 
 
 def trials(root, numbers):
@@ -159,6 +172,8 @@ def main(root, total):
         state = "untrained" if int(trial.graph.parent.name) % 2 else "trained"
         form = "as exported" if "plain" in trial.graph.name else "optimized"
         outcome = f"refused, since a tool {trial.excuse}" if trial.excuse else trial.result
+        if trial.is_settled:
+            outcome += ", but not with a check"
         tallies[f"{state}, {form}"][outcome] += 1
         tallies["all"][outcome] += 1
         if outcome in ("wrong", "refused"):
