@@ -17,8 +17,10 @@ def missing(reason):
 
 @cache
 def is_met(requirement):
-    """Tell whether a requirement such as "torch>=2.8" is installed."""
+    """Tell whether a requirement such as "torch>=2.8" is installed, or doesn't apply here."""
     wanted = Requirement(requirement)
+    if wanted.marker and not wanted.marker.evaluate():
+        return True
     try:
         return wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
     except metadata.PackageNotFoundError:
