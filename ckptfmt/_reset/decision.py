@@ -15,6 +15,7 @@ from ckptfmt._model.findings import (
     Note,
     Unfilled,
     Unplaced,
+    Unproven,
 )
 from ckptfmt._model.options import Spelling, option
 from ckptfmt._model.report import Change, counted
@@ -90,13 +91,15 @@ def decide(
     )
     if extra or missing or conflicts:
         is_explained = any(conflict.explains_leftovers for conflict in conflicts)
+        # There is no result yet that could be checked.
+        moot = set(map(text_of, _only(Unproven, findings)))
         lines = [
             "refused; nothing was changed.",
             *_leftover_lines(extra, missing, is_explained),
             *report.conflicts,
             *_advice_on_doubts(conflicts),
             *_advice_on_new_layers(findings, extra, missing, policy),
-            *(f"Note that {warning}." for warning in report.warnings),
+            *(f"Note that {warning}." for warning in report.warnings if warning not in moot),
         ]
         error = RefusedError(lines)
         error.report = report

@@ -148,7 +148,8 @@ class _GraphCheck:
             reason = _listing("are quantized in the graph", stale)
             findings.append(Conflict(reason, (remedy,), explains_leftovers=True))
         elif self._rules.graph is not None and (suspects or doubts):
-            remedy = Remedy(f"add one, or {export_advice(self._graph)}")
+            keep = "list a constant under keep_missing, " if self._may_lack_a_constant() else ""
+            remedy = Remedy(f"add one, {keep}or {export_advice(self._graph)}")
             kind = Doubt if is_checkable and not suspects else Conflict
             findings.append(kind("No rule accounts for this", (remedy,), explains_leftovers=True))
         elif suspects or doubts:
@@ -160,6 +161,11 @@ class _GraphCheck:
                 Caution(f"the source has no {quote_names(named)}, taken to be constant")
             )
         return findings
+
+    def _may_lack_a_constant(self) -> bool:
+        """Tell whether a place that gets no value is one number, of no known origin."""
+        places = (self._places[name] for name in self._unfilled)
+        return any(not place.folded_from and is_uniform(place.tensor) for place in places)
 
     def _doubts(self) -> dict[str, str]:
         """Return the places whose new or old value may be wrong, each with the reason."""

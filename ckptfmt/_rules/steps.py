@@ -361,14 +361,14 @@ class Activate(_Arithmetic):
 
 @dataclass(frozen=True)
 class Multiply(_Arithmetic):
-    """The product of a tensor and a second one, which has a factor for each index of `axis`."""
+    """The product of a tensor and a second one: a single factor, or one per index of `axis`."""
 
     axis: int = 0
 
     def _apply(self, tensors: list[Tensor], name: str) -> list[Tensor]:
         first, axis = tensors[0], checked_axis(self.axis, tensors[0])
-        if len(tensors) != 2 or tensors[1].size != first.shape[axis]:
-            raise UsageError(f"it takes a tensor, and then a vector as long as its axis {axis}")
+        if len(tensors) != 2 or tensors[1].size not in (1, first.shape[axis]):
+            raise UsageError(f"it takes a tensor, then a scalar or a vector as long as axis {axis}")
         spread = [-1 if each == axis else 1 for each in range(first.ndim)]
         return [self._compute(first, lambda array, by: array * by.reshape(spread), *tensors)]
 

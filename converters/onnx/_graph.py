@@ -27,6 +27,8 @@ _QUANTIZED_OP = re.compile("Quantize|Integer|^Q[A-Z]|NBits|Bnb4")
 _FOLDED_NAME = re.compile(r"onnx::\w+_\d+(~.*)?")
 _CONSTANT_WORD = r"((?<![A-Za-z])(const|CONST)|Const)(ant|ANT)?s?(?![a-z])"
 _MADE_UP_NAME = re.compile(rf"(val_)?\d+|.*{_CONSTANT_WORD}.*|scalar_tensor\w*")
+# The dynamo exporter's name for a Python number that an operator was given, such as ReLU6's 6.
+_ARGUMENT_NAME = re.compile(r"\w+_cast(_+\d+)*")
 # The optimizers' names for what they fused, and for the result of a node that they folded.
 _OPTIMIZED_NAME = re.compile(
     r"\w+Fusion_.*|(?!.*Constant[^/]*$).*_output_\d+(_weight|_bias)?|val_\d+_\w+|_v_\d+"
@@ -78,7 +80,7 @@ class _Describer:
                 folded_from=provenance.folded_from(name) or (),
                 is_merged=name in merged,
                 operations=provenance.operations(name),
-                is_named=not provenance.stored and _is_named_scalar(name, tensor),
+                is_named=self._is_named_scalar(name, tensor),
                 is_plain_factor=is_layer_scale(name) or is_norm_layer(layer_of(name)),
             )
             for name, tensor in tensors.items()
@@ -261,6 +263,8 @@ class _Describer:
         if provenance.folded_from(name) is not None:  # It was folded from constants alone.
             return "constant"
         is_optimizers = is_initializer or provenance.is_optimized
+        if self._is_argument(name, tensor):
+            return "constant"
         if provenance.last_function(name) or (is_optimizers and _OPTIMIZED_NAME.fullmatch(name)):
             return "derived"
         # The legacy exporter makes Constant nodes of the tensors that are in no state dict.
@@ -273,6 +277,18 @@ class _Describer:
         if is_setting:
             return "constant"
         return "derived" if _TENSORFLOW_RESULT.fullmatch(name) else "weight"
+
+    def _is_argument(self, name: str, tensor: Tensor) -> bool:
+        """Tell whether a tensor is named as a number that the model's code gave an operator."""
+        is_scalar = self._provenance.is_stripped and tensor.ndim == 0
+        return is_scalar and _ARGUMENT_NAME.fullmatch(name) is not None
+
+    def _is_named_scalar(self, name: str, tensor: Tensor) -> bool:
+        """Tell whether a number has a name that someone chose, so that it may be a weight."""
+        if self._provenance.stored or self._is_argument(name, tensor):
+            return False
+        is_chosen = name.isidentifier() and not _MADE_UP_NAME.fullmatch(name)
+        return is_chosen and tensor.ndim == 0 and tensor.dtype.inexact
 
     def _is_initializer(self, name: str) -> bool:
         """Tell whether a place is an initializer, or is a merged weight that would become one."""
@@ -327,11 +343,6 @@ def _multiplies_as_is(op: str, node: NodeProto) -> bool:
     """Tell whether a node multiplies by its second input without transposing it."""
     transposes = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     return op == "MatMul" or (op == "Gemm" and not transposes)
-
-
-def _is_named_scalar(name: str, tensor: Tensor) -> bool:
-    is_chosen = name.isidentifier() and not _MADE_UP_NAME.fullmatch(name)
-    return is_chosen and tensor.ndim == 0 and tensor.dtype.inexact
 
 
 def _is_name_of_buffer(name: str) -> bool:

@@ -277,7 +277,9 @@ class _Binder:
         rejected = {}
         for name, recipe in _chosen(verdicts).items():
             place = self._graph.places[name]
-            if operations := proof.omitted_operations(recipe, place):
+            if proof.is_input_mean(recipe, name, self._graph, self._weights):
+                continue
+            if operations := proof.omitted_operations(recipe, place, self._weights):
                 rejected[name] = Unmatched(_origin(place, operations))
             # From the original, an omitted weight can be pinned at its value instead.
             elif not is_original and proof.omitted_sources(recipe, place, self._weights):

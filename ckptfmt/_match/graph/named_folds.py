@@ -21,7 +21,7 @@ from ckptfmt._model.graph import Graph, Place
 from ckptfmt._model.interpolation import Mode
 from ckptfmt._model.regularity import first_element, is_fill, is_real
 from ckptfmt._model.tensor import same_bits
-from ckptfmt._rules.steps import Interpolate, Multiply, Scale
+from ckptfmt._rules.steps import Concatenate, Interpolate, Multiply, Pad, Reorder, Scale, Step
 
 # A class token and a distillation token may come before the grid.
 _MOST_TOKENS = 2
@@ -32,7 +32,7 @@ def layer_scales(weights: Weights) -> list[str]:
     return [
         name
         for name, tensor in weights.items()
-        if is_layer_scale(name) and is_real(tensor) and tensor.size > 1 and not is_fill(tensor)
+        if is_layer_scale(name) and is_real(tensor) and not is_fill(tensor)
     ]
 
 
@@ -78,6 +78,21 @@ def is_leading_token(recipe: Recipe, place: Place, graph: Graph) -> bool:
     if not is_leading or not is_class_token(token) or token in graph.places:
         return False
     return sum(same_bits(other.tensor, place.tensor) for other in graph.places.values()) == 1
+
+
+def attention_biases(place: Place, weights: Weights) -> Iterator[Recipe]:
+    """Propose joining the biases of queries, keys and values. BEiT has zeros for the keys'."""
+    size = place.tensor.size
+    for name, tensor in weights.items():
+        if not name.endswith("q_bias") or tensor.shape != (size / 3,):
+            continue
+        queries, keys, values = (f"{name.removesuffix('q_bias')}{part}_bias" for part in "qkv")
+        sources: tuple[str, ...] = (queries, keys, values)
+        steps: tuple[Step, ...] = (Concatenate(),)
+        if keys not in weights:
+            sources, steps = (queries, values), (*steps, Pad(size), Reorder((0, 2, 1)))
+        steps += reshaping((size,), place.tensor.shape)
+        yield Recipe(sources, steps, Evidence(Clue.VALUES))
 
 
 def interpolations(place: Place, weights: Weights) -> Iterator[Recipe]:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckptfmt._match.graph.recipes import Recipe, Weights, identities_read
+from ckptfmt._match.graph.recipes import Recipe, Weights, identities_read, rounding_of
 from ckptfmt._model.arithmetic import widened
 from ckptfmt._model.dtypes import Array
-from ckptfmt._model.graph import Place
+from ckptfmt._model.graph import Graph, Place
+from ckptfmt._model.regularity import has_round_values, is_fill, is_real
 from ckptfmt._rules.folds import FoldWeightNorm
 from ckptfmt._rules.steps import Activate, Exp, Interpolate, Multiply, Scale, Take
 
@@ -28,6 +29,9 @@ _REGULAR_OPERATION = re.compile(
 _SCALING_OPERATION = re.compile(
     r"_?(t|numpy_[tT]|transpose|permute|view|reshape|to(_copy)?|mul|div)"
 )
+_MAKING_ZEROS = {"zeros", "zeros_like", "new_zeros"}
+# What a recurrent layer does with its first state.
+_FIRST_STEP = {*_MAKING_ZEROS, "linear", "getitem", "unbind", "select", "squeeze", "unsqueeze"}
 # A step → the other torch functions that it repeats.
 _OPERATIONS_OF_STEP: dict[type, tuple[str, ...]] = {
     Exp: ("exp",),
@@ -48,9 +52,9 @@ def irregular_operations(place: Place) -> list[str]:
     ]
 
 
-def omitted_operations(recipe: Recipe, place: Place) -> list[str]:
+def omitted_operations(recipe: Recipe, place: Place, weights: Weights) -> list[str]:
     """Return what the exporter applied and the recipe doesn't, such as a clamp not yet reached."""
-    if recipe.fold:
+    if recipe.fold or _is_bias_on_zeros(recipe, place, weights):
         return []
     repeated = {name for step in recipe.steps for name in _OPERATIONS_OF_STEP.get(type(step), ())}
     repeated |= {step.function for step in recipe.steps if isinstance(step, Activate)}
@@ -59,12 +63,51 @@ def omitted_operations(recipe: Recipe, place: Place) -> list[str]:
 
 def omitted_sources(recipe: Recipe, place: Place, weights: Weights) -> list[str]:
     """Return the weights that the exporter computed the place from, and the recipe doesn't read."""
+    if _is_bias_on_zeros(recipe, place, weights):
+        return []
     read = identities_read([recipe], weights)
     return [
         name
         for name in place.folded_from
         if name in weights and weights[name]._identity not in read
     ]
+
+
+def is_input_mean(recipe: Recipe, name: str, graph: Graph, weights: Weights) -> bool:
+    """Tell whether a place that is named as a folded mean is the buffer that is called `mean`.
+
+    An idle buffer could have a fold's values. So the graph must use the buffer's partner too, and
+    no other weight may average to the same.
+    """
+    place = graph.places[name]
+    if name != "mean" or recipe.sources != (name,) or place.folded_from or is_fill(place.tensor):
+        return False
+    if not any(partner in graph.places and partner in weights for partner in ("std", "var")):
+        return False
+    values = widened(place.tensor.numpy())
+    margin = 32 * rounding_of(place.tensor.dtype) * np.abs(values).mean()
+    return not any(
+        abs(widened(tensor.numpy()).mean(dtype=float) - values.mean(dtype=float)) <= margin
+        for other, tensor in weights.items()
+        if other != name and is_real(tensor)
+    )
+
+
+def _is_bias_on_zeros(recipe: Recipe, place: Place, weights: Weights) -> bool:
+    """Tell whether a place is a linear layer's result for zeros, which its kernel can't affect.
+
+    The exporter must name the zeros, and no weight but the layer's two. If neither of these has
+    zeros or round values, then nothing else could have left the bias as it was.
+    """
+    operations, bias = set(place.operations), recipe.sources[0]
+    is_first_step = {"linear"} < operations <= _FIRST_STEP and operations & _MAKING_ZEROS
+    layer = {bias, "weight".join(bias.rsplit("bias", 1))}
+    if not is_first_step or len(recipe.sources) > 1 or len(layer) < 2:
+        return False
+    return layer == set(place.folded_from) and all(
+        name in weights and not has_round_values(weights[name]) and weights[name].numpy().all()
+        for name in layer
+    )
 
 
 def is_about_a_copy(recipe: Recipe, place: Place, weights: Weights) -> bool:

@@ -15,6 +15,8 @@ from ckptfmt._model.regularity import first_element, has_round_values, reduces_t
 _REDUCTION = re.compile(
     r"reduce\w+|global\w+pool|sum|mean|prod|a?m(ax|in)|logsumexp|linalg_vector_norm"
 )
+# What these give doesn't depend on the values of any tensor.
+_FILLING = {"zeros", "ones", "zeros_like", "ones_like"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow", "sqrt", "rsqrt", "reciprocal"}
 # How the legacy exporter's graphs end a formula such as `x.size(-1) ** -0.5`.
 _OF_A_LENGTH = {"cast", "div", "pow", "reciprocal"}
@@ -23,7 +25,7 @@ _POWERS_OF_A_LENGTH = (1, -1, 0.5, -0.5)
 
 def may_be_of_any_weight(fold: Place, graph: Graph) -> bool:
     """Tell whether an optimizer may have reduced a weight to this tensor, unrecorded."""
-    if fold.folded_from or not fold.operations:
+    if fold.folded_from or _FILLING.issuperset(fold.operations):
         return False
     if any(map(_REDUCTION.fullmatch, fold.operations)):
         return True

@@ -200,7 +200,7 @@ class Structure:
             return
         if weight.size == place.tensor.size:
             steps += reshaping(weight.shape, shape)
-        elif place.operations == ("expand",):
+        elif _RESHAPING.intersection(place.operations) == {"expand"}:
             steps += (Broadcast(shape),)
         yield Recipe((source,), steps, Evidence(Clue.METADATA))
 

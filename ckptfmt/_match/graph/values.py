@@ -66,6 +66,7 @@ _FORMULAS: list[tuple[tuple[Step, ...], Callable[[Array], Array]]] = [
     ((Exp(), Scale(-1.0)), lambda result: np.log(-result)),
     ((Activate("tanh"),), np.arctanh),
     ((Activate("sigmoid"),), lambda result: np.log(result / (1 - result))),
+    ((Activate("sigmoid"), Scale(-1.0), Add(1.0)), lambda result: np.log((1 - result) / result)),
     ((Activate("softplus"),), lambda result: np.log(np.expm1(result))),
 ]
 
@@ -115,8 +116,10 @@ class Values:
             yield self._in_runs(place)
             yield self._masked(place)
             yield self._computed(place)
+            yield self._computed_and_repeated(place)
             yield self._affine(place)
             yield self._layer_scaled(place)
+            yield named_folds.attention_biases(place, self._weights)
             yield named_folds.interpolations(place, self._distinct)
 
     def in_proportion(self, place: Place) -> Iterator[Recipe]:
@@ -328,6 +331,19 @@ class Values:
         for number, name in self._by_ends(place.tensor.size).near(wanted, margins):
             for steps in _alignments(self._weights[name].shape, place.tensor.shape):
                 yield Recipe((name,), (*_FORMULAS[number][0], *steps), _BY_VALUES)
+
+    def _computed_and_repeated(self, place: Place) -> Iterator[Recipe]:
+        """Propose a formula and then a broadcast, if the exporter has listed every step.
+
+        Otherwise the broadcast's name would hide even the last of them.
+        """
+        if not place.folded_from:
+            return
+        core = Tensor(_without_repeats(place.tensor.numpy()))
+        if core.shape != place.tensor.shape:
+            for recipe in self._computed(replace(place, tensor=core)):
+                if recipe.sources[0] in place.folded_from:
+                    yield replace(recipe, steps=(*recipe.steps, Broadcast(place.tensor.shape)))
 
 
 def _alignments(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[tuple[Step, ...]]:
