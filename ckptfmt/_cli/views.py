@@ -106,9 +106,11 @@ def matching(report: MatchReport, output: str) -> Iterator[str]:
     yield from table(rows, indent="", fit=False)
     if report.constants:
         yield f"  {counted(len(report.constants), 'constant')} left alone"
+    pins = [name for name in report.rules.unchanged if name not in report.unused]
     for title, reasons in (
         ("unmatched in the target", report.unmatched),
         ("unused in the source", report.unused),
+        ("pinned", dict.fromkeys(pins, "a reset is refused once it changes")),
     ):
         if reasons:
             yield f"{title}:"

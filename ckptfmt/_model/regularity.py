@@ -93,7 +93,8 @@ def is_table(tensor: Tensor) -> bool:
     if tensor.dtype.inexact and ((values == 0) | (values <= MASKED)).all():
         return True
     if values.ndim > 1 and (values[..., 1:, 1:] == values[..., :-1, :-1]).all():  # As a band is.
-        return True
+        # So is a relative position bias, which was learnt.
+        return not tensor.dtype.inexact or all(map(_is_by_distance, _matrices(values)))
     if tensor.dtype.kind == "bool" or not np.isfinite(values).all():
         return False
     is_falling = values.ndim == 1 and values.size >= 8 and (np.diff(values) < 0).all()
@@ -104,6 +105,20 @@ def is_table(tensor: Tensor) -> bool:
         for axis, length in enumerate(values.shape)
         if length >= _SHORTEST_SERIES
     )
+
+
+def _matrices(values: Array) -> Array:
+    return values.reshape(-1, *values.shape[-2:])
+
+
+def _is_by_distance(band: Array) -> bool:
+    """Tell whether a band's visible diagonals are round, or evenly spaced as ALiBi's are."""
+    diagonals = np.concatenate([band[0], band[:, 0]]).astype(float)
+    numbers = np.unique(diagonals[~(diagonals <= MASKED)])
+    if all(map(_is_round, numbers.tolist())):
+        return True
+    steps = np.diff(numbers)
+    return numbers.size >= _SHORTEST_SERIES and bool(np.allclose(steps, steps[0], 1e-3, 0))
 
 
 def _tolerance(tensor: Tensor, length: int) -> float:

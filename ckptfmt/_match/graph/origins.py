@@ -13,8 +13,11 @@ from ckptfmt._match.graph.structure import has_role
 from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.graph import Graph, Place
-from ckptfmt._model.regularity import first_element, is_fill, is_table
+from ckptfmt._model.regularity import first_element, has_round_values, is_fill, is_real, is_table
 from ckptfmt._model.tensor import Tensor
+
+# A larger weight is a vocabulary's, and too costly to look through.
+_LARGEST_TABLE = 2**23
 
 
 class Origins:
@@ -96,11 +99,19 @@ class Origins:
         )
 
     def _of_table(self, place: Place) -> list[str]:
-        """Return the unread weights that could be a table's frequencies, or a mask's scores."""
-        shape = place.tensor.shape
+        """Return the unread weights that could be a table's frequencies, or a mask's scores.
+
+        A weight of any size could be, if it is regular itself.
+        """
+        shape, size = place.tensor.shape, place.tensor.size
         # RoPE repeats each frequency twice.
-        sizes = {1, place.tensor.size, *shape, *(length // 2 for length in shape)}
-        return [name for name in self._unread if self._weights[name].size in sizes]
+        sizes = {1, size, *shape, *(length // 2 for length in shape)}
+        sizes |= {size // length for length in shape}
+        return [
+            name
+            for name in self._unread
+            if self._weights[name].size in sizes or name in self._regular
+        ]
 
     def _may_fill(self, name: str, place: Place) -> bool:
         weight, tensor = self._weights[name], place.tensor
@@ -137,6 +148,17 @@ class Origins:
         # A comparison or a sort gives as many elements as the weight has.
         as_large = [name for name, weight in self._weights.items() if weight.size == size]
         return [*buffers, *as_large] if buffers else None
+
+    @cached_property
+    def _regular(self) -> set[str]:
+        """The unread weights, fills aside, that were initialized to round numbers or a table."""
+        unread = {name: self._weights[name] for name in self._unread}
+        return {
+            name
+            for name, tensor in unread.items()
+            if is_real(tensor) and not is_fill(tensor)
+            if has_round_values(tensor) or (tensor.size <= _LARGEST_TABLE and is_table(tensor))
+        }
 
     @cached_property
     def _fills(self) -> dict[int, list[str]]:

@@ -12,6 +12,12 @@ WIDTH, SIDE, BATCH = 4, 3, 2
 TOKENS = SIDE * SIDE
 # The axis of the channels in each stage of a model → the shape of one number for each channel.
 PER_CHANNEL = {"image": (WIDTH, 1, 1), "tokens": (WIDTH,), "vector": (WIDTH,)}
+MASKS = {
+    "filled": lambda scores, hidden: scores.masked_fill(hidden, -1e9),
+    "chosen": lambda scores, hidden: torch.where(hidden, torch.finfo().min, scores),
+    "infinite": lambda scores, hidden: scores.masked_fill(hidden, -torch.inf),
+    "added": lambda scores, hidden: scores + hidden * -100.0,
+}
 
 
 class Formula(nn.Module):
@@ -139,6 +145,10 @@ class Builder:
         def with_token(m, x):
             return torch.cat([m.token.expand(x.shape[0], 1, -1), x[:, 1:]], 1) + m.table[:, :TOKENS]
 
+        def relative():
+            mask = self.random.choice(list(MASKS.values()))
+            return Formula(attend_by_distance(mask), table=nn.Embedding(TOKENS + 2, 2))
+
         table = torch.randn(1, TOKENS + 2, WIDTH)
         waves = torch.arange(TOKENS)[:, None] * 0.3 ** torch.arange(WIDTH)
         cell = self.random.choice([nn.LSTM, nn.GRU])
@@ -172,6 +182,7 @@ class Builder:
                 "recurrent": lambda: Formula(
                     lambda m, x: m.rnn(x)[0], rnn=cell(WIDTH, WIDTH, batch_first=True)
                 ),
+                "relative positions": relative,
             }
         )
 
@@ -259,6 +270,20 @@ class Builder:
                 ),
             }
         )
+
+
+def attend_by_distance(mask):
+    """Return causal attention with two heads, and a learnt bias for each distance, as T5's."""
+    distances = torch.arange(TOKENS)[:, None] - torch.arange(TOKENS)
+
+    def attend(m, x):
+        heads = x.unflatten(2, (2, -1)).transpose(1, 2)
+        bias = mask(m.table(distances.abs()).permute(2, 0, 1)[None], distances < 0)
+        return (
+            ((heads @ heads.transpose(2, 3) + bias).softmax(-1) @ heads).transpose(1, 2).flatten(2)
+        )
+
+    return attend
 
 
 def _in_turn(module, x):

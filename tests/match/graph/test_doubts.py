@@ -6,6 +6,7 @@ from torch import nn
 
 import ckptfmt
 from ckptfmt import RefusedError, UsageError
+from ckptfmt._cli import views
 from tests.match.graph.random_models import Formula, train
 from tests.match.graph.test_proof import Case
 
@@ -82,6 +83,12 @@ def test_a_check_settles_whether_a_gate_is_plain(case):
 
     with pytest.raises(RefusedError, match="The check failed"):
         checked_error(gated(case, lambda m, x: m.fc(x).sin() * m.g / m.g.max(), "dynamo"))
+
+
+def test_the_command_names_a_pinned_weight_that_has_a_place(case):
+    exported = gated(case, lambda m, x: m.fc(x).sin() * m.g)
+    lines = list(views.matching(exported.report, "rules.toml"))
+    assert lines[lines.index("pinned:") + 1].split()[0] == "g"
 
 
 def test_a_check_settles_nothing_that_its_inputs_may_not_reach(case):
