@@ -26,7 +26,7 @@ from ckptfmt._match.graph.recipes import (
 )
 from ckptfmt._match.graph.search import Search, explanations
 from ckptfmt._match.graph.sharing import separated
-from ckptfmt._match.graph.structure import BIAS_INPUT, WEIGHT_INPUT, Structure
+from ckptfmt._match.graph.structure import BIAS_INPUT, WEIGHT_INPUT, Structure, takes_packed_gates
 from ckptfmt._match.graph.values import Values
 from ckptfmt._match.graph.verdicts import (
     Choice,
@@ -85,7 +85,8 @@ def bind(graph: Graph, weights: Weights, values: Values, answers: Answers) -> Bi
     for name, place in graph.places.items():
         match verdicts.get(name):
             case Choice() as choice:
-                omitted += proof.omitted_sources(choice.recipe, place, weights)
+                lacking = proof.omitted_sources(choice.recipe, place, weights)
+                omitted += [each for each in lacking if each not in _initial_states(graph, place)]
                 if graph.may_hide_arithmetic(place):
                     omitted += choice.recipe.sources
             case Unmatched() as verdict:
@@ -105,6 +106,19 @@ def bind(graph: Graph, weights: Weights, values: Values, answers: Answers) -> Bi
             omitted += reduced
     choices = {name: choices[name] for name in graph.places if name in choices}
     return Binding(graph, choices, unmatched, held, omitted, is_original)
+
+
+def _initial_states(graph: Graph, place: Place) -> set[str]:
+    """Return the weights that a recurrent node starts from. Its gates take only their shape."""
+    states = (
+        use.place_at(index) for use in place.uses if takes_packed_gates(use) for index in (5, 6)
+    )
+    return {
+        name
+        for state in states
+        if state is not None and state in graph.places
+        for name in graph.places[state].folded_from or (state,)
+    }
 
 
 def _eps_of_the_others(choices: Iterable[Choice]) -> float | None:

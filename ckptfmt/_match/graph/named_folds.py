@@ -9,6 +9,8 @@ from itertools import product
 from math import isqrt
 from typing import get_args
 
+import numpy as np
+
 from ckptfmt._frameworks.exported import (
     bias_beside,
     is_class_token,
@@ -17,14 +19,17 @@ from ckptfmt._frameworks.exported import (
     is_query_or_key,
 )
 from ckptfmt._match.graph.recipes import Clue, Evidence, Recipe, Weights, reshaping
+from ckptfmt._model.dtypes import Array
 from ckptfmt._model.graph import Graph, Place
 from ckptfmt._model.interpolation import Mode
-from ckptfmt._model.regularity import first_element, is_fill, is_real
+from ckptfmt._model.regularity import MASKED, first_element, is_fill, is_real
 from ckptfmt._model.tensor import same_bits
-from ckptfmt._rules.steps import Concatenate, Interpolate, Multiply, Pad, Reorder, Scale, Step
+from ckptfmt._rules.steps import Add, Concatenate, Interpolate, Multiply, Pad, Reorder, Scale, Step
 
 # A class token and a distillation token may come before the grid.
 _MOST_TOKENS = 2
+# Any score that is added to such a mask is lost in rounding.
+_SWALLOWING = -6e4
 
 
 def layer_scales(weights: Weights) -> list[str]:
@@ -93,6 +98,24 @@ def attention_biases(place: Place, weights: Weights) -> Iterator[Recipe]:
             sources, steps = (queries, values), (*steps, Pad(size), Reorder((0, 2, 1)))
         steps += reshaping((size,), place.tensor.shape)
         yield Recipe(sources, steps, Evidence(Clue.VALUES))
+
+
+def unmaskings(scores: Array) -> Iterator[tuple[Array, Add]]:
+    """Yield what attention's scores may have been without a mask, and the step that adds it."""
+    is_masked = scores < MASKED / 2
+    if not is_masked.any():
+        return
+    edges = np.flatnonzero(np.diff(is_masked.ravel(), prepend=False, append=False))
+    ranges = [(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+    # Swin repeats the scores for each window, and some window shows each.
+    for axis in range(scores.ndim - 2):
+        if not is_masked.all(axis).any():
+            unmasked = scores.max(axis, keepdims=True)
+            yield unmasked, Add(float((scores - unmasked)[is_masked].mean().round()), ranges)
+    # A causal mask hides some everywhere. If it swallows any score, the first will do for them.
+    hidden, first = np.unique(scores[is_masked]), scores[..., :1, :1]
+    if hidden.size == 1 and hidden[0] <= _SWALLOWING and not is_masked[..., 0, 0].any():
+        yield np.where(is_masked, first, scores), Add(float(hidden[0]), ranges)
 
 
 def interpolations(place: Place, weights: Weights) -> Iterator[Recipe]:

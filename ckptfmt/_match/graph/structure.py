@@ -4,7 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from ckptfmt._frameworks.exported import Norm, batch_norms, bias_beside, is_norm_layer, layer_of
+from ckptfmt._frameworks.exported import (
+    Norm,
+    batch_norms,
+    bias_beside,
+    is_layer_scale,
+    is_norm_layer,
+    layer_of,
+)
 from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, ONNX_GATE_ORDERS, module_of
 from ckptfmt._match.graph.answers import Answers
 from ckptfmt._match.graph.recipes import (
@@ -81,6 +88,7 @@ class Structure:
                     self._scopes_with_gain.add(use.scope)
                 if place.tensor.size > 1:
                     self._operators[use.scope][use.op] += 1
+        self._layer_scales = list(filter(is_layer_scale, weights))
         self._modules_by_ending: dict[str, set[str]] = defaultdict(set)
         for module in set(map(module_of, weights)):
             self._modules_by_ending[module].add(module)
@@ -118,6 +126,8 @@ class Structure:
                 yield from self._linear(use)
             elif not has_metadata and (len(place.uses) == 1 or not self._graph.is_optimized):
                 yield from self._by_role(place, use)
+            if use.op == "Mul" and len(place.uses) == 1:
+                yield from self._layer_scale(place, use)
             if use.op == "PRelu" and use.index == 1 and use.scope is None:
                 yield from self._only_slope(place)
             if use.is_gain and (len(place.uses) == 1 or not self._graph.is_optimized):
@@ -155,6 +165,20 @@ class Structure:
         fitted = recipe.cast_for(self._weights, place.tensor)
         if fitted is not None and fitted.rebuilds(self._weights, place.tensor):
             yield recipe
+
+    def _layer_scale(self, place: Place, use: Use) -> Iterator[Recipe]:
+        """Suggest, for the one factor in a module, the module's untrained layer scale."""
+        factor, module = place.tensor, self._module(use.scope)
+        # Zeros and ones come out of too many formulas.
+        if not is_fill(factor) or is_neutral(factor) or self._operators[use.scope]["Mul"] != 1:
+            return
+        names = [name for name in self._layer_scales if module_of(name) == module]
+        if len(names) == 1:
+            steps = reshaping(self._weights[names[0]].shape, factor.shape)
+            recipe = Recipe((names[0],), steps, Evidence(Clue.NODE_NAME))
+            fitted = recipe.cast_for(self._weights, factor)
+            if fitted is not None and fitted.rebuilds(self._weights, factor):
+                yield recipe
 
     def _only_slope(self, place: Place) -> Iterator[Recipe]:
         """Suggest, for a PReLU's untrained slope, the one weight that has its value."""

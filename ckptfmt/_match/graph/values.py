@@ -31,7 +31,7 @@ from ckptfmt._model.arithmetic import cast, widened
 from ckptfmt._model.dtypes import Array, DType
 from ckptfmt._model.errors import RefusedError, UsageError
 from ckptfmt._model.graph import Place
-from ckptfmt._model.regularity import MASKED, is_real
+from ckptfmt._model.regularity import is_real
 from ckptfmt._model.tensor import Tensor
 from ckptfmt._rules.folds import BatchNormAsAffine, FoldBatchNorm, FoldWeightNorm
 from ckptfmt._rules.steps import (
@@ -307,21 +307,13 @@ class Values:
                 return
 
     def _masked(self, place: Place) -> Iterator[Recipe]:
-        """Propose a lookup that was repeated for each window, with a mask added, as in Swin."""
+        """Propose a lookup of attention's scores, with a mask added."""
         if place.tensor.ndim < 3:
             return
-        array = widened(place.tensor.numpy())
-        is_masked = array < MASKED / 2
-        for axis in range(array.ndim - 2) if is_masked.any() else ():
-            if is_masked.all(axis).any():
-                continue
-            unmasked = array.max(axis, keepdims=True)
-            offset = float((array - unmasked)[is_masked].mean().round())
-            edges = np.flatnonzero(np.diff(is_masked.ravel(), prepend=False, append=False))
-            masking = Add(offset, [(start, stop) for start, stop in edges.reshape(-1, 2).tolist()])
+        for unmasked, masking in named_folds.unmaskings(widened(place.tensor.numpy())):
             lookup = replace(place, tensor=Tensor(unmasked.astype(place.tensor.dtype.numpy())))
             for recipe in self._in_runs(lookup):
-                yield replace(recipe, steps=(*recipe.steps, Broadcast(array.shape), masking))
+                yield replace(recipe, steps=(*recipe.steps, Broadcast(place.tensor.shape), masking))
 
     def _computed(self, place: Place) -> Iterator[Recipe]:
         """Propose the few formulas that models often apply to a weight before they use it."""

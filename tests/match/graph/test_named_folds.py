@@ -9,7 +9,7 @@ from torch.nn import functional
 import ckptfmt
 from ckptfmt import RefusedError
 from ckptfmt.rules import Interpolate, Move, Multiply, Rules
-from tests.match.graph.random_models import Formula, train
+from tests.match.graph.random_models import MASKS, TOKENS, Formula, attend_by_distance, train
 from tests.match.graph.test_proof import Case
 
 pytest.importorskip("onnxslim")
@@ -157,5 +157,55 @@ def test_the_scale_of_attention_that_was_folded_into_the_queries(case, start):
     start(attention.query.bias)
     exported = case(nn.Sequential(attention), (2, 3, 8), optimizer="onnxslim")
     assert sum("scale" in matched.steps for matched in exported.report.matched) == 2
+    train(exported.model)
+    assert exported.error() < 1e-5
+
+
+@pytest.mark.parametrize("mask", ["filled", "chosen", "infinite"])
+def test_a_relative_bias_under_a_causal_mask(case, mask):
+    model = Formula(attend_by_distance(MASKS[mask]), table=nn.Embedding(32, 2))
+    exported = case(model, (2, TOKENS, 4), optimizer="ort-basic")
+    train(model)
+    assert exported.error() < 1e-5
+
+
+@pytest.mark.parametrize("is_by_distance", [False, True])
+def test_a_relative_bias_that_no_rule_makes_is_no_constant(case, is_by_distance):
+    table = nn.Embedding(32, 2)
+    if is_by_distance:
+        table.weight.data = torch.arange(32)[:, None] * torch.tensor([-0.31415, -0.27182])
+    model = Formula(attend_by_distance(lambda *both: MASKS["filled"](*both) / 3), table=table)
+    exported = case(nn.Sequential(nn.Linear(4, 4), model), (2, TOKENS, 4), optimizer="ort-basic")
+    train(model)
+    with pytest.raises(RefusedError, match=r"'1\.table\.weight' has changed"):
+        exported.error()
+
+
+def test_a_fixed_bias_by_distance_is_a_constant(case):
+    distances = (torch.arange(6)[:, None] - torch.arange(6)).abs()
+    slopes = 2 ** -torch.tensor([0.7, 1.4])[:, None, None]
+    model = Formula(lambda m, x: m.fc(x) - m.fixed * distances, fc=nn.Linear(6, 6), fixed=slopes)
+    exported = case(model, (2, 6, 6), optimizer="ort-basic")
+    train(model)
+    assert exported.error() < 1e-5
+
+
+def test_a_learnt_initial_state(case):
+    def formula(m, x):
+        return m.rnn(x, m.start.expand(-1, 2, -1).contiguous())[0]
+
+    exported = case(
+        Formula(formula, rnn=nn.GRU(4, 4, 2), start=torch.randn(2, 1, 4)), (3, 2, 4), "dynamo"
+    )
+    train(exported.model)
+    assert exported.error() < 1e-5
+
+
+def test_untrained_layer_scales_that_were_merged(case):
+    def formula(m, x):
+        return x + m.layer_scale.view(-1, 1) * x.sin()
+
+    blocks = [Formula(formula, layer_scale=torch.full((4,), 0.01)) for _ in range(2)]
+    exported = case(nn.Sequential(*blocks), (2, 4, 3), "dynamo")
     train(exported.model)
     assert exported.error() < 1e-5
