@@ -109,6 +109,12 @@ def is_output_layer(name: str) -> bool:
     return _TIED_LAYER.fullmatch(name) is not None
 
 
+def is_head(name: str) -> bool:
+    """Tell whether a weight is named as that of a model's last layer, which an export may omit."""
+    last_layers = ("score.weight", "classifier.weight", "_projection.weight")
+    return is_output_layer(name) or name.endswith(last_layers)
+
+
 def is_adapter(names: Iterable[str]) -> bool:
     """Tell whether weights are LoRA factors without the layers that they adapt."""
     listed = list(names)

@@ -107,6 +107,13 @@ def is_table(tensor: Tensor) -> bool:
     )
 
 
+def is_band_mask(tensor: Tensor) -> bool:
+    """Tell whether a tensor has two values, with one stretch of either in each row."""
+    values = widened(tensor.numpy())
+    changes = np.count_nonzero(values[..., 1:] != values[..., :-1], axis=-1)
+    return bool(np.all(changes <= 2)) and np.unique(values).size <= 2
+
+
 def _matrices(values: Array) -> Array:
     return values.reshape(-1, *values.shape[-2:])
 

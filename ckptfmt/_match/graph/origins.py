@@ -6,18 +6,26 @@ from functools import cached_property
 
 import numpy as np
 
-from ckptfmt._frameworks.torch.layers import is_bookkeeping
+from ckptfmt._frameworks.exported import (
+    is_for_pretraining,
+    is_head,
+    is_norm_layer,
+    is_obsolete_buffer,
+)
+from ckptfmt._frameworks.torch.layers import is_bookkeeping, module_of
 from ckptfmt._match.graph.recipes import Clue, Weights, identities_read
 from ckptfmt._match.graph.reductions import may_be_of_any_weight, reduced_into
 from ckptfmt._match.graph.structure import has_role
 from ckptfmt._match.graph.verdicts import Choice
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.graph import Graph, Place
-from ckptfmt._model.regularity import first_element, has_round_values, is_fill, is_real, is_table
+from ckptfmt._model.regularity import (
+    first_element,
+    is_band_mask,
+    is_fill,
+    is_table,
+)
 from ckptfmt._model.tensor import Tensor
-
-# A larger weight is a vocabulary's, and too costly to look through.
-_LARGEST_TABLE = 2**23
 
 
 class Origins:
@@ -101,16 +109,15 @@ class Origins:
     def _of_table(self, place: Place) -> list[str]:
         """Return the unread weights that could be a table's frequencies, or a mask's scores.
 
-        A weight of any size could be, if it is regular itself.
+        A slice or a mean of any weight could be, unless the table only hides a band.
         """
         shape, size = place.tensor.shape, place.tensor.size
         # RoPE repeats each frequency twice.
         sizes = {1, size, *shape, *(length // 2 for length in shape)}
         sizes |= {size // length for length in shape}
+        strays = () if is_band_mask(place.tensor) else self._strays
         return [
-            name
-            for name in self._unread
-            if self._weights[name].size in sizes or name in self._regular
+            name for name in self._unread if self._weights[name].size in sizes or name in strays
         ]
 
     def _may_fill(self, name: str, place: Place) -> bool:
@@ -150,14 +157,24 @@ class Origins:
         return [*buffers, *as_large] if buffers else None
 
     @cached_property
-    def _regular(self) -> set[str]:
-        """The unread weights, fills aside, that were initialized to round numbers or a table."""
-        unread = {name: self._weights[name] for name in self._unread}
+    def _strays(self) -> set[str]:
+        """The unread weights for which nothing shows that they were never run.
+
+        That shows for a head, and for a module of ordinary layers of which the graph has nothing.
+        """
+        present = {module for name in self._homes for module in _modules_around(name)}
+        idle = {
+            module
+            for name in self._unread
+            if name.endswith(".bias") or is_norm_layer(module_of(name))
+            for module in _modules_around(name)
+            if module not in present
+        }
         return {
             name
-            for name, tensor in unread.items()
-            if is_real(tensor) and not is_fill(tensor)
-            if has_round_values(tensor) or (tensor.size <= _LARGEST_TABLE and is_table(tensor))
+            for name in self._unread
+            if idle.isdisjoint(_modules_around(name)) and not is_fill(self._weights[name])
+            if not (is_head(name) or is_for_pretraining(name) or is_obsolete_buffer(name))
         }
 
     @cached_property
@@ -175,6 +192,11 @@ class Origins:
             for name, tensor in self._weights.items()
             if not is_bookkeeping(name) and (not tensor.dtype.inexact or _is_mask(tensor))
         ]
+
+
+def _modules_around(name: str) -> list[str]:
+    """Return the path of each module that holds a weight, less the model itself."""
+    return [name[: index + 1] for index, character in enumerate(name) if character in "./"]
 
 
 def _has_only(fill: Tensor, value: float, size: int) -> bool:

@@ -209,3 +209,23 @@ def test_untrained_layer_scales_that_were_merged(case):
     exported = case(nn.Sequential(*blocks), (2, 4, 3), "dynamo")
     train(exported.model)
     assert exported.error() < 1e-5
+
+
+POSITIONS = torch.arange(6)[:, None]
+DISTANCES = (POSITIONS - POSITIONS.T).abs()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda w: -w.exp().mean() * DISTANCES,
+        lambda w: (POSITIONS * w[0, :6]).cos(),
+        lambda w: torch.where(w[:6, :6] > 0, 0.0, -1e9),
+    ],
+)
+def test_a_regular_table_may_come_from_any_weight_but_an_idle_layers(case, table):
+    idle = {"pooler": nn.Linear(5, 5), "lm_head": nn.Linear(6, 7, bias=False)}
+    parts = {"fc": nn.Linear(6, 6), "w": torch.randn(9, 9), **idle}
+    model = Formula(lambda m, x: (m.fc(x) + table(m.w)).softmax(-1), **parts)
+    exported = case(model, (2, 6, 6), optimizer="ort-basic")
+    assert list(exported.report.rules.unchanged) == ["w"]
