@@ -193,7 +193,7 @@ def _with_public_metadata(checkpoint: Checkpoint, bare: Checkpoint, format: Form
 def _unpublished_entries(
     checkpoint: Checkpoint, published: Checkpoint, *, allow_loss: bool, trust_records: bool
 ) -> list[str]:
-    """Refuse, or list, the special entries that would be left out or written in parts."""
+    """List the special entries that are left out or in parts, and refuse those that are needed."""
     kept = special_entries(published)
     subclasses = [name for name, entry in kept.items() if entry.kind == "subclass"]
     if subclasses and not trust_records:
@@ -201,13 +201,15 @@ def _unpublished_entries(
             f"{quote_names(subclasses)} are of a tensor subclass, which torch.load would import; "
             f"if you trust the source, {option('trust_records', True)} writes them"
         )
-    lost = [name for name in special_entries(checkpoint) if name not in kept]
-    if not lost:
-        return []
-    loss = f"{quote_names(lost)} would no longer load, since they are no plain tensors"
-    return _accepted(
-        [loss], "write a torch file in which they keep their names", allow_loss=allow_loss
-    )
+    lost = {name: entry for name, entry in special_entries(checkpoint).items() if name not in kept}
+    lines = []
+    if packed := [name for name, entry in lost.items() if entry.kind == "quantized"]:
+        lines.append(f"the packing of {quote_names(packed)}, whose integers and scales are written")
+    if needed := [name for name, entry in lost.items() if entry.kind != "quantized"]:
+        loss = f"{quote_names(needed)} would no longer load, since they are no plain tensors"
+        remedy = "write a torch file in which they keep their names"
+        lines += _accepted([loss], remedy, allow_loss=allow_loss)
+    return lines
 
 
 def _accepted(losses: list[str], remedy: str, *, allow_loss: bool) -> list[str]:

@@ -219,12 +219,12 @@ def test_every_command_takes_a_folder(run, tmp_path, monkeypatch):
 
 def test_a_manager_prunes_folders_and_clears_unfinished_ones(tmp_path):
     manager = Manager(tmp_path, keep_last=2, max_shard_size=100)
-    for step in (1, 2, 9):
-        manager.save(at(step))
+    for step in (1, 2, 9):  # As a writer does that sets no marker on an unfinished save.
+        ckptfmt.save(at(step), manager.path(step), max_shard_size=100)
     (manager.path(9) / "ckptfmt.json").unlink()
     (manager.path(2) / "notes.txt").write_text("notes")
     with pytest.warns(ckptfmt.CheckpointWarning, match="skipped.*no ckptfmt.json"):
-        assert (manager.steps(), manager.load().step) == ([2], 2)
+        assert (manager.steps(), manager.load().step) == ([1, 2], 2)
     for step in (3, 4):
         manager.save(at(step))
     assert sorted(tmp_path.iterdir()) == [manager.path(step) for step in (2, 3, 4)]

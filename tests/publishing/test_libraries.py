@@ -255,7 +255,7 @@ def torchao_state_dict(folder, config, output="w.pt", trust=True):
     return Case(folder / "run.pt", model, load, run_network, output, {"trust_records": trust})
 
 
-def dynamic_quantization(folder, output="w.pt"):
+def dynamic_quantization(folder):
     def make():
         return torch.ao.quantization.quantize_dynamic(network(), {nn.Linear})
 
@@ -267,7 +267,7 @@ def dynamic_quantization(folder, output="w.pt"):
         loaded.load_state_dict(torch.load(path, weights_only=True))
         return loaded
 
-    return Case(folder / "run.pt", model, load, run_network, output)
+    return Case(folder / "run.pt", model, load, run_network, "w.pt")
 
 
 def saved_run(folder, saved, trained, averaged, ema):
@@ -427,11 +427,6 @@ ROWS = {
         SUBCLASS,
     ),
     "torch-quantized": (dynamic_quantization, RIGHT, RIGHT),
-    "torch-quantized-to-safetensors": (
-        partial(dynamic_quantization, output="w.safetensors"),
-        "no longer load",
-        "no longer load",
-    ),
     "mmengine": (partial(mmengine_run, ema=False), RIGHT, RIGHT),
     "mmengine-average": (partial(mmengine_run, ema=True), RIGHT, RIGHT),
     "ema-pytorch": (partial(ema_pytorch_run, ema=False), RIGHT, RIGHT),

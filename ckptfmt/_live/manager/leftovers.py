@@ -37,6 +37,10 @@ def clear(folder: ManagerFolder, history: History) -> None:
     last_step = max((save.step for save in history.saves if save.is_finished), default=-1)
     unfinished = [save for save in history.saves if not save.is_finished]
     lost = list(filter(folder.may_be_lost, unfinished))
+    # A writer that keeps no records sets no marker either. If killed, it leaves one last folder.
+    has_records = any(save.record is not None for save in history.saves)
+    if not has_records and len(lost) == 1 and lost[0].step > last_step >= 0:
+        lost = []
     with accessing(folder.name, "manage the folder"):
         store.remove_abandoned(folder.path, _MANAGED_NAME)
         for save in unfinished:

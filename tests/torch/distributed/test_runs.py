@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial
 import ckptfmt
 import ckptfmt.torch
 from ckptfmt import CheckpointError, CheckpointWarning, Manager
+from ckptfmt._storage import leases
 from ckptfmt._storage.files import FileBlob
 from tests.s3 import ONE_SERVER
 from tests.torch.distributed.training import Net, Run, assert_equal, stored, whole
@@ -136,6 +137,7 @@ def read_own_part(path):
         torch.nn.Linear(500, 1000), mesh=init_device_mesh("cpu", (2,))
     )
     ckptfmt.torch.save(path, model)
+    leases._MOST_LEASES = 0  # What is mapped would not be counted.
     sizes, read = [], FileBlob.read_into
     FileBlob.read_into = lambda *a: (sizes.append(len(a[1])), read(*a))
     ckptfmt.torch.restore(path, model)
