@@ -170,8 +170,12 @@ class Layer:
 class Effect(Enum):
     """What a node does to the arrangement of its input."""
 
-    KEEPS = auto()  # It works element by element, or only passes on another node's result.
+    KEEPS = auto()  # It leaves the features, which are the last axis, in their order.
+    MERGES = auto()  # It combines its inputs element by element.
+    CONCATENATES = auto()
     FLATTENS = auto()
+    RESHAPES = auto()
+    PERMUTES = auto()
     MAKES_FEATURES = auto()  # Its result is no feature map, and never was one.
     OTHER = auto()
 
@@ -181,13 +185,14 @@ class Node(Struct, frozen=True):
 
     Attributes:
         inputs: the paths of the nodes whose results it takes.
-        input_shape: empty if it is unknown.
+        input_shape, output_shape: empty if it is unknown.
         obstacle: why no other framework's layer can take its place, if that is so.
     """
 
     inputs: Sequence[str]
     effect: Effect
     input_shape: Sequence[int | None] = ()
+    output_shape: Sequence[int | None] = ()
     obstacle: str | None = None
 
 
@@ -235,17 +240,6 @@ class Wiring(Struct, frozen=True):
         """Return the last of some nodes on each way by which data flows into this one."""
         earlier = self.ancestors(path).intersection(among)
         return earlier - self.ancestors(*earlier)
-
-    def feeder(self, path: str) -> Node | None:
-        """Return the one node that last arranged this node's input, if the wiring shows it."""
-        node = self.nodes.get(path)
-        for _ in self.nodes:  # A damaged file may have a cycle.
-            if node is None or len(node.inputs) != 1:
-                break
-            node = self.nodes.get(node.inputs[0])
-            if node and node.effect is not Effect.KEEPS:
-                return node
-        return None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

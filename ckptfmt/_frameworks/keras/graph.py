@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 from ckptfmt._frameworks.keras.layer_classes import class_named
@@ -11,7 +12,19 @@ from ckptfmt._frameworks.keras.layout import NAME, part_of
 from ckptfmt._frameworks.layers import Effect, Node, Wiring
 from ckptfmt._model.checkpoint import Checkpoint, layout_of
 
-_ELEMENTWISE_CLASS = re.compile(r"Activation|\w*(ReLU|ELU|Dropout|Noise|Normalization)|Identity")
+# A regular expression for the class of a layer or an operation → its effect. The first fit counts.
+_EFFECTS = {
+    r"Activation|\w*(ReLU|ELU|Dropout|Noise|Normalization)|Identity|InputLayer": Effect.KEEPS,
+    r"Relu|Gelu|Silu|Tanh|Sigmoid|Masking|RepeatVector|SpatialDropout\dD": Effect.KEEPS,
+    r"(Max|Average)Pooling\dD|(ZeroPadding|Cropping|UpSampling)\dD": Effect.KEEPS,
+    r"Global\w+1D": Effect.KEEPS,
+    r"Global\w+|Dense": Effect.MAKES_FEATURES,
+    r"Add|Subtract|Multiply|Average|Maximum|Minimum": Effect.MERGES,
+    r"Concatenate": Effect.CONCATENATES,
+    r"Flatten": Effect.FLATTENS,
+    r"Reshape": Effect.RESHAPES,
+    r"Permute|Transpose|Moveaxis|Swapaxes": Effect.PERMUTES,
+}
 _RESET_BEFORE = "a GRU with reset_after=False computes something else than torch's and flax's"
 
 
@@ -82,13 +95,14 @@ class _ConfigReader:
 
     def _add_layer(self, entry: dict[str, Any], path: str, inputs: list[str]) -> None:
         config = part_of(entry, "config")
-        shape = part_of(entry, "build_config").get("input_shape")
+        shape = _input_shape(entry)
         # A nested model passes on what its last layers give.
         inner_outputs = self.add_model(entry, f"{path}/", inputs)
         self.nodes[path] = Node(
             inputs=inner_outputs or inputs,
             effect=_effect_of(entry),
-            input_shape=shape if isinstance(shape, list) else (),
+            input_shape=shape,
+            output_shape=_output_shape(entry, shape),
             obstacle=_RESET_BEFORE if config.get("reset_after") is False else None,
         )
         if config.get("data_format") == "channels_first":
@@ -96,14 +110,48 @@ class _ConfigReader:
 
 
 def _effect_of(entry: dict[str, Any]) -> Effect:
-    class_name = str(entry.get("class_name"))
-    if _ELEMENTWISE_CLASS.fullmatch(class_name) or "layers" in part_of(entry, "config"):
+    class_name, config = str(entry.get("class_name")), part_of(entry, "config")
+    if "layers" in config or (
+        class_name.startswith("Depthwise") and config.get("depth_multiplier") == 1
+    ):
         return Effect.KEEPS
-    if class_name == "Flatten":
-        return Effect.FLATTENS
-    if class_name == "Dense" or class_name.startswith("Global"):
-        return Effect.MAKES_FEATURES
-    return Effect.OTHER
+    fits = (effect for pattern, effect in _EFFECTS.items() if re.fullmatch(pattern, class_name))
+    return next(fits, Effect.OTHER)
+
+
+def _input_shape(entry: dict[str, Any]) -> list[int | None]:
+    """Return the shape that a layer was built for, or else that of its first argument."""
+    match entry:
+        case {"build_config": {"input_shape": shape}} | {
+            "inbound_nodes": [{"args": [{"config": {"shape": shape}}, *_]}]
+        }:
+            return _lengths(shape)
+    return []
+
+
+def _output_shape(entry: dict[str, Any], input_shape: list[int | None]) -> list[int | None]:
+    """Return the shape that an input has, or that a layer reshapes to."""
+    match entry:
+        case {"config": {"batch_shape": shape}} | {"config": {"newshape": shape}}:
+            return _lengths(shape)
+        case {"config": {"target_shape": shape}}:
+            lengths = _lengths(shape)
+        case {"class_name": "Flatten"}:
+            lengths = [None]
+        case _:
+            return []
+    size = prod(length or 0 for length in input_shape[1:]) if input_shape else 0
+    rest = size // prod(length or 1 for length in lengths)
+    return [None, *(length or rest or None for length in lengths)]
+
+
+def _lengths(shape: Any) -> list[int | None]:
+    """Read a shape, with None for each length that is left open."""
+    if isinstance(shape, dict):  # A tuple, as Keras serializes it.
+        shape = shape.get("config")
+    if not isinstance(shape, list):
+        return []
+    return [length if isinstance(length, int) and length > 0 else None for length in shape]
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ckptfmt._frameworks.layers import Layer
-from ckptfmt._match.layers.networks import Network, is_norm
+from ckptfmt._match.layers.networks import ARRAY, Network
 from ckptfmt._match.report import IN_ORDER
 from ckptfmt._model.errors import UsageError, quote_names
 from ckptfmt._model.options import option
@@ -62,11 +62,9 @@ def given_channels(assumed: Assumptions, key: str, network: Network) -> dict[Lay
     channels = {}
     for name, value in table.items():
         for layer in _matching(network, name).values():
-            has_features = "dense" in layer.kinds or is_norm(layer)
-            if not value.isdecimal() or int(value) == 0 or not has_features:
+            if not value.isdecimal() or int(value) == 0 or ARRAY in layer.kinds:
                 raise UsageError(
-                    f"{option('assume')} {key} takes LAYER:CHANNELS for a dense layer or a norm, "
-                    f"not {name}:{value}"
+                    f"{option('assume')} {key} takes LAYER:CHANNELS, not {name}:{value}"
                 )
             channels[layer] = int(value)
     return channels

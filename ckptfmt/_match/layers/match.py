@@ -7,9 +7,11 @@ from ckptfmt._frameworks.layer_registry import conventions_of
 from ckptfmt._frameworks.layers import Layer, LayerConventions
 from ckptfmt._frameworks.torch.layers import is_batch_counter
 from ckptfmt._match.layers.answers import given_layers, given_pairs, is_same_order
-from ckptfmt._match.layers.feature_maps import Link, Question, find_flattened
+from ckptfmt._match.layers.feature_maps import Question, find_flattened
+from ckptfmt._match.layers.links import Link
 from ckptfmt._match.layers.networks import Network
 from ckptfmt._match.layers.pairs import Clue, Pair, Pairing, pair_layers
+from ckptfmt._match.layers.sizes import TAKERS
 from ckptfmt._match.layers.transfers import Reading, Transfer, Translator
 from ckptfmt._match.report import NO_PLACE, Matched, MatchReport, assuming
 from ckptfmt._model.checkpoint import Checkpoint
@@ -125,10 +127,14 @@ def _read_feature_maps(
         return {}, {}
     if target.conventions.flattens_by_channel:
         by_channel, by_position = target, source
-        links = {pair: Link(pair.target, pair.source, readings[pair].kind) for pair in readings}
+        links = {
+            pair: Link(pair.target, pair.source, readings[pair].kind, target) for pair in readings
+        }
     else:
         by_channel, by_position = source, target
-        links = {pair: Link(pair.source, pair.target, readings[pair].kind) for pair in readings}
+        links = {
+            pair: Link(pair.source, pair.target, readings[pair].kind, source) for pair in readings
+        }
     pair_of = {link.by_channel: pair for pair, link in links.items()}
     in_file_order = [links[pair_of[layer]] for layer in by_channel.layers if layer in pair_of]
 
@@ -137,13 +143,15 @@ def _read_feature_maps(
         pair = pair_of[layer]
         if isinstance(verdict, Question):
             questions[pair.target] = verdict.text
-        elif translator.transfers(pair.target, pair.source, verdict):
-            flattened[pair] = verdict
-        else:
-            raise UsageError(f"{layer.name!r} has no features of {verdict.channels} channels")
+            continue
+        reading = replace(verdict, is_alternative=readings[pair].is_alternative)
+        if not translator.transfers(pair.target, pair.source, reading):
+            channels = reading.channels or max(reading.maps)
+            raise UsageError(f"{layer.name!r} has no features of {channels} channels")
+        flattened[pair] = reading
     if any("conv" in layer.kinds and layer not in pair_of for layer in by_channel.layers):
         for pair, reading in readings.items():
-            if reading.kind == "dense":
+            if reading.kind in TAKERS:
                 questions[pair.target] = _UNPAIRED_CONVOLUTIONS
     return flattened, questions
 

@@ -7,7 +7,7 @@ from ckptfmt._frameworks.layers import CONVOLUTIONS, RECURRENT_CELLS, Layer, Mul
 from ckptfmt._match.layers.networks import Network
 from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._rules.layouts import Layout
-from ckptfmt._rules.steps import Cast, Concatenate, Reshape, Split, Step, run
+from ckptfmt._rules.steps import Cast, Concatenate, Reshape, Split, Step, Transpose, run
 
 AFTER_FLATTEN, BEFORE_UNFLATTEN = "dense_after_flatten", "dense_before_unflatten"
 
@@ -17,6 +17,7 @@ _ATTENTION_LAYOUTS = {
     "bias": "attention_bias",
     "output": "attention_output",
 }
+_GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,14 @@ class Reading:
 
     Attributes:
         is_alternative: whether a side whose framework has two layouts for the kind has its second.
-        channels: of the feature map that the layer takes or gives flattened.
+        channels: of the flattened feature map, for the kinds of layout that reorder one.
+        maps: for other kinds, the channels of the flattened maps that the layer takes and gives.
     """
 
     kind: str
     is_alternative: bool = False
     channels: int | None = None
+    maps: tuple[int, int] = (1, 1)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Translator:
         try:
             for part in target.parts:
                 for transfer in self._for_part(part, target, source, reading):
-                    with_cast = self._cast_for_target(transfer)
+                    with_cast = self._cast_for_target(self._reordered(transfer, part, reading))
                     if with_cast is None:
                         return []
                     transfers.append(with_cast)
@@ -98,6 +101,24 @@ class Translator:
         if len(sources) == 1:
             return [Transfer(sources, targets, (Split(3), *steps))]
         return [Transfer(sources, targets, (*steps, Concatenate()))]
+
+    def _reordered(self, transfer: Transfer, part: str, reading: Reading) -> Transfer:
+        """Add the steps that reorder flattened maps, on the side with the reference layouts."""
+        is_from_reference = self.source.conventions.flattens_by_channel
+        network = self.source if is_from_reference else self.target
+        shape = network.weights[
+            (transfer.sources if is_from_reference else transfer.targets)[0]
+        ].shape
+        steps: list[Step] = []
+        for axis, channels in _feature_axes(part, reading).items():
+            if channels == 1:
+                continue
+            gates = _GATES.get(reading.kind, 1) if axis == 0 else 1
+            lengths = (channels, -1) if is_from_reference else (-1, channels)
+            blocks = (prod(shape[:axis]) * gates, *lengths, prod(shape[axis + 1 :]))
+            steps += [Reshape(blocks), Transpose((0, 2, 1, 3)), Reshape(shape)]
+        ordered = (*steps, *transfer.steps) if is_from_reference else (*transfer.steps, *steps)
+        return replace(transfer, steps=ordered)
 
     def _for_slopes(self, target: Layer, source: Layer) -> tuple[Step, ...]:
         """Return the steps between two PReLUs, if both have one slope, or one for each channel."""
@@ -137,6 +158,19 @@ class Translator:
         if actual[0].dtype == expected[0].dtype:
             return transfer
         return replace(transfer, steps=(*transfer.steps, Cast(expected[0].dtype)))
+
+
+def _feature_axes(part: str, reading: Reading) -> dict[int, int]:
+    """Return the channels of the map along each axis of a part, in its reference layout."""
+    taken, given = reading.maps
+    if reading.kind == "attention":
+        return {"kernel": {1: taken}, "bias": {}}.get(part, {0: given})
+    if part == "recurrent":
+        return {0: given, 1: given}
+    if part != "kernel":
+        return {0: given}
+    is_input_first = reading.kind in ("embedding", "conv_transpose")
+    return {0: taken, 1: given} if is_input_first else {0: given, 1: taken}
 
 
 def _layout_kind(part: str, reading: Reading) -> str | None:
