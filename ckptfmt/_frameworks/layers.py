@@ -15,7 +15,9 @@ from ckptfmt._model.checkpoint import Checkpoint
 from ckptfmt._model.tensor import Tensor
 
 CONVOLUTIONS = ("conv", "depthwise", "conv_transpose")
-RECURRENT_CELLS = ("lstm", "gru")
+# A kind of recurrent cell → its number of gates.
+GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+RECURRENT_CELLS = tuple(GATES)
 
 
 # Layouts. Each is described by the reversible rearrangements that lead to it from the reference
@@ -117,6 +119,8 @@ CHANNELS_LAST_FORMS = {
     "conv": Form([WindowFirst((1, 0))]),
     "embedding": Form(rank=2),
     "norm": Form(),
+    "rnn": Form([Transposed()], rank=2),
+    "rnn_bias": Form([Summed(((0, 1),))], rank=1, count=1),
     "attention_input": Form([Transposed(), HeadAxis(1)], rank=3),
     "attention_bias": Form([HeadAxis(0)], rank=2),
     "attention_output": Form([Transposed(), HeadAxis(0)], rank=3),

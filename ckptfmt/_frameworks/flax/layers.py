@@ -50,6 +50,7 @@ LAYERS = LayerConventions(
                 "bias": "ir.bias iz.bias in.bias hn.bias",
             },
         ),
+        Template(("rnn",), {"kernel": "i.kernel", "recurrent": "h.kernel", "bias": "i.bias"}),
         Template(("dense", *CONVOLUTIONS), {"kernel": "kernel", "bias": "bias"}),
         Template(("embedding",), {"kernel": "embedding"}),
         Template(("norm",), {"kernel": "scale", "bias": "bias", "mean": "mean", "var": "var"}),

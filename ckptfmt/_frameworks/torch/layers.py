@@ -142,6 +142,8 @@ LAYERS = LayerConventions(
         "lstm_bias": Form(rank=1, count=2),
         "gru": Form(rank=2, count=1),
         "gru_bias": Form(rank=1, count=2),
+        "rnn": Form(rank=2, count=1),
+        "rnn_bias": Form(rank=1, count=2),
         "attention_input": Form(rank=2),
         "attention_bias": Form(rank=1),
         "attention_output": Form(rank=2),

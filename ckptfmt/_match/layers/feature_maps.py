@@ -129,15 +129,19 @@ class _Maps:
         """Doubt all that is as wide as a map which may go on in the same order, unseen."""
         widths = set()
         for (link, end), channels in self._channels.items():
-            streams = self._streams.at(link, end)
-            # Attention is as a rule added to its input.
-            is_carrier = not link.is_norm and (link.kind == "attention" or link.is_per_feature)
-            may_go_on = any(each.is_merged and each.open_ends for each in streams)
-            if channels != NO_MAP and (may_go_on or (is_carrier and not streams)):
+            if channels != NO_MAP and self._may_go_on(link, end):
                 widths.add(link.width(end))
         for link, end in unshown:
             if link.width(end) in widths and self._channels.get((link, end), NO_MAP) == NO_MAP:
                 self._set(link, end, None)
+
+    def _may_go_on(self, link: Link, end: End) -> bool:
+        if streams := self._streams.at(link, end):
+            return any(stream.is_merged and stream.open_ends for stream in streams)
+        if link.is_norm or end is End.OUTPUT:
+            return False
+        # Attention is as a rule added to its input.
+        return link.kind == "attention" or link.is_per_feature or self._chain.may_be_bypassed(link)
 
     def _find_norms(self, unshown: set[Link]) -> None:
         """Give a map's channels to the norms that lie on it, and ask about those that may."""

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from ckptfmt._frameworks.layers import (
     CONVOLUTIONS,
+    GATES,
     RECURRENT_CELLS,
     Layer,
     LayerConventions,
@@ -27,7 +28,6 @@ DIRECTION = "direction"
 Module = tuple[str, ...]
 
 _REQUIRED_PARTS = ("kernel", "recurrent", "output")
-_CELL_BY_GATES = {4: "lstm", 3: "gru"}
 _DIRECTIONS = {"forward": 0, "backward": 1}
 
 
@@ -254,4 +254,4 @@ def _cell_kinds(recurrent_shape: tuple[int, ...]) -> tuple[str, ...]:
     if len(recurrent_shape) != 2 or 0 in recurrent_shape:
         return ()
     gates = max(recurrent_shape) // min(recurrent_shape)
-    return (_CELL_BY_GATES[gates],) if gates in _CELL_BY_GATES else ()
+    return tuple(kind for kind, count in GATES.items() if count == gates)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptfmt._frameworks.layers import CONVOLUTIONS, RECURRENT_CELLS
 from ckptfmt._match.layers.links import NO_MAP, End, Link
-from ckptfmt._match.layers.networks import Network
+from ckptfmt._match.layers.networks import Network, segments
 from ckptfmt._match.layers.order import Evidence, evidence
 
 # The kinds of layer that take features, whatever their arrangement.
@@ -60,6 +60,20 @@ class Chain:
         if end is End.INPUT:
             return self._input_channels(link, link.width(end), neighbours)
         return self._output_channels(link, neighbours)
+
+    def may_be_bypassed(self, link: Link) -> bool:
+        """Tell whether sizes allow a residual sum of a layer's input and a later result."""
+        width = link.width(End.INPUT)
+        paths = [segments(other.by_channel) for other in self._main]
+        is_one_sequential = all(
+            path[-1].isdecimal() and path[:-1] == paths[0][:-1] for path in paths
+        )
+        return not is_one_sequential and any(
+            giver.gives(width) and taker.inputs == width and not self._before(taker, giver)
+            for giver in self._takers
+            for taker in self._takers
+            if taker.by_channel not in (*link.directions, *giver.directions)
+        )
 
     def _neighbours(self, link: Link, end: End) -> list[Link]:
         """Return the layers beyond one end of a layer, from the nearest on."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from ckptfmt._frameworks.layers import CONVOLUTIONS, RECURRENT_CELLS, Layer, MultiplierAxis
+from ckptfmt._frameworks.layers import CONVOLUTIONS, GATES, RECURRENT_CELLS, Layer, MultiplierAxis
 from ckptfmt._match.layers.networks import Network
 from ckptfmt._model.errors import CheckpointError, UsageError
 from ckptfmt._rules.layouts import Layout
@@ -17,7 +17,6 @@ _ATTENTION_LAYOUTS = {
     "bias": "attention_bias",
     "output": "attention_output",
 }
-_GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ class Translator:
         for axis, channels in _feature_axes(part, reading).items():
             if channels == 1:
                 continue
-            gates = _GATES.get(reading.kind, 1) if axis == 0 else 1
+            gates = GATES.get(reading.kind, 1) if axis == 0 else 1
             lengths = (channels, -1) if is_from_reference else (-1, channels)
             blocks = (prod(shape[:axis]) * gates, *lengths, prod(shape[axis + 1 :]))
             steps += [Reshape(blocks), Transpose((0, 2, 1, 3)), Reshape(shape)]

@@ -61,6 +61,13 @@ CASES = {
         lambda x: fl.RNN(fl.GRUCell(5))(x),
         {"flatten": "1.l0:4"},
     ),
+    "rnn": lambda: on_rows(
+        [nn.RNN(12, 5, batch_first=True)],
+        lambda m, x: m[1](x)[0],
+        kl.SimpleRNN(5, return_sequences=True),
+        lambda x: fl.RNN(fl.SimpleCell(5))(x),
+        {"flatten": "1.l0:4"},
+    ),
     "stacked bidirectional": lambda: on_rows(
         [nn.LSTM(12, 12, 2, batch_first=True, bidirectional=True)],
         lambda m, x: m[1](x)[0],
@@ -163,6 +170,22 @@ def test_a_config_shows_reshapes_in_both_directions(is_sequential, tmp_path):
     x = keras.Input(X.shape[1:])
     model = keras.Sequential([x, *layers]) if is_sequential else keras.Model(x, through(x, *layers))
     assert_moves_both_ways(first, Keras(model), tmp_path)
+
+
+def test_sizes_that_allow_a_residual_sum_on_a_square_map_are_asked_about(tmp_path):
+    def forward(m, x):
+        x = m[0](x).flatten(1)
+        return m[2](x + m[1](x))
+
+    def in_flax(x):
+        x = fl.Conv(4, (1, 2), padding="VALID")(x).reshape(-1, 16)
+        x += fl.Dense(16)(fl.Dense(7)(x))
+        return fl.Dense(5)(x)
+
+    block = nn.Sequential(nn.Linear(16, 7), nn.Linear(7, 16))
+    first = torch_twin([nn.Conv2d(3, 4, (1, 2)), block, nn.Linear(16, 5)], forward)
+    answers = {"flatten": "1.0:4,2:4", "unflatten": "1.1:4"}
+    assert_moves_both_ways(first, Flax(Wrapped(in_flax), X), tmp_path, answers)
 
 
 def test_a_map_that_is_permuted_first_is_asked_about(tmp_path):

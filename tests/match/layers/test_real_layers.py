@@ -111,7 +111,7 @@ CASES = {
         lambda module, x: module(x).movedim(1, -1),
         chain(kl.Dense(24), kl.Reshape((2, 3, 4)), kl.Conv2D(5, 2)),
         lambda x: fl.Conv(5, (2, 2), padding="VALID")(fl.Dense(24)(x).reshape(-1, 2, 3, 4)),
-        {"torch": {"unflatten": "0:4"}},
+        {"torch flax": {"unflatten": "0:4"}},
     ),
     "embedding": lambda: (
         None,
@@ -129,6 +129,13 @@ CASES = {
     ),
     "lstm": lambda: recurrent("LSTM"),
     "gru": lambda: recurrent("GRU"),
+    "rnn": lambda: (
+        (3, 4),
+        nn.RNN(4, 4, batch_first=True),
+        on_sequences,
+        kl.SimpleRNN(4, return_sequences=True),
+        lambda x: fl.RNN(fl.SimpleCell(4))(x),
+    ),
     "bidirectional": lambda: (
         (3, 4),
         nn.LSTM(4, 2, batch_first=True, bidirectional=True),
@@ -170,7 +177,8 @@ def test_outputs_agree_between_any_two(case, tmp_path):
     files = {name: saved(model, tmp_path / name) for name, model in models.items()}
     path, route = files["torch"], ["torch", "keras", "flax", "torch", "flax", "keras", "torch"]
     for old, new in pairwise(route):
-        needs = next((answer for key, answer in dict(*assumed).items() if key in (old, new)), None)
+        answers = dict(*assumed)
+        needs = next((answers[key] for key in answers if set(key.split()) <= {old, new}), None)
         if needs:
             assert f'assume={{"{next(iter(needs))}": ' in str(
                 ckptfmt.match(files[new], path).unmatched
