@@ -34,7 +34,7 @@ spec: $(INSTALLED)
 	$(BIN)/python -m spec.generate
 	$(BIN)/python -m spec.tables
 
-# About half an hour, on a quiet Linux machine with 16 GB of memory and as much of free disk.
+# About 35 minutes, on a quiet Linux machine with 16 GB of memory and as much of free disk.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --chart docs/figures.svg
 
