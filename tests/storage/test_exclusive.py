@@ -131,5 +131,5 @@ def test_a_distributed_save_that_loses_spares_the_winners_shards():
         pytest.raises(dcp.CheckpointException, match="exists already"),
         pytest.warns(UserWarning, match="torch.distributed is"),
     ):
-        dcp.save({"model": {"w": torch.ones(3)}}, storage_writer=Overtaken(url), no_dist=True)
+        dcp.save({"model": {"w": torch.ones(3)}}, storage_writer=Overtaken(url))
     assert ckptfmt.diff(url, filled(1, step=2)).equal
