@@ -168,7 +168,7 @@ def storer(path: Path, tags_of: Callable[[torch.Tensor], list[str]] = placement_
 def allocate(tensor: Tensor) -> torch.Tensor:
     """Return new CPU memory for a tensor, in C order."""
     live = torch.empty(_live_shape(tensor), dtype=torch_dtype(tensor.dtype), device=CPU)
-    if tensor.nbytes >= _HUGE_PAGE:  # As NumPy does. It more than halves the time to fill it.
+    if tensor.nbytes >= _HUGE_PAGE:  # As NumPy does, to spare most of the page faults.
         kernel.use_huge_pages(memory_of(live))
     return live
 

@@ -13,7 +13,7 @@ class Answers:
     """What the user says of a model's BatchNorms.
 
     Attributes:
-        eps: theirs, if it was given.
+        eps: the BatchNorms' epsilon, if it was given.
         is_in_order: whether each follows the layer of its own number, as `bn2` does `conv2`.
     """
 

@@ -14,6 +14,7 @@ from ckptfmt._frameworks.torch.layers import FUSING_OPERATORS, is_bookkeeping
 from ckptfmt._match.graph import proof
 from ckptfmt._match.graph.answers import Answers
 from ckptfmt._match.graph.named_folds import scaled_bias
+from ckptfmt._match.graph.omissions import gates_beside_folds, initial_states, placeless_shifts
 from ckptfmt._match.graph.origins import Origins
 from ckptfmt._match.graph.recipes import (
     FOLDED_BIAS,
@@ -26,7 +27,7 @@ from ckptfmt._match.graph.recipes import (
 )
 from ckptfmt._match.graph.search import Search, explanations
 from ckptfmt._match.graph.sharing import separated
-from ckptfmt._match.graph.structure import BIAS_INPUT, WEIGHT_INPUT, Structure, takes_packed_gates
+from ckptfmt._match.graph.structure import BIAS_INPUT, WEIGHT_INPUT, Structure
 from ckptfmt._match.graph.values import Values
 from ckptfmt._match.graph.verdicts import (
     Choice,
@@ -40,7 +41,7 @@ from ckptfmt._match.graph.verdicts import (
 from ckptfmt._model.arithmetic import is_uniform
 from ckptfmt._model.errors import quote_names
 from ckptfmt._model.graph import Graph, Place
-from ckptfmt._model.regularity import is_fill, is_neutral
+from ckptfmt._model.regularity import is_fill
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,12 @@ def bind(graph: Graph, weights: Weights, values: Values, answers: Answers) -> Bi
     if answers.eps is None and (usual := _eps_of_the_others(choices.values())) is not None:
         return bind(whole, weights, values, replace(answers, eps=usual))
     unmatched, held = {}, {}
-    omitted = [*_placeless_shifts(choices.values()), *_gates_beside_folds(graph, choices)]
+    omitted = [*placeless_shifts(choices.values()), *gates_beside_folds(graph, choices)]
     for name, place in graph.places.items():
         match verdicts.get(name):
             case Choice() as choice:
                 lacking = proof.omitted_sources(choice.recipe, place, weights)
-                omitted += [each for each in lacking if each not in _initial_states(graph, place)]
+                omitted += [each for each in lacking if each not in initial_states(graph, place)]
                 if graph.may_hide_arithmetic(place):
                     omitted += choice.recipe.sources
             case Unmatched() as verdict:
@@ -108,55 +109,12 @@ def bind(graph: Graph, weights: Weights, values: Values, answers: Answers) -> Bi
     return Binding(graph, choices, unmatched, held, omitted, is_original)
 
 
-def _initial_states(graph: Graph, place: Place) -> set[str]:
-    """Return the weights that a recurrent node starts from. Its gates take only their shape."""
-    states = (
-        use.place_at(index) for use in place.uses if takes_packed_gates(use) for index in (5, 6)
-    )
-    return {
-        name
-        for state in states
-        if state is not None and state in graph.places
-        for name in graph.places[state].folded_from or (state,)
-    }
-
-
 def _eps_of_the_others(choices: Iterable[Choice]) -> float | None:
     """Return the one eps that folds have shown, if another is assumed for those that show none."""
     recipes = [choice.recipe for choice in choices]
     assumed = {recipe.evidence.assumed_eps for recipe in recipes} - {None}
     shown = {each.fold.eps for each in recipes if each.fold and each.evidence.assumed_eps is None}
     return shown.pop() if len(shown) == 1 and assumed - shown else None
-
-
-def _gates_beside_folds(graph: Graph, choices: Mapping[str, Choice]) -> list[str]:
-    """Return the gates at 0 or 1 whose module also computed a weight, by an unknown formula."""
-    if graph.parameters:
-        return []
-    places = {name: graph.places[name] for name in choices}
-    folding = {
-        use.scope
-        for place in places.values()
-        if place.kind == "derived" and not is_fill(place.tensor)
-        for use in place.uses
-        if use.is_learnt and use.scope is not None
-    }
-    return [
-        choices[name].recipe.sources[0]
-        for name, place in places.items()
-        for use in place.uses
-        if use.is_gate and use.scope in folding
-        if is_neutral(place.tensor)
-    ]
-
-
-def _placeless_shifts(choices: Iterable[Choice]) -> list[str]:
-    """Return the vectors of each folded BatchNorm whose scale has a place, and whose shift none."""
-    folds = [recipe for choice in choices for recipe in choice.recipes if recipe.fold]
-    shifted = {recipe.sources[-1] for recipe in folds if recipe.result == FOLDED_BIAS}
-    return [
-        name for recipe in folds if recipe.sources[-1] not in shifted for name in recipe.sources[1:]
-    ]
 
 
 class _Binder:

@@ -67,16 +67,20 @@ def _keep_order(
     if not partners.keys() >= set(nearby):
         return False
     for first, second in permutations(nearby, 2):
-        theirs = partners[first], partners[second]
+        counterparts = partners[first], partners[second]
         is_ordered = evidence(network, first, second)
-        if is_ordered and evidence(other, *theirs[::-1]):
+        if is_ordered and evidence(other, *counterparts[::-1]):
             return False
-        if evidence(other, *theirs) or evidence(other, *theirs[::-1]):
+        if evidence(other, *counterparts) or evidence(other, *counterparts[::-1]):
             continue
         # Layers that start two branches are as a rule of one kind, and have the same widths.
         may_swap = network.widths(first) == network.widths(second)
-        may_swap &= first.kinds == second.kinds and theirs[0].kinds == theirs[1].kinds
-        if may_swap and _are_beside(theirs, norms.values()) and _are_beside((first, second), norms):
+        may_swap &= first.kinds == second.kinds and counterparts[0].kinds == counterparts[1].kinds
+        if (
+            may_swap
+            and _are_beside(counterparts, norms.values())
+            and _are_beside((first, second), norms)
+        ):
             return False
     return True
 

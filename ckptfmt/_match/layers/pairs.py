@@ -210,15 +210,16 @@ class _Pairer:
         embeddings = {layer for pair in partners.items() if _is_embedding(*pair) for layer in pair}
         leaders = {norm: layer for norm, layer in self._leaders.items() if layer not in embeddings}
         # The layers that each side's norms follow, all as the source's.
-        ours, theirs = (
+        in_target, in_source = (
             {partners.get(leaders[norm], leaders[norm]) for norm in side if norm in leaders}
             for side in (rivals.targets, rivals.sources)
         )
         # A norm can only stand after a layer that changes the width to the norm's.
-        widening = {layer for layer in ours & theirs if len(set(self._source.widths(layer))) == 2}
-        if not widening or not (ours <= theirs or theirs <= ours):
+        in_both = in_target & in_source
+        widening = {layer for layer in in_both if len(set(self._source.widths(layer))) == 2}
+        if not widening or not (in_target <= in_source or in_source <= in_target):
             return {}
-        if ours != theirs:
+        if in_target != in_source:
             leaders = {norm: it for norm, it in leaders.items() if partners.get(it, it) in widening}
         return norms.by_leaders(rivals.targets, rivals.sources, leaders, partners)
 
